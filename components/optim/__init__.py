@@ -1,0 +1,1 @@
+"""What sits between the losses and the optimizer."""

@@ -1,0 +1,148 @@
+"""Hooks: callables without arguments that a stepper runs before or after each update."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from truestep.components.errors import SetupError, suggest
+from truestep.components.optim.clocks import Clocks
+from truestep.components.optim.schedules import Clock
+from truestep.components.optim.term import Term, valid_mask
+
+if TYPE_CHECKING:
+    from truestep.components.optim.stepper import Stepper
+
+
+class ScheduleHook:
+    """Sets an attribute, or an entry of an optimizer's groups, from a schedule.
+
+    The value is assigned, never multiplied in, so calling the hook twice changes nothing.
+
+    Args:
+        schedule: A number, a schedule, or any function of `clock`.
+        target: An object, an optimizer (all its groups, each times its own `<attribute>_scale`
+            entry if it has one), or one of an optimizer's groups.
+        attribute: What to set, such as `"lr"` or `"clip_epsilon"`.
+        clocks: Usually `stepper.clocks`.
+        clock: The clock of a plain function.
+        name: The key under which the stepper reports the value. By default `attribute`.
+    """
+
+    def __init__(
+        self,
+        schedule: float | Callable[[int], float],
+        target: Any,
+        attribute: str,
+        clocks: Clocks,
+        *,
+        clock: Clock | None = None,
+        name: str | None = None,
+    ) -> None:
+        self.schedule, self.attribute, self.name = schedule, attribute, name or attribute
+        self._clocks, self._clock = clocks, clock
+        self._target = target
+        self.value: float | None = None
+        groups = self._groups()
+        known = list(groups[0]) if groups else dir(target)
+        if attribute not in known:
+            owner = type(target).__name__
+            raise SetupError(f"{owner} has no {attribute!r} to schedule{suggest(attribute, known)}")
+        if attribute == "entropy_coeff" and not getattr(target, "entropy_bonus", True):
+            raise SetupError("entropy_coeff has no effect on a loss with entropy_bonus=False")
+
+    def present_value(self) -> float:
+        return self._clocks.evaluate(self.schedule, self._clock)
+
+    def __call__(self) -> None:
+        value = self.value = self.present_value()
+        groups = self._groups()
+        for group in groups:
+            scaled = value * group.get(f"{self.attribute}_scale", 1)
+            if not _fill(group[self.attribute], scaled):
+                group[self.attribute] = scaled
+        if not groups and not _fill(getattr(self._target, self.attribute), value):
+            setattr(self._target, self.attribute, value)
+
+    def _groups(self) -> list[dict[str, Any]]:
+        if isinstance(self._target, Optimizer):
+            return self._target.param_groups
+        return [self._target] if isinstance(self._target, dict) else []
+
+
+def _fill(current: object, value: float) -> bool:
+    """Write into a tensor in place, so that a compiled graph which reads it sees the change."""
+    if not isinstance(current, Tensor):
+        return False
+    if not current.is_floating_point():
+        # `entropy_coeff=0` makes an integer buffer, which would round every value down.
+        current.data = current.to(torch.get_default_dtype())
+    current.detach().fill_(value)
+    return True
+
+
+class KLStop:
+    """Sets `stepper.stop_requested` after an update whose policy has drifted past `target_kl`.
+
+    The drift is the mean of `(r - 1) - log r` over the valid elements of the whole window, on
+    all ranks, where r is PPO's probability ratio. It is reported as `kl/approx`.
+    """
+
+    def __init__(self, stepper: "Stepper", ppo: nn.Module, target_kl: float) -> None:
+        self._stepper, self.target_kl = stepper, target_kl
+        drift = _PolicyDrift(ppo)
+        stepper.terms["kl"] = Term(drift, count=drift.count, metrics_only=True)
+        stepper.after_update.append(self)
+
+    def __call__(self) -> None:
+        if self._stepper.metrics.get("kl/approx", 0.0) > self.target_kl:
+            self._stepper.stop_requested = True
+
+
+class _PolicyDrift(nn.Module):
+    def __init__(self, ppo: Any) -> None:
+        super().__init__()
+        # In a closure, because the loss's parameters are not this module's.
+        self._ppo = lambda: ppo
+
+    def count(self, batch: TensorDictBase) -> float | Tensor:
+        mask = valid_mask(self._ppo(), batch)
+        return batch.numel() if mask is None else mask.sum()
+
+    def forward(self, batch: TensorDictBase) -> TensorDict:
+        ppo = self._ppo()
+        shape = batch.get(ppo.tensor_keys.advantage).shape[:-1]
+        log_ratio = ppo._log_weight(batch, adv_shape=shape)[0]
+        return TensorDict(approx=ppo._reduce_loss(log_ratio.expm1() - log_ratio, batch))
+
+
+class Every:
+    """Runs a hook after every n-th update, such as TD3's target update after each of the actor's."""
+
+    def __init__(self, n: int, hook: Callable[[], object], clocks: Clocks) -> None:
+        self._n, self._hook, self._clocks = n, hook, clocks
+
+    def __call__(self) -> None:
+        if self._clocks.updates % self._n == 0:
+            self._hook()
+
+
+class PriorityUpdate:
+    """After an update, gives a prioritised buffer the TD errors of the window's rows, in order."""
+
+    def __init__(self, stepper: "Stepper", buffer: Any, key: str = "td_error") -> None:
+        self._stepper, self._buffer, self._key = stepper, buffer, key
+
+    def __call__(self) -> None:
+        ranks = self._stepper.ranks
+        for minibatch in self._stepper.window:
+            errors = minibatch.get(self._key, None)
+            if self._stepper.replicated and ranks.size > 1:
+                share = ranks.share(len(minibatch))
+                own = errors[share.start : share.stop].cpu() if share else None
+                errors = torch.cat([part for part in ranks.gather(own) if part is not None])
+            if errors is not None:
+                self._buffer.update_priority(minibatch.get("index"), errors)

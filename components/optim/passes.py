@@ -1,0 +1,103 @@
+"""Cutting a window into passes, and running one."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.objectives import A2CLoss, PPOLoss
+
+from truestep.components.errors import SetupError
+from truestep.components.optim.metrics import IGNORE_MASKS
+from truestep.components.optim.term import Term, count_of, valid_mask
+
+
+@dataclass
+class Pass:
+    """Some rows of one minibatch, and what a loss's mean over them divides by."""
+
+    minibatch: TensorDictBase
+    rows: slice | Tensor
+    count: float
+    partly_masked: bool
+
+    def batch(self) -> TensorDictBase:
+        """A TensorDict of its own, so that what one loss writes never reaches another."""
+        whole = isinstance(self.rows, slice) and self.rows == slice(0, len(self.minibatch))
+        return self.minibatch.copy() if whole else self.minibatch[self.rows]
+
+
+def plan_passes(
+    term: Term, minibatch: TensorDictBase, share: range, micro_batch_size: int | None
+) -> Iterator[Pass]:
+    """The passes that cover the rows `share` of a minibatch. Those that count zero are left out."""
+    size = micro_batch_size or max(len(share), 1)
+    mask = valid_mask(term.loss, minibatch) if share and term.count is None else None
+    for start in range(share.start, share.stop, size):
+        span = slice(start, min(start + size, share.stop))
+        part = Pass(minibatch, span, 0.0, partly_masked=False)
+        if mask is not None:
+            # Multiplying by a mask does not stop a NaN, so rows without a valid element stay out.
+            elements = mask[span].reshape(span.stop - start, -1)
+            kept = elements.any(1)
+            if not kept.all():
+                part.rows = kept.nonzero()[:, 0] + start
+            part.partly_masked = not elements[kept].all()
+        part.count = count_of(term, part.batch())
+        if part.count > 0:
+            yield part
+
+
+def evaluate(
+    name: str, term: Term, batch: TensorDictBase
+) -> tuple[Tensor | None, dict[str, Tensor]]:
+    """The sum of a loss's `loss*` entries, and all its entries detached."""
+    with torch.set_grad_enabled(not term.metrics_only):
+        result = term.loss(batch)
+        if not hasattr(result, "items"):
+            raise SetupError(
+                f"loss {name!r} must return a TensorDict such as TensorDict(loss=value), "
+                f"but returned a {type(result).__name__}"
+            )
+        # A module may write its result into its input, whose other entries are no metrics.
+        keys = getattr(term.loss, "out_keys", None) if result is batch else None
+        outputs = {
+            key: value
+            for key, value in result.items()
+            if isinstance(value, Tensor) and (keys is None or key in keys)
+        }
+        detached = {key: value.detach() for key, value in outputs.items()}
+        if term.metrics_only:
+            return None, detached
+        losses = {key: value for key, value in outputs.items() if key.startswith("loss")}
+        if not losses:
+            raise SetupError(
+                f"loss {name!r} would train nothing: none of its entries {list(outputs)} starts "
+                "with 'loss'"
+            )
+        for key, value in losses.items():
+            if value.numel() != 1:
+                raise SetupError(
+                    f"the entry {key!r} of loss {name!r} must be a mean, but has shape "
+                    f"{tuple(value.shape)}"
+                )
+        first, *rest = (value.reshape(()) for value in losses.values())
+        return sum(rest, first), detached
+
+
+def reportable(term: Term, part: Pass, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The outputs, without those in which masked elements would have a say."""
+    if part.partly_masked and isinstance(term.loss, PPOLoss | A2CLoss):
+        return {key: value for key, value in outputs.items() if key not in IGNORE_MASKS}
+    return outputs
+
+
+def keep_priorities(term: Term, part: Pass, batch: TensorDictBase) -> None:
+    """Copy the TD errors that a loss wrote on its micro-batch to their rows of the minibatch."""
+    key = getattr(getattr(term.loss, "tensor_keys", None), "priority", None)
+    errors = None if key is None else batch.get(key, None)
+    if errors is not None:
+        if part.minibatch.get(key, None) is None:
+            part.minibatch.set(key, errors.new_zeros(len(part.minibatch), *errors.shape[1:]))
+        part.minibatch.get(key)[part.rows] = errors.detach()

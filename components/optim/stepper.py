@@ -1,0 +1,313 @@
+"""The stepper: everything between the losses and the optimizer."""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
+from torch.optim import Optimizer
+
+from truestep.components.errors import NonFiniteGradientError, SetupError
+from truestep.components.optim.audit import GradientAudit, refuse_autograd_graph
+from truestep.components.optim.clocks import Clocks
+from truestep.components.optim.hooks import ScheduleHook
+from truestep.components.optim.metrics import WindowMetrics
+from truestep.components.optim.passes import (
+    Pass,
+    evaluate,
+    keep_priorities,
+    plan_passes,
+    reportable,
+)
+from truestep.components.optim.ranks import Ranks
+from truestep.components.optim.schedules import Clock, Schedule
+from truestep.components.optim.term import Exemption, Term, check_inputs, check_splittable
+
+
+class Stepper:
+    """Turns minibatches into optimizer updates that do not depend on how the rows were split.
+
+    The gradient of an update is that of each loss evaluated once on all the rows of its window,
+    over all ranks. The stepper holds the rows until the window closes, so it knows every
+    denominator before the first backward pass, and no gradient exists between updates to be
+    cleared or stepped at the wrong time.
+
+    Args:
+        losses: Losses or `Term`s by name.
+        optimizer: One optimizer, or several by name. Each is clipped by itself.
+        accumulate: Minibatches per update, as a number or a schedule. Read when a window opens.
+        micro_batch_size: The most rows in one pass. It changes memory and nothing else.
+        max_grad_norm: The norm to which each optimizer's gradient is clipped.
+        before_update: Hooks that run before an update's passes.
+        after_update: Hooks that run after the optimizers have moved. A hook is a callable without
+            arguments, or an object with `step()`, such as a `torch.optim.lr_scheduler`.
+        process_group: The ranks to sum over. All call `step` and `flush` equally often.
+        replicated: Every rank passes the same minibatch, and the stepper takes its slice of it.
+            Otherwise each rank passes its own rows, which may be none.
+        audit: Whether to run the gradient audit.
+        allow_unused: Modules, parameters or name patterns that the audit lets go untrained.
+        max_skipped: How many non-finite updates in a row end training.
+    """
+
+    def __init__(
+        self,
+        losses: Mapping[str, nn.Module | Term],
+        optimizer: Optimizer | Mapping[str, Optimizer],
+        *,
+        accumulate: int | Schedule = 1,
+        micro_batch_size: int | None = None,
+        max_grad_norm: float | None = None,
+        before_update: Sequence[Any] = (),
+        after_update: Sequence[Any] = (),
+        process_group: ProcessGroup | None = None,
+        replicated: bool = False,
+        audit: bool = True,
+        allow_unused: Sequence[Exemption] = (),
+        max_skipped: int = 10,
+    ) -> None:
+        if not isinstance(losses, Mapping) or not losses:
+            raise SetupError("losses must map names to losses, as in {'ppo': loss}")
+        if not isinstance(accumulate, Schedule):
+            _require_count("accumulate", accumulate)
+        if micro_batch_size is not None:
+            _require_count("micro_batch_size", micro_batch_size)
+        if max_grad_norm is not None and not max_grad_norm > 0:
+            raise SetupError(f"max_grad_norm must be positive or None, but got {max_grad_norm}")
+        self.terms = {n: x if isinstance(x, Term) else Term(x) for n, x in losses.items()}
+        self.optimizers = dict(optimizer) if isinstance(optimizer, Mapping) else {"": optimizer}
+        self.accumulate = accumulate
+        self.micro_batch_size = micro_batch_size
+        self.max_grad_norm = max_grad_norm
+        self.before_update = list(before_update)
+        self.after_update = list(after_update)
+        self.ranks = Ranks(process_group)
+        self.clocks = Clocks()
+        self.skipped_updates = 0
+        self.stop_requested = False
+        """Set by a hook that wants no more updates from the present data. The loop resets it."""
+        self.metrics: dict[str, float] = {}
+        """The latest update's metrics."""
+        self.scheduled: dict[str, float] = {}
+        """Those of the metrics that are settings: the rate, the weights, and what hooks set."""
+        self.window: list[TensorDictBase] = []
+        """The stepper's copies of the open window's minibatches. Hooks still see them."""
+        self.replicated, self._max_skipped = replicated, max_skipped
+        self._window_size = 0
+        self._skipped_in_a_row = 0
+
+        for name, term in self.terms.items():
+            check_splittable(name, term.loss)
+        optimizers = self.optimizers.values()
+        self.audit = GradientAudit(self.terms, optimizers, allow_unused) if audit else None
+        self.ranks.synchronize((term.loss for term in self.terms.values()), self._parameters())
+
+    @property
+    def updates(self) -> int:
+        """Optimizer steps taken so far."""
+        return self.clocks.updates
+
+    def schedule(
+        self,
+        target: Any,
+        attribute: str,
+        schedule: float | Callable[[int], float],
+        *,
+        clock: Clock | None = None,
+        name: str | None = None,
+    ) -> None:
+        """Set `attribute` of `target` before every update. See `ScheduleHook`."""
+        hook = ScheduleHook(schedule, target, attribute, self.clocks, clock=clock, name=name)
+        self.before_update.append(hook)
+
+    def step(self, minibatch: TensorDictBase) -> dict[str, float] | None:
+        """Add a minibatch to the window. If that closes it, update and return the metrics."""
+        if minibatch.batch_dims == 0:
+            raise SetupError("the minibatch has no batch_size, so its rows cannot be counted")
+        if self.audit is not None:
+            refuse_autograd_graph(minibatch)
+        held = minibatch.apply(lambda value: value.detach().clone(), filter_empty=False)
+        for name, term in self.terms.items() if len(held) else ():
+            if term.prepare is not None:
+                prepared = term.prepare(held)
+                held = prepared if isinstance(prepared, TensorDictBase) else held
+            check_inputs(name, term.loss, held)
+        if not self.window:
+            self._window_size = max(1, round(self.clocks.evaluate(self.accumulate)))
+        self.window.append(held)
+        return self.flush() if len(self.window) >= self._window_size else None
+
+    def flush(self) -> dict[str, float] | None:
+        """Update from the open window, however short. Returns None if nothing in it counts."""
+        try:
+            return self._update()
+        finally:
+            self.window = []
+
+    def _update(self) -> dict[str, float] | None:
+        due = [name for name, term in self.terms.items() if (self.updates + 1) % term.every == 0]
+        passes = {name: self._plan(self.terms[name]) for name in due}
+        counts = [sum(part.count for part in parts) for parts in passes.values()]
+        if self.ranks.size > 1:
+            counts = self.ranks.sum(torch.tensor(counts, dtype=torch.float64)).tolist()
+        totals = {name: count for name, count in zip(due, counts, strict=True) if count > 0}
+        if all(self.terms[name].metrics_only for name in totals):
+            return None
+
+        _run(self.before_update)
+        weights = {name: self.clocks.evaluate(self.terms[name].weight) for name in totals}
+        outputs = WindowMetrics()
+        self._clear_gradients()
+        for name, total in totals.items():
+            for part in passes[name]:
+                entries = self._backward(name, part, weights[name] * part.count / total)
+                outputs.add(name, entries, part.count)
+        self.ranks.sum_gradients(self._parameters())
+
+        norms = {name: _norm(_held(optimizer)) for name, optimizer in self.optimizers.items()}
+        self.metrics = self._report(outputs.combine(self.ranks), weights, norms)
+        if not math.isfinite(self.metrics["grad_norm"]):
+            self._skip({name: passes[name] for name in totals})
+            return self.metrics
+        for name, optimizer in self.optimizers.items():
+            if self.max_grad_norm is not None:
+                clip_grads_with_norm_(_held(optimizer), self.max_grad_norm, norms[name], True)
+            optimizer.step()
+        self.clocks.updates += 1
+        self._skipped_in_a_row = 0
+        _run(self.after_update)
+        return self.metrics
+
+    def _plan(self, term: Term) -> list[Pass]:
+        share = self.ranks.share if self.replicated else range
+        return [
+            part
+            for minibatch in self.window
+            for part in plan_passes(term, minibatch, share(len(minibatch)), self.micro_batch_size)
+        ]
+
+    def _backward(self, name: str, part: Pass, scale: float) -> dict[str, Tensor]:
+        term, batch = self.terms[name], part.batch()
+        loss, outputs = evaluate(name, term, batch)
+        if loss is not None:
+            if self.audit is not None and not self.audit.has_seen(name):
+                self.audit.inspect(name, loss)
+            if loss.requires_grad:
+                loss.backward(loss.new_full((), scale))
+        keep_priorities(term, part, batch)
+        return reportable(term, part, outputs)
+
+    def _report(
+        self, metrics: dict[str, float], weights: dict[str, float], norms: dict[str, Tensor]
+    ) -> dict[str, float]:
+        metrics["loss"] = sum(
+            weight * value
+            for name, weight in weights.items()
+            for key, value in metrics.items()
+            if key.startswith(f"{name}/loss") and not self.terms[name].metrics_only
+        )
+        metrics["grad_norm"] = math.hypot(*norms.values())
+        metrics |= {f"grad_norm/{name}": float(norm) for name, norm in norms.items() if name}
+        self.scheduled = self._scheduled_values(weights)
+        return metrics | self.scheduled
+
+    def _scheduled_values(self, weights: dict[str, float]) -> dict[str, float]:
+        first_group = next(iter(self.optimizers.values())).param_groups[0]
+        values = {"lr": float(first_group["lr"])} if "lr" in first_group else {}
+        values["accumulate"] = self._window_size
+        values |= {f"{n}_weight": w for n, w in weights.items() if self.terms[n].weight != 1.0}
+        for hook in self.before_update:
+            if isinstance(hook, ScheduleHook) and hook.value is not None:
+                values[hook.name] = hook.value
+        return values
+
+    def _skip(self, passes: dict[str, list[Pass]]) -> None:
+        self.skipped_updates += 1
+        self._skipped_in_a_row += 1
+        self._clear_gradients()
+        if self._skipped_in_a_row < self._max_skipped:
+            return
+        culprits = set()
+        for name, parts in passes.items():
+            for part in parts:
+                self._backward(name, part, 1.0)
+            if not _norm(self._parameters()).isfinite():
+                culprits.add(name)
+            self._clear_gradients()
+        names = sorted(set().union(*self.ranks.gather(culprits)) or passes)
+        raise NonFiniteGradientError(
+            f"The loss {' and '.join(map(repr, names))} gave a NaN or infinite gradient, and "
+            f"{self._skipped_in_a_row} updates in a row were skipped. The parameters are those of "
+            "the last good update. Check the loss's inputs, or lower the learning rate."
+        )
+
+    def _parameters(self) -> list[nn.Parameter]:
+        return [p for optimizer in self.optimizers.values() for p in _held(optimizer)]
+
+    def _clear_gradients(self) -> None:
+        for parameter in self._parameters():
+            parameter.grad = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The losses, optimizers, hooks, clocks and open window, as tensors and plain data."""
+        return {
+            "losses": {name: term.loss.state_dict() for name, term in self._trained().items()},
+            "optimizers": {name: o.state_dict() for name, o in self.optimizers.items()},
+            "hooks": [hook.state_dict() for hook in self._stateful_hooks()],
+            "clocks": dataclasses.asdict(self.clocks),
+            "window": [(held.to_dict(), list(held.batch_size)) for held in self.window],
+            "window_size": self._window_size,
+            "skipped": [self.skipped_updates, self._skipped_in_a_row],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state["losses"].keys() != self._trained().keys():
+            saved, here = list(state["losses"]), list(self._trained())
+            raise SetupError(f"the state has the losses {saved}, but this stepper has {here}")
+        for name, term in self._trained().items():
+            term.loss.load_state_dict(state["losses"][name])
+        for name, optimizer in self.optimizers.items():
+            groups = optimizer.param_groups
+            optimizer.load_state_dict(copy.deepcopy(state["optimizers"][name]))
+            # Loading replaces the group dictionaries, which hooks may be holding.
+            for group, loaded in zip(groups, optimizer.param_groups, strict=True):
+                group.update(loaded)
+            optimizer.param_groups = groups
+        for hook, hook_state in zip(self._stateful_hooks(), state["hooks"], strict=True):
+            hook.load_state_dict(copy.deepcopy(hook_state))
+        vars(self.clocks).update(state["clocks"])
+        device = self._parameters()[0].device
+        self.window = [TensorDict(d, size).clone().to(device) for d, size in state["window"]]
+        self._window_size = state["window_size"]
+        self.skipped_updates, self._skipped_in_a_row = state["skipped"]
+
+    def _trained(self) -> dict[str, Term]:
+        return {name: term for name, term in self.terms.items() if not term.metrics_only}
+
+    def _stateful_hooks(self) -> list[Any]:
+        hooks = (*self.before_update, *self.after_update, *(t.prepare for t in self.terms.values()))
+        owners = (getattr(hook, "__self__", hook) for hook in hooks)
+        return [owner for owner in owners if owner is not self and hasattr(owner, "state_dict")]
+
+
+def _run(hooks: Sequence[Any]) -> None:
+    for hook in hooks:
+        (hook if callable(hook) else hook.step)()
+
+
+def _held(optimizer: Optimizer) -> list[nn.Parameter]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _norm(parameters: Sequence[nn.Parameter]) -> Tensor:
+    return get_total_norm([p.grad for p in parameters if p.grad is not None], foreach=True)
+
+
+def _require_count(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise SetupError(f"{name} must be a whole number of at least 1, but got {value!r}")

@@ -1,0 +1,146 @@
+"""A loss as the stepper sees it: its weight, its denominator, and what would spoil splitting."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torchrl.objectives import A2CLoss, LossModule, PPOLoss
+from torchrl.objectives.common import AUTO_LOSS_MASK_KEYS
+
+from truestep.components.errors import SetupError
+from truestep.components.optim.schedules import Schedule
+
+Exemption = nn.Module | nn.Parameter | str
+
+_SPLIT_SENSITIVE_LAYERS = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd)
+
+
+@dataclass
+class Term:
+    """A loss, and what the stepper should know about it.
+
+    Args:
+        loss: Maps a TensorDict to a TensorDict. Entries whose key starts with `loss` are means
+            and are optimised; the others are metrics.
+        weight: Multiplies the loss. A number or a schedule.
+        count: What the loss's mean divides by, for a given batch. By default the number of valid
+            elements, or the sum of their priority weights.
+        prepare: Edits each minibatch in place before any split, to draw noise per row.
+        allow_unused: Modules, parameters or name patterns that the loss need not reach.
+        every: The loss takes part in every n-th update only, as TD3's actor does.
+        metrics_only: The module is measured over the window, but nothing in it is optimised.
+    """
+
+    loss: nn.Module
+    weight: float | Schedule = 1.0
+    _: KW_ONLY
+    count: Callable[[TensorDictBase], float | Tensor] | None = None
+    prepare: Callable[[TensorDictBase], object] | None = None
+    allow_unused: Sequence[Exemption] = ()
+    every: int = 1
+    metrics_only: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.loss, nn.Module):
+            raise SetupError(f"a loss must be a torch.nn.Module, but got {self.loss!r}")
+        if self.every < 1:
+            raise SetupError(f"every must be at least 1, but got {self.every}")
+
+
+def trainable_parameters(*modules: nn.Module | Term) -> list[nn.Parameter]:
+    """The modules' parameters that require a gradient, each once, so none is stepped twice."""
+    found = (p for m in modules for p in (m.loss if isinstance(m, Term) else m).parameters())
+    return [parameter for parameter in dict.fromkeys(found) if parameter.requires_grad]
+
+
+def all_modules(loss: nn.Module) -> Iterator[nn.Module]:
+    """`loss.modules()`, with the networks that TorchRL's functional losses keep unregistered."""
+    for module in loss.modules():
+        yield module
+        if isinstance(module, LossModule):
+            for hidden in vars(module).values():
+                if isinstance(hidden, nn.Module):
+                    yield from hidden.modules()
+
+
+def valid_mask(loss: nn.Module, batch: TensorDictBase) -> Tensor | None:
+    """The elements that count under TorchRL's rule, or None if the batch has no mask."""
+    keys = loss._loss_mask_keys() if isinstance(loss, LossModule) else AUTO_LOSS_MASK_KEYS
+    return _product(batch.get(key, None) for key in keys)
+
+
+def count_of(term: Term, batch: TensorDictBase) -> float:
+    if batch.numel() == 0 or len(batch) == 0:
+        return 0.0
+    if term.count is not None:
+        count = float(term.count(batch))
+        if not 0 <= count < float("inf"):
+            raise SetupError(f"a loss's count must be finite and not negative, but got {count}")
+        return count
+    weights = _product([valid_mask(term.loss, batch), _priority_weights(term.loss, batch)])
+    return float(batch.numel() if weights is None else weights.sum(dtype=torch.float64))
+
+
+def _priority_weights(loss: nn.Module, batch: TensorDictBase) -> Tensor | None:
+    weights: Tensor | None = None
+    if not isinstance(loss, LossModule):
+        weights = batch.get("priority_weight", None)
+    elif hasattr(loss.tensor_keys, "priority_weight"):
+        weights = loss._maybe_get_priority_weight(batch)
+    return weights
+
+
+def _product(factors: Iterable[Tensor | None]) -> Tensor | None:
+    """Multiply tensors that agree in their leading dimensions."""
+    product = None
+    for factor in factors:
+        if factor is None or product is None:
+            product = product if factor is None else factor
+            continue
+        short, long = sorted((product, factor), key=Tensor.dim)
+        product = long * short.reshape(short.shape + (1,) * (long.dim() - short.dim()))
+    return product
+
+
+def check_splittable(name: str, loss: nn.Module) -> None:
+    """Refuse a loss whose options make it depend on the split, and warn about such layers."""
+    modules = list(all_modules(loss))
+    for module in (m for m in modules if isinstance(m, LossModule)):
+        if getattr(module, "normalize_advantage", False):
+            raise SetupError(
+                f"loss {name!r} has normalize_advantage=True, which standardises each micro-batch "
+                "by itself. Pass normalize_advantage=False and standardise once per collected "
+                "batch, with truestep.components.Advantages or GAE(average_gae=True)."
+            )
+        if getattr(module, "value_norm", None) is not None:
+            raise SetupError(
+                f"loss {name!r} has a value_norm, whose statistics move on every micro-batch. Pass "
+                "value_norm=None and scale the rewards instead (Advantages(normalize_rewards=True))."
+            )
+    reduction = getattr(loss, "reduction", "mean")
+    if isinstance(loss, LossModule) and reduction != "mean":
+        raise SetupError(f"loss {name!r} has reduction={reduction!r}; pass reduction='mean'")
+    layers = {
+        type(module).__name__
+        for module in modules
+        if isinstance(module, _SPLIT_SENSITIVE_LAYERS) and module.training
+        if getattr(module, "p", 1) > 0
+    }
+    if layers:
+        warnings.warn(
+            f"loss {name!r} contains {' and '.join(sorted(layers))}, so its gradient depends on "
+            "how the rows are split. LayerNorm and GroupNorm do not have this problem.",
+            stacklevel=3,
+        )
+
+
+def check_inputs(name: str, loss: nn.Module, batch: TensorDictBase) -> None:
+    """Refuse a batch for which the loss would quietly estimate advantages along shuffled rows."""
+    if isinstance(loss, PPOLoss | A2CLoss) and batch.get(loss.tensor_keys.advantage, None) is None:
+        raise SetupError(
+            f"loss {name!r} needs the key {loss.tensor_keys.advantage!r}. Run an advantage "
+            "estimator on the collected batch before it is shuffled."
+        )
