@@ -1,0 +1,229 @@
+"""Gymnasium environments as one TorchRL environment."""
+
+import copy
+import os
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces, vector
+from torch import Tensor
+
+from truestep.components.envs.batched import BatchedEnv, NotRestored
+from truestep.components.envs.gym_factory import Env
+from truestep.components.envs.gym_monitor import monitored
+from truestep.components.envs.spaces import Leaf, Spaces, Tree, leaves, lookup, nest, unnest
+from truestep.components.envs.specs import observation_dtype
+from truestep.components.errors import EnvError, TruestepError
+
+
+class GymEnvs(BatchedEnv):
+    """Copies of a Gymnasium environment, stepped together.
+
+    Gymnasium's automatic reset is off, so `("next", "observation")` is always the true successor.
+
+    Args:
+        make_env: Makes one environment.
+        num_envs: How many to make.
+        seed: Copy `i` is first reset with `seed + i`.
+        name: What error messages call the environment.
+        workers: Whether each copy runs in a process of its own.
+        action_masks: Whether to pass on an `action_mask` from the info or the observation.
+        replay_episodes: Whether a saved episode may be restored by repeating its actions. By
+            default only Gymnasium's own simulators are, since another env may be a real robot.
+    """
+
+    def __init__(
+        self,
+        make_env: Callable[[], Env],
+        num_envs: int = 1,
+        *,
+        seed: int = 0,
+        device: torch.device | str = "cpu",
+        name: str = "the environment",
+        workers: bool = False,
+        action_masks: bool = True,
+        replay_episodes: bool | None = None,
+    ) -> None:
+        options = {"action_masks": action_masks, "replay": replay_episodes}
+        makers = [
+            partial(monitored, make_env, os.getpid(), label=f"{name} (copy {i})", **options)
+            for i in range(num_envs)
+        ]
+        shared: dict[str, Any] = {"copy": False, "autoreset_mode": vector.AutoresetMode.DISABLED}
+        self._vector: vector.SyncVectorEnv | vector.AsyncVectorEnv = (
+            vector.AsyncVectorEnv(makers, shared_memory=False, context="spawn", **shared)
+            if workers
+            else vector.SyncVectorEnv(makers, **shared)
+        )
+        self._name, self._workers = name, workers
+        self._steps = [0]  # In a list, because setting a module's attribute is slow.
+        try:
+            observation_space = self._vector.single_observation_space
+            action_space = self._vector.single_action_space
+            self._observation_leaves = leaves(observation_space, "observation")
+            self._action_leaves = leaves(action_space, "action")
+            # Only a reset shows whether there is an action mask. Its result is kept for later.
+            with self._faults():
+                self._unused_reset: Any = self._vector.reset(seed=seed)
+            agent = Spaces(observation_space, action_space, bool(self._unused_reset[1]))
+            super().__init__({"": agent}, num_envs, device, self._call("time_limit")[0])
+        except BaseException:
+            self._close_vector()
+            raise
+        self._dtypes = [observation_dtype(leaf) for leaf in self._observation_leaves]
+        self._device_or_none = None if self.device.type == "cpu" else self.device
+        self._next_seed: int | None = None
+        self._current: dict[str, Any] = {}
+
+    def advance(self, actions: Tree) -> dict[str, Any]:
+        arrays = [_to_env(p, lookup(actions["action"], p.key)) for p in self._action_leaves]
+        self._steps[0] += 1
+        with self._faults():
+            observation, reward, terminated, truncated, info = self._vector.step(
+                unnest(self.spaces.action, nest(self._action_leaves, arrays))
+            )
+        return {
+            **self._read(observation, info),
+            "reward": self._tensor(reward[:, None]).to(torch.get_default_dtype()),
+            "done": self._tensor((terminated | truncated)[:, None]),
+            "terminated": self._tensor(terminated[:, None]),
+            "truncated": self._tensor(truncated[:, None]),
+        }
+
+    def restart(self, finished: Tensor | None = None) -> dict[str, Any]:
+        with self._faults():
+            if finished is not None:
+                result = self._vector.reset(options={"reset_mask": finished.cpu().numpy()})
+            elif self._unused_reset is not None and self._next_seed is None:
+                result, self._unused_reset = self._unused_reset, None
+            else:
+                result = self._vector.reset(seed=self._next_seed)
+                self._unused_reset = self._next_seed = None
+        return self._read(*result)
+
+    def _read(self, observation: Any, info: dict[str, Any]) -> dict[str, Any]:
+        values = []
+        for leaf, dtype in zip(self._observation_leaves, self._dtypes, strict=True):
+            array = lookup(observation, leaf.path)
+            self._check_values(leaf, array)
+            values.append(torch.tensor(array, dtype=dtype, device=self._device_or_none))
+        seen = {"observation": nest(self._observation_leaves, values)}
+        if self.spaces.masked:
+            mask = self._tensor(info["action_mask"])
+            if not info["_action_mask"].all():
+                fresh = self._tensor(info["_action_mask"][:, None])
+                mask = torch.where(fresh, mask, self._current["action_mask"])
+            seen["action_mask"] = mask
+        self._current.update(seen)
+        return seen
+
+    def _check_values(self, leaf: Leaf, array: np.ndarray[Any, Any]) -> None:
+        if isinstance(leaf.space, spaces.Box):
+            if array.dtype.kind != "f":
+                return
+            good, cause = np.isfinite(array), "contains NaN or infinity"
+        else:
+            sizes, starts = (np.reshape(values, leaf.shape) for values in leaf.choices())
+            good, cause = (array >= starts) & (array < starts + sizes), f"is not in {leaf.space}"
+        if not good.all():
+            index = int(np.argwhere(~good)[0, 0])
+            raise EnvError(
+                f"{self._name} (copy {index}), step {self._steps[0]}: "
+                f"{leaf.describe('observation')} {cause}"
+            )
+
+    def _tensor(self, array: np.ndarray[Any, Any]) -> Tensor:
+        return torch.as_tensor(array, device=self._device_or_none)
+
+    @contextmanager
+    def _faults(self) -> Iterator[None]:
+        try:
+            if self._workers:
+                # Gymnasium repeats a worker's error as warnings before it raises it.
+                with warnings.catch_warnings(action="ignore"):
+                    yield
+            else:
+                yield
+        except TruestepError:
+            raise
+        except (EOFError, ConnectionError) as error:
+            processes = getattr(self._vector, "processes", [])
+            for process in processes:
+                process.join(1 / len(processes))
+            dead = [
+                f"copy {i}, exit code {p.exitcode}" for i, p in enumerate(processes) if p.exitcode
+            ]
+            cause = f"a worker process died ({'; '.join(dead) or error})"
+            raise EnvError(f"{self._name}, step {self._steps[0]}: {cause}") from error
+        except (TypeError, ValueError) as error:
+            cause = f"an observation does not fit {self._vector.single_observation_space}: {error}"
+            raise EnvError(f"{self._name}, step {self._steps[0]}: {cause}") from error
+
+    def _call(self, name: str) -> tuple[Any, ...]:
+        with self._faults():
+            return self._vector.call(name)
+
+    def pop_info(self) -> dict[str, tuple[float, float]]:
+        sums: Counter[str] = Counter()
+        counts: Counter[str] = Counter()
+        for info in self._call("pop_info"):
+            for key, (total, count) in info.items():
+                sums[key] += total
+                counts[key] += count
+        return {key: (sums[key], counts[key]) for key in counts}
+
+    def frame(self) -> np.ndarray[Any, Any]:
+        frames = self._vector.render()
+        if not frames or frames[0] is None:
+            raise EnvError(f"{self._name} draws nothing with render_mode='rgb_array'")
+        return np.asarray(frames[0])
+
+    def save_simulators(self) -> Any:
+        return {
+            "episodes": list(self._call("save_episode")),
+            "observations": copy.deepcopy(self._current),
+            "steps": self._steps[0],
+        }
+
+    def restore_simulators(self, state: Any) -> dict[str, Any]:
+        if len(state["episodes"]) != self.batch_size[0]:
+            raise NotRestored("their number has changed")
+        self.restart()
+        self._vector.set_attr("saved_episode", state["episodes"])
+        self._steps[0] = state["steps"]
+        for failure in filter(None, self._call("restore_failure")):
+            raise NotRestored(failure)
+        self._current.update(copy.deepcopy(state["observations"]))
+        return dict(self._current)
+
+    def _set_seed(self, seed: int | None) -> None:
+        self._next_seed = seed
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        self._close_vector()
+        super().close()
+
+    def _close_vector(self) -> None:
+        if not isinstance(self._vector, vector.AsyncVectorEnv):
+            self._vector.close()
+        elif not self._vector.closed:
+            healthy = all(process.is_alive() for process in self._vector.processes)
+            try:
+                if healthy and self._vector._state == vector.async_vector_env.AsyncState.DEFAULT:
+                    self._vector.close()
+            finally:
+                for process in self._vector.processes:
+                    process.kill()
+                    process.join()
+                self._vector.closed = True
+
+
+def _to_env(leaf: Leaf, action: Tensor) -> np.ndarray[Any, Any]:
+    """A copy, since some environments edit their action in place."""
+    return action.detach().cpu().numpy().astype(leaf.space.dtype)

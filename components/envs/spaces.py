@@ -1,0 +1,143 @@
+"""Gymnasium spaces as lists of leaves. This module imports no torch, so env workers stay light.
+
+A value of a Dict or Tuple space is stored as nested mappings with string keys (a Tuple's are
+"0", "1", ...), which is what a TensorDict can hold.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from truestep.components.errors import SetupError
+
+Tree = Any
+"""A tensor, or nested mappings of tensors."""
+
+LeafSpace = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary  # type: ignore[type-arg]
+
+
+@dataclass(frozen=True)
+class Spaces:
+    """What one agent sees and does.
+
+    Attributes:
+        observation: One agent's observation space.
+        action: One agent's action space.
+        masked: Whether observations come with an `action_mask`.
+        agents: The size of the group, whose tensors are `[batch, agents, ...]`. None for a
+            single-agent environment, whose tensors have no such dimension.
+    """
+
+    observation: Space[Any]
+    action: Space[Any]
+    masked: bool = False
+    agents: int | None = None
+
+    @property
+    def agent_shape(self) -> tuple[int, ...]:
+        return () if self.agents is None else (self.agents,)
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """A part of a space that is one array."""
+
+    path: tuple[Any, ...]
+    space: LeafSpace
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return tuple(map(str, self.path))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.space.shape or ())
+
+    @property
+    def size(self) -> int:
+        return int(np.prod(self.shape))
+
+    def choices(self) -> tuple[list[int], list[int]]:
+        """For each element of a discrete leaf: how many values it has, and the first of them."""
+        if isinstance(self.space, spaces.Discrete):
+            return [int(self.space.n)], [int(self.space.start)]
+        if isinstance(self.space, spaces.MultiDiscrete):
+            return self.space.nvec.ravel().tolist(), self.space.start.ravel().tolist()
+        return [2] * self.size, [0] * self.size
+
+    def describe(self, role: str) -> str:
+        return role + "".join(f"[{part!r}]" for part in self.path)
+
+
+def leaves(space: Space[Any], role: str = "space") -> list[Leaf]:
+    found = list(_walk(space, (), role))
+    if not found:
+        raise SetupError(f"the {role} space {space} is empty")
+    return found
+
+
+def _walk(space: Space[Any], path: tuple[Any, ...], role: str) -> Iterator[Leaf]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+        for name, part in parts:
+            yield from _walk(part, (*path, name), role)
+    elif isinstance(space, LeafSpace):
+        yield Leaf(path, space)
+    else:
+        where = "".join(f"[{part!r}]" for part in path)
+        kind = type(space)
+        name = kind.__name__ if isinstance(space, Space) else f"{kind.__module__}.{kind.__name__}"
+        raise SetupError(
+            f"the {role}{where} space is a {name}, which is not supported. Use Gymnasium's Box, "
+            "Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of these."
+        )
+
+
+def lookup(tree: Any, path: Iterable[Any]) -> Any:
+    for part in path:
+        tree = tree[part]
+    return tree
+
+
+def nest(parts: Iterable[Leaf], values: Iterable[Any]) -> Tree:
+    """The stored form of a value, from its leaves."""
+    tree: dict[str, Any] = {}
+    for leaf, value in zip(parts, values, strict=True):
+        if not leaf.path:
+            return value
+        *parents, last = leaf.key
+        branch = tree
+        for parent in parents:
+            branch = branch.setdefault(parent, {})
+        branch[last] = value
+    return tree
+
+
+def unnest(space: Space[Any], tree: Tree) -> Any:
+    """A stored value in the environment's own form, with its tuples and its own keys."""
+    if isinstance(space, spaces.Dict):
+        return {name: unnest(part, tree.get(str(name), {})) for name, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(unnest(part, tree.get(str(i), {})) for i, part in enumerate(space))
+    return tree
+
+
+def select_entries(space: Space[Any], names: Iterable[str] | None) -> Space[Any]:
+    """A Dict space with only the entries `names`. None keeps the whole space."""
+    if names is None:
+        return space
+    entries: Mapping[str, Any] = space.spaces if isinstance(space, spaces.Dict) else {}
+    for name in names:
+        if name not in entries:
+            have = f"its entries are {list(entries)}" if entries else "it is not a Dict"
+            raise SetupError(f"the observation space has no entry {name!r}: {have}")
+    return spaces.Dict([(name, part) for name, part in entries.items() if name in names])
+
+
+def mask_size(action_space: Space[Any]) -> int:
+    """The length of an action mask: one flag for each value of each discrete element."""
+    discrete = [leaf for leaf in leaves(action_space) if not isinstance(leaf.space, spaces.Box)]
+    return sum(sum(leaf.choices()[0]) for leaf in discrete)

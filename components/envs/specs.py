@@ -1,0 +1,79 @@
+"""Between Gymnasium's spaces and TorchRL's specs."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torchrl import data
+
+from truestep.components.envs.spaces import Leaf, Spaces, leaves, mask_size, nest
+
+
+def observation_dtype(leaf: Leaf) -> torch.dtype:
+    """Bytes stay bytes, so that images are small. Floats take torch's default precision."""
+    if leaf.space.dtype == np.uint8:
+        return torch.uint8
+    floating = np.issubdtype(leaf.space.dtype, np.floating)
+    return torch.get_default_dtype() if floating else torch.int64
+
+
+def action_dtype(leaf: Leaf) -> torch.dtype:
+    """The space's own, so that an action lies in it; but torch has no wide unsigned arithmetic."""
+    dtype = torch.from_numpy(np.zeros(0, leaf.space.dtype)).dtype
+    return torch.int64 if dtype in (torch.uint16, torch.uint32, torch.uint64) else dtype
+
+
+def observation_specs(agent: Spaces, batch: tuple[int, ...]) -> dict[str, Any]:
+    parts = leaves(agent.observation, "observation")
+    found = [data.Unbounded((*batch, *p.shape), dtype=observation_dtype(p)) for p in parts]
+    specs = {"observation": _composite(nest(parts, found), batch)}
+    if agent.masked:
+        size = mask_size(agent.action)
+        specs["action_mask"] = data.Binary(size, (*batch, size), dtype=torch.bool)
+    return specs
+
+
+def action_spec(agent: Spaces, batch: tuple[int, ...]) -> Any:
+    parts = leaves(agent.action, "action")
+    return _composite(nest(parts, [_leaf_action_spec(leaf, batch) for leaf in parts]), batch)
+
+
+def _leaf_action_spec(leaf: Leaf, batch: tuple[int, ...]) -> Any:
+    shape, dtype = (*batch, *leaf.shape), action_dtype(leaf)
+    if isinstance(leaf.space, spaces.Box):
+        low, high = leaf.space.low, leaf.space.high
+    else:
+        sizes, starts = (np.reshape(values, leaf.shape) for values in leaf.choices())
+        if isinstance(leaf.space, spaces.Discrete) and starts == 0:
+            return data.Categorical(int(sizes), shape, dtype=dtype)
+        low, high = starts, starts + sizes - 1
+    bounds = (torch.tensor(bound).to(dtype).expand(shape) for bound in (low, high))
+    return data.Bounded(*bounds, shape, dtype=dtype)
+
+
+def _composite(tree: Any, batch: tuple[int, ...]) -> Any:
+    if not isinstance(tree, dict):
+        return tree
+    return data.Composite({key: _composite(part, batch) for key, part in tree.items()}, shape=batch)
+
+
+def space_from_spec(spec: Any) -> Space[Any]:
+    """The space of an unbatched TorchRL spec. A one-hot spec becomes a Box of integer flags."""
+    if isinstance(spec, Space):
+        return spec
+    if isinstance(spec, data.Composite):
+        return spaces.Dict([(key, space_from_spec(part)) for key, part in spec.items()])
+    shape = tuple(spec.shape)
+    if isinstance(spec, data.Binary):
+        return spaces.MultiBinary(shape)
+    if isinstance(spec, data.MultiCategorical):
+        return spaces.MultiDiscrete(spec.nvec.expand(shape).cpu().numpy())
+    if isinstance(spec, data.Categorical):
+        return spaces.MultiDiscrete(np.full(shape, spec.n)) if shape else spaces.Discrete(spec.n)
+    if isinstance(spec, data.OneHot):
+        return spaces.Box(0, 1, shape, np.int64)
+    if isinstance(spec, data.Bounded):
+        low, high = (bound.cpu().numpy() for bound in (spec.space.low, spec.space.high))
+        return spaces.Box(low, high, shape, low.dtype)
+    return spaces.Box(-np.inf, np.inf, shape, np.float32)

@@ -1,0 +1,121 @@
+"""Advantages and value targets for one collected batch."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torchrl.objectives.value.functional import generalized_advantage_estimate
+
+from truestep.components.networks.normalizer import RunningMoments
+from truestep.components.optim.ranks import Ranks
+
+_REWARD_CLIP = 10.0
+
+
+class Advantages:
+    """Adds "state_value", "advantage" and "value_target" to an `[envs, steps]` batch, by GAE.
+
+    An episode cut off by a time limit bootstraps from the value of its final observation. Elements
+    that `("collector", "mask")` rules out enter no statistic. Statistics are those of the whole
+    batch on all ranks, so nothing depends on how it is later split.
+
+    Args:
+        critic: Writes "state_value".
+        gamma: The discount.
+        gae_lambda: GAE's lambda. With 1, the targets are n-step returns to the end of the batch.
+        standardize: Over the whole "batch", for each "agent" of a group by itself, or "none".
+        normalize_rewards: Whether rewards are divided by the running standard deviation of the
+            discounted return. The batch keeps the raw rewards.
+        chunk_size: The most rows that the critic sees at once.
+    """
+
+    def __init__(
+        self,
+        critic: nn.Module,
+        *,
+        gamma: float = 0.99,
+        gae_lambda: float = 0.95,
+        standardize: Literal["batch", "agent", "none"] = "batch",
+        normalize_rewards: bool = False,
+        chunk_size: int | None = None,
+        ranks: Ranks | None = None,
+    ) -> None:
+        self.critic, self.gamma, self.gae_lambda = critic, gamma, gae_lambda
+        self.standardize, self.normalize_rewards = standardize, normalize_rewards
+        self._chunk_size, self._ranks = chunk_size, ranks or Ranks()
+        self._return_moments = RunningMoments()
+        self._open_returns = torch.zeros(0)
+
+    @torch.no_grad()
+    def __call__(self, batch: TensorDictBase) -> TensorDictBase:
+        following = batch.get("next")
+        reward = following.get("reward")
+        done, terminated = (following.get(k).expand_as(reward) for k in ("done", "terminated"))
+        valid = batch.get(("collector", "mask"), None)
+        valid = torch.ones_like(done) if valid is None else valid.reshape(done.shape)
+        reward = reward.where(valid, 0.0)
+        if self.normalize_rewards:
+            reward = self._scale(reward, done, valid)
+
+        value = self._values(batch.reshape(-1)).view_as(reward) if len(batch) else reward
+        # Within an episode, the successor's value is that of the following row.
+        next_value = value.roll(-1, 1)
+        ends = done.flatten(2).any(-1)
+        ends[:, -1] = True
+        if len(batch):
+            next_value[ends] = self._values(following.select(*self._in_keys, strict=False)[ends])
+
+        def by_time(tensor: Tensor) -> Tensor:
+            return tensor.flatten(2)
+
+        advantage, target = (
+            result.view_as(reward)
+            for result in generalized_advantage_estimate(
+                self.gamma,
+                self.gae_lambda,
+                *map(by_time, (value, next_value, reward, done | ~valid, terminated)),
+            )
+        )
+        if self.standardize != "none":
+            advantage = self._standardized(advantage, valid)
+        advantage, target = advantage.where(valid, 0.0), target.where(valid, 0.0)
+        return batch.update({"state_value": value, "advantage": advantage, "value_target": target})
+
+    @property
+    def _in_keys(self) -> Any:
+        return self.critic.in_keys
+
+    def _values(self, rows: TensorDictBase) -> Tensor:
+        chunks = rows.select(*self._in_keys, strict=False).split(self._chunk_size or len(rows))
+        return torch.cat([self.critic(chunk).get("state_value") for chunk in chunks])
+
+    def _scale(self, reward: Tensor, done: Tensor, valid: Tensor) -> Tensor:
+        running = self._open_returns.to(reward)
+        if running.shape != reward[:, 0].shape:
+            running = torch.zeros_like(reward[:, 0])
+        returns = []
+        for now, carried in zip(reward.unbind(1), (~done * self.gamma).unbind(1), strict=True):
+            returns.append(running + now)
+            running = returns[-1] * carried
+        self._open_returns = running
+        moments = self._return_moments
+        moments.update(torch.stack(returns, 1).reshape(-1, 1), self._ranks, valid.reshape(-1, 1))
+        return (reward / float(moments.std)).clamp(-_REWARD_CLIP, _REWARD_CLIP)
+
+    def _standardized(self, advantage: Tensor, valid: Tensor) -> Tensor:
+        columns = advantage.shape[2:].numel() if self.standardize == "agent" else 1
+        moments, rows = RunningMoments(columns), advantage.reshape(-1, columns)
+        moments.update(rows, self._ranks, valid.reshape(-1, columns))
+        return ((rows - moments.mean.to(rows)) / moments.std.to(rows)).view_as(advantage)
+
+    def forget_open_episodes(self) -> None:
+        self._open_returns = torch.zeros(0)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"moments": self._return_moments.state_dict(), "open_returns": self._open_returns}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        self._return_moments.load_state_dict(state["moments"])
+        self._open_returns = state["open_returns"].clone()

@@ -1,0 +1,146 @@
+"""Predicting the action from the observations before and after it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from gymnasium import Space
+from tensordict import NestedKey, TensorDict, TensorDictBase, unravel_key
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+from torchrl import data
+from torchrl.objectives import LossModule
+
+from truestep.components.envs.specs import space_from_spec
+from truestep.components.errors import SetupError
+from truestep.components.networks.actions import ActionLayout
+from truestep.components.networks.encoder import mlp
+from truestep.components.optim.metrics import VARIANCE_MOMENTS, explained_variance
+
+
+class InverseDynamicsLoss(LossModule):
+    """Trains an encoder to keep what the agent can control (Pathak et al., 2017).
+
+    A head, which acting never calls, predicts the action from the encodings of an observation and
+    of its successor. "loss_inverse_dynamics" is the cross-entropy of the discrete parts of the
+    action plus the squared error of the continuous ones, on a scale where bounds lie at -1 and 1;
+    each is a mean over the parts. The metrics are "accuracy" and "explained_variance".
+
+    Args:
+        encoder: Maps an observation to `[..., features]`. Share it with the policy. A TensorDict
+            module with one input and one output serves too.
+        action_space: One agent's Gymnasium space, or its unbatched TorchRL spec.
+        feature_size: The encoder's output size, if it has no `out_features`. Without either, the
+            head's first layer is lazy.
+        hidden_sizes: Of the head.
+        reduction: "mean", "sum" or "none".
+    """
+
+    @dataclass
+    class _AcceptedKeys:
+        observation: NestedKey = "observation"
+        action: NestedKey = "action"
+        next_observation: NestedKey | None = None
+        """By default the observation's key under "next"."""
+
+    default_keys = _AcceptedKeys
+    tensor_keys: _AcceptedKeys
+
+    def __init__(
+        self,
+        encoder: nn.Module,
+        action_space: Space[Any] | data.TensorSpec,
+        feature_size: int | None = None,
+        *,
+        hidden_sizes: Sequence[int] = (64,),
+        reduction: str = "mean",
+    ) -> None:
+        super().__init__()
+        if reduction not in ("mean", "sum", "none"):
+            raise SetupError(f"reduction must be 'mean', 'sum' or 'none', but got {reduction!r}")
+        self.encoder, self.reduction = encoder, reduction
+        self._one_hot_spec = action_space if isinstance(action_space, data.OneHot) else None
+        if self._one_hot_spec is not None:
+            action_space = self._one_hot_spec.to_categorical_spec()
+        self.layout = ActionLayout(space_from_spec(action_space))
+        if isinstance(encoder, TensorDictModuleBase):
+            self.set_keys(observation=encoder.in_keys[0])
+
+        feature_size = feature_size or getattr(encoder, "out_features", None)
+        first, *others = *hidden_sizes, self.layout.continuous + sum(self.layout.choices)
+        self.head = nn.Sequential(
+            nn.Linear(2 * feature_size, first) if feature_size else nn.LazyLinear(first)
+        )
+        if others:
+            self.head.extend([nn.ReLU(), *mlp(first, others, "relu")][:-1])
+        like = next(encoder.parameters(), None)
+        if like is not None:
+            self.head.to(like)
+            self.layout.to(like)
+
+    @property
+    def in_keys(self) -> list[NestedKey]:
+        keys = self.tensor_keys
+        following = keys.next_observation or unravel_key(("next", keys.observation))
+        return [keys.observation, following, keys.action]
+
+    @property
+    def out_keys(self) -> list[NestedKey]:
+        discrete = ["accuracy"] if self.layout.choices else []
+        continuous = ["explained_variance", VARIANCE_MOMENTS] if self.layout.continuous else []
+        return ["loss_inverse_dynamics", *discrete, *continuous]
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        observation, following, action = (tensordict[key] for key in self.in_keys)
+        if self._one_hot_spec is not None:
+            action = self._one_hot_spec.to_categorical(action.long())
+        features = torch.cat([self._encode(observation), self._encode(following)], -1)
+        layout = self.layout
+        values, logits = self.head(features).split([layout.continuous, sum(layout.choices)], -1)
+
+        def mean(per_row: Tensor) -> Tensor:
+            result: Tensor = self._reduce_loss(per_row.detach(), tensordict, reduction="mean")
+            return result
+
+        terms, outputs = [], {}
+        if layout.choices:
+            indices = _matching(layout.indices_of(action), values)
+            log_probabilities = layout.logits_by_choice(logits).log_softmax(-1)
+            terms.append(-log_probabilities.gather(-1, indices[..., None]).mean((-2, -1)))
+            correct = log_probabilities.argmax(-1) == indices
+            outputs["accuracy"] = mean(correct.to(logits.dtype).mean(-1))
+        if layout.continuous:
+            target = _matching(layout.values_of(action), values).to(values.dtype)
+            errors = (values - target) ** 2
+            terms.append(errors.mean(-1))
+            moments = self._column_means(
+                torch.cat([errors.detach(), target, target**2], -1), tensordict
+            )
+            outputs[VARIANCE_MOMENTS] = moments.view(3, -1)
+            outputs["explained_variance"] = explained_variance(moments.view(3, -1))
+        loss = self._reduce_loss(sum(terms[1:], terms[0]), tensordict)
+        return TensorDict({"loss_inverse_dynamics": loss, **outputs})
+
+    def _encode(self, observation: Any) -> Tensor:
+        if isinstance(self.encoder, TensorDictModuleBase):
+            inputs = TensorDict({self.encoder.in_keys[0]: observation})
+            features: Tensor = self.encoder(inputs)[self.encoder.out_keys[-1]]
+        else:
+            features = self.encoder(observation)
+        return features
+
+    def _column_means(self, values: Tensor, tensordict: TensorDictBase) -> Tensor:
+        valid = self._reduce_loss(torch.ones_like(values[..., 0]), tensordict, reduction="none")
+        sums: Tensor = values.where(valid[..., None] > 0, 0.0).reshape(-1, values.shape[-1]).sum(0)
+        count: Tensor = valid.sum().clamp_min(1)
+        return sums / count
+
+
+def _matching(target: Tensor, prediction: Tensor) -> Tensor:
+    if target.shape[:-1] != prediction.shape[:-1]:
+        raise SetupError(
+            f"the actions have the batch shape {tuple(target.shape[:-1])}, but the encodings have "
+            f"{tuple(prediction.shape[:-1])}. Is action_space that of one agent in one environment?"
+        )
+    return target

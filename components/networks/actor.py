@@ -1,0 +1,149 @@
+"""Policies that TorchRL's losses and collectors accept, and that can also act on plain dicts."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+from torchrl.envs import ExplorationType, exploration_type
+
+from truestep.components.envs.spaces import Spaces, Tree
+from truestep.components.networks.actions import ActionDistribution, ActionLayout
+from truestep.components.networks.encoder import Encoder, orthogonal, per_agent
+
+SHARED_FEATURES = "shared_features"
+
+
+class Policy(TensorDictModuleBase):
+    """A TensorDict module written as `act` and `complete`, which `LeanCollector` calls directly."""
+
+    can_act = True
+
+    def act(self, inputs: Tree, deterministic: bool = False) -> dict[str, Any]:
+        """The entries to add for one step, among them "action"."""
+        raise NotImplementedError
+
+    def complete(self, acted: dict[str, Any]) -> None:
+        """Finish, in place, the entries of any number of steps."""
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        acted = self.act(tensordict, exploration_type() is not ExplorationType.RANDOM)
+        mask = tensordict.get("action_mask", None)
+        acted |= {} if mask is None else {"action_mask": mask}
+        self.complete(acted)
+        return tensordict.update(acted)
+
+
+class Actor(Policy):
+    """A stochastic policy for any supported action space.
+
+    It writes "action" (in the environment's units), "action_sample" (the draw that the action was
+    made from) and "action_log_prob" (of that draw).
+
+    Args:
+        encoder: From the raw observation to features.
+        spaces: The agent's spaces.
+        initial_std: Of the Gaussians, in units where bounds lie at -1 and 1.
+        squash: Whether draws are brought within the bounds by tanh. Otherwise they are clipped.
+        share_parameters: Whether the agents of a group use one head or one each.
+    """
+
+    dist_sample_keys = ("action_sample",)
+    log_prob_keys = ("action_log_prob",)
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        spaces: Spaces,
+        *,
+        initial_std: float = 1.0,
+        squash: bool = False,
+        share_parameters: bool = True,
+    ) -> None:
+        super().__init__()
+        self.encoder, self.spaces, self.squash = encoder, spaces, squash
+        self.layout = ActionLayout(spaces.action)
+        self.head = per_agent(
+            lambda: _Head(encoder.out_features, self.layout, initial_std),
+            None if share_parameters else spaces.agents,
+        )
+        self.in_keys = ["observation", *(["action_mask"] if spaces.masked else [])]
+        self.out_keys = ["action", *self.dist_sample_keys, *self.log_prob_keys]
+
+    def get_dist(self, tensordict: Tree) -> ActionDistribution:
+        return self._distribution(self.head(features_of(self.encoder, tensordict)), tensordict)
+
+    def act(self, inputs: Tree, deterministic: bool = False) -> dict[str, Any]:
+        parameters = self.head(self.encoder(inputs["observation"]))
+        distribution = self._distribution(parameters, inputs)
+        values, indices = distribution.draw(deterministic)
+        sample = distribution.join(values, indices)
+        layout = self.layout
+        if self.squash and values is not None:
+            values = torch.where(layout.bounded, values.tanh(), values)
+        action = layout.to_action(values, indices)
+        return {"action": action, "action_sample": sample, "action_parameters": parameters}
+
+    def complete(self, acted: dict[str, Any]) -> None:
+        distribution = self._distribution(acted.pop("action_parameters"), acted)
+        acted["action_log_prob"] = distribution.log_prob(acted["action_sample"])
+
+    def _distribution(self, parameters: Tensor, inputs: Tree) -> ActionDistribution:
+        mask = inputs["action_mask"] if self.spaces.masked else None
+        return ActionDistribution(parameters, self.layout, mask)
+
+
+def features_of(encoder: Encoder, batch: Tree) -> Tensor:
+    """The encoder's output, unless `run_shared_encoder_once` has already computed it in this pass."""
+    features: Tensor | None = batch.get(SHARED_FEATURES, None)
+    return encoder(batch[encoder.preprocessor.key]) if features is None else features
+
+
+class _Head(nn.Module):
+    """Gives the means, the log standard deviations and the logits, in that order."""
+
+    def __init__(self, in_features: int, layout: ActionLayout, initial_std: float) -> None:
+        super().__init__()
+        self._sizes = [layout.continuous, sum(layout.choices)]
+        self.linear = orthogonal(nn.Linear(in_features, sum(self._sizes)), gain=0.01)
+        log_std = torch.full((layout.continuous,), math.log(initial_std))
+        self.log_std = nn.Parameter(log_std) if layout.continuous else None
+
+    def forward(self, features: Tensor) -> Tensor:
+        outputs: Tensor = self.linear(features)
+        if self.log_std is None:
+            return outputs
+        means, logits = outputs.split_with_sizes(self._sizes, -1)
+        return torch.cat([means, self.log_std.expand_as(means), logits], -1)
+
+
+class GroupPolicy(Policy):
+    """One policy for each agent group. Each sees the entries under its group's name."""
+
+    def __init__(self, policies: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        self._names = list(policies)
+        self.policies = nn.ModuleList(policies.values())
+        self.can_act = all(getattr(policy, "can_act", False) for policy in self.policies)
+        self.in_keys, self.out_keys = (
+            [(name, key) for name, policy in policies.items() for key in getattr(policy, keys)]
+            for keys in ("in_keys", "out_keys")
+        )
+
+    def act(self, inputs: Tree, deterministic: bool = False) -> dict[str, Any]:
+        return {name: policy.act(inputs[name], deterministic) for name, policy in self._items()}
+
+    def complete(self, acted: dict[str, Any]) -> None:
+        for name, policy in self._items():
+            policy.complete(acted[name])
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        for name, policy in self._items():
+            policy(tensordict.get(name))
+        return tensordict
+
+    def _items(self) -> list[tuple[str, Any]]:
+        return list(zip(self._names, self.policies, strict=True))

@@ -1,0 +1,160 @@
+"""Encoders: from a raw observation to a feature vector."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+
+from truestep.components.envs.spaces import Tree
+from truestep.components.errors import SetupError
+from truestep.components.networks.preprocessor import Preprocessor
+
+Network = nn.Module | Callable[[Any], nn.Module]
+"""A module, or a function that makes one from the space of its preprocessed input."""
+
+_ACTIVATIONS: dict[str, type[nn.Module]] = {"tanh": nn.Tanh, "relu": nn.ReLU}
+
+
+class Encoder(nn.Module):
+    """A preprocessor and the network that follows it.
+
+    Args:
+        preprocessor: Reads the raw observation.
+        network: Maps the preprocessed observation to `[..., out_features]`.
+        agents: For a group, how many agents there are.
+        share_parameters: Whether the agents of a group use one network or one each.
+    """
+
+    def __init__(
+        self,
+        preprocessor: Preprocessor,
+        network: Network,
+        *,
+        agents: int | None = None,
+        share_parameters: bool = True,
+    ) -> None:
+        super().__init__()
+        self.preprocessor = preprocessor
+        self.network = per_agent(
+            lambda: make_network(network, preprocessor.space, fresh=not share_parameters),
+            None if share_parameters else agents,
+        )
+        batch = (2,) if agents is None else (2, agents)
+        self.out_features = output_size(self.network, preprocessor.space, batch)
+
+    def forward(self, observation: Tree) -> Tensor:
+        features: Tensor = self.network(self.preprocessor(observation))
+        return features
+
+
+def make_network(network: Network, space: Space[Any], fresh: bool = False) -> nn.Module:
+    if isinstance(network, nn.Module):
+        return copy.deepcopy(network) if fresh else network
+    made = network(space)
+    if not isinstance(made, nn.Module):
+        raise SetupError(f"{network} must return a torch.nn.Module, but returned {made!r}")
+    return made
+
+
+def output_size(network: nn.Module, space: Space[Any], batch: tuple[int, ...]) -> int:
+    like = next(network.parameters(), torch.zeros(0))
+
+    def zeros(part: Space[Any]) -> Tensor:
+        return torch.zeros(*batch, *(part.shape or ()), dtype=like.dtype, device=like.device)
+
+    example = (
+        {k: zeros(v) for k, v in space.items()} if isinstance(space, spaces.Dict) else zeros(space)
+    )
+    modes = {module: module.training for module in network.modules()}
+    try:
+        with torch.no_grad():
+            output = network.eval()(example)
+    except RuntimeError as error:
+        raise SetupError(f"the network cannot read inputs from {space}: {error}") from error
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    if not isinstance(output, Tensor) or output.shape[:-1] != batch:
+        found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+        raise SetupError(f"the network must give {(*batch, 'features')} here, but gave {found}")
+    return output.shape[-1]
+
+
+class PerAgent(nn.ModuleList):
+    """One module for each agent of `[batch, agents, ...]` inputs."""
+
+    def forward(self, inputs: Tree) -> Tensor:
+        def of(agent: int) -> Tree:
+            if isinstance(inputs, Tensor):
+                return inputs[:, agent]
+            return {key: value[:, agent] for key, value in inputs.items()}
+
+        return torch.stack([module(of(agent)) for agent, module in enumerate(self)], 1)
+
+
+def per_agent(make: Callable[[], nn.Module], agents: int | None) -> nn.Module:
+    return make() if agents is None else PerAgent(make() for _ in range(agents))
+
+
+def default_network(hidden_sizes: Sequence[int], activation: str = "tanh") -> Network:
+    """Convolutions over each image, if there are any, and then fully connected layers."""
+
+    def make(space: Space[Any]) -> nn.Module:
+        if space.shape is not None and len(space.shape) == 1:
+            return mlp(space.shape[0], hidden_sizes, activation)
+        features = _Features(space)
+        return nn.Sequential(features, *mlp(features.size, hidden_sizes, activation))
+
+    return make
+
+
+def mlp(in_features: int, hidden_sizes: Sequence[int], activation: str = "tanh") -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for size in hidden_sizes:
+        layers += [orthogonal(nn.Linear(in_features, size)), _ACTIVATIONS[activation]()]
+        in_features = size
+    return nn.Sequential(*layers)
+
+
+def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
+    nn.init.orthogonal_(layer.weight, gain)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+class _Features(nn.Module):
+    """Each image through its own convolutions, joined with the vector entry."""
+
+    def __init__(self, space: Space[Any]) -> None:
+        super().__init__()
+        parts = dict(space.items()) if isinstance(space, spaces.Dict) else {"image": space}
+        self._names = [name for name in parts if name != "vector"]
+        self.convolutions = nn.ModuleList(_convolutions(*parts[n].shape or ()) for n in self._names)
+        self.size = output_size(self, space, (2,))
+
+    def forward(self, inputs: Tree) -> Tensor:
+        inputs = {"image": inputs} if isinstance(inputs, Tensor) else inputs
+        features = [inputs["vector"]] if "vector" in inputs else []
+        for name, convolutions in zip(self._names, self.convolutions, strict=True):
+            image = inputs[name]
+            flat = convolutions(image.reshape(-1, *image.shape[-3:]))
+            features.append(flat.reshape(*image.shape[:-3], flat.shape[-1]))
+        return torch.cat(features, -1)
+
+
+def _convolutions(channels: int, height: int, width: int) -> nn.Sequential:
+    # The layers of DQN (Mnih et al., 2015) need 36 pixels; smaller images get finer ones.
+    large = min(height, width) >= 36
+    layers: list[nn.Module] = []
+    for filters, kernel, stride in (
+        ((32, 8, 4), (64, 4, 2), (64, 3, 1)) if large else ((16, 3, 1), (32, 3, 2))
+    ):
+        convolution = nn.Conv2d(channels, filters, kernel, stride, padding=0 if large else 1)
+        layers += [orthogonal(convolution), nn.ReLU()]
+        channels = filters
+    return nn.Sequential(*layers, nn.Flatten())

@@ -1,0 +1,86 @@
+"""Running means and variances that agree across ranks."""
+
+from collections.abc import Callable
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from truestep.components.optim.ranks import Ranks
+
+
+class RunningMoments:
+    """The exact count, mean and variance of all the rows seen so far, on all ranks."""
+
+    def __init__(self, size: int = 1) -> None:
+        self.count = 0.0
+        self.mean = torch.zeros(size, dtype=torch.float64)
+        self.variance = torch.ones(size, dtype=torch.float64)
+
+    def update(self, rows: Tensor, ranks: Ranks | None = None, valid: Tensor | None = None) -> None:
+        """Add this rank's `[rows, size]` values, where `valid`, and those of the other ranks."""
+        ranks = ranks or Ranks()
+        rows = rows.detach().double()
+        weights = torch.ones_like(rows) if valid is None else valid.expand_as(rows).double()
+        rows = rows if valid is None else rows.where(valid, 0.0)
+        added, total = ranks.sum(torch.stack([weights.sum(0), rows.sum(0)])).cpu()
+        mean = total / added.clamp_min(1)
+        squares = ranks.sum(((rows - mean.to(rows.device)) ** 2 * weights).sum(0)).cpu()
+        # The pairwise update of Chan, Golub and LeVeque, which stays accurate far from zero.
+        count = self.count + added
+        share, shift = added / count.clamp_min(1), mean - self.mean
+        spread = self.variance * self.count + squares + shift**2 * self.count * share
+        self.variance = torch.where(count > 0, spread / count, self.variance)
+        self.mean = self.mean + shift * share
+        self.count = float(count.max())
+
+    @property
+    def std(self) -> Tensor:
+        return (self.variance + 1e-8).sqrt()
+
+    def state_dict(self) -> Tensor:
+        return torch.stack([torch.full_like(self.mean, self.count), self.mean, self.variance])
+
+    def load_state_dict(self, state: Tensor) -> None:
+        count, self.mean, self.variance = state.to("cpu", torch.float64, copy=True)
+        self.count = float(count[0])
+
+
+class Normalizer(nn.Module):
+    """Standardises its input by running moments that change only when `update` is called.
+
+    The statistics are not buffers, because TorchRL copies buffers into target networks and never
+    refreshes them there.
+    """
+
+    def __init__(self, size: int, clip: float = 10.0) -> None:
+        super().__init__()
+        self.moments = RunningMoments(size)
+        self.clip = clip
+        self._mean, self._std = torch.zeros(size), torch.ones(size)
+
+    def forward(self, values: Tensor) -> Tensor:
+        return ((values - self._mean) / self._std).clamp(-self.clip, self.clip)
+
+    def update(self, rows: Tensor, ranks: Ranks | None = None) -> None:
+        self.moments.update(rows, ranks)
+        self._refresh()
+
+    def _refresh(self) -> None:
+        self._mean.copy_(self.moments.mean)
+        self._std.copy_(self.moments.std)
+
+    def get_extra_state(self) -> Tensor:
+        return self.moments.state_dict()
+
+    def set_extra_state(self, state: Tensor) -> None:
+        if state.shape[1] != len(self._mean):
+            raise RuntimeError(
+                f"statistics of {state.shape[1]} inputs do not fit {len(self._mean)}"
+            )
+        self.moments.load_state_dict(state)
+        self._refresh()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._mean, self._std = fn(self._mean), fn(self._std)
+        return self

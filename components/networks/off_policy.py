@@ -1,0 +1,187 @@
+"""Actors and Q networks for SAC, TD3 and DDPG.
+
+The actors take their noise as an input, "noise", so that it can be drawn per row before a batch
+is split.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+from torch.nn import functional
+
+from truestep.components.envs.spaces import Spaces, Tree
+from truestep.components.errors import SetupError
+from truestep.components.networks.actions import ActionLayout
+from truestep.components.networks.actor import Policy
+from truestep.components.networks.encoder import Encoder, Network, make_network, output_size
+from truestep.components.networks.preprocessor import Preprocessor, flatten_last
+
+
+class _ContinuousActor(Policy):
+    def __init__(self, encoder: Encoder, agent: Spaces, outputs_per_value: int) -> None:
+        super().__init__()
+        space = agent.action
+        if not isinstance(space, spaces.Box) or not np.issubdtype(space.dtype, np.floating):
+            raise SetupError(
+                f"SAC, TD3 and DDPG differentiate through the action, so they need a Box of floats, "
+                f"but the action space is {space}. The recipes ppo and a2c support it."
+            )
+        self.encoder, self.spaces = encoder, agent
+        self.layout = ActionLayout(space)
+        if not self.layout.all_bounded:
+            raise SetupError(
+                "SAC, TD3 and DDPG squash actions between their bounds, but the action space "
+                f"{space} is unbounded. Declare the real bounds, or use the recipe ppo."
+            )
+        self.head = nn.Linear(encoder.out_features, outputs_per_value * self.layout.continuous)
+        self.in_keys, self.out_keys = ["observation", "noise"], ["action"]
+
+    def values(self, observation: Tree, noise: Tensor | None) -> Tensor:
+        """The action on the scale where the bounds are -1 and 1."""
+        raise NotImplementedError
+
+    def act(self, inputs: Tree, deterministic: bool = False) -> dict[str, Any]:
+        return {"action": self.layout.to_action(self.values(inputs["observation"], None), None)}
+
+    def _differentiable_action(self, values: Tensor) -> Tensor:
+        action = self.layout.in_env_units(values)
+        return action.reshape(action.shape[:-1] + (self.spaces.action.shape or ()))
+
+
+class DeterministicActor(_ContinuousActor):
+    """The actor of TD3 and DDPG. Noise is added after the tanh."""
+
+    def __init__(self, encoder: Encoder, spaces: Spaces) -> None:
+        super().__init__(encoder, spaces, outputs_per_value=1)
+
+    def values(self, observation: Tree, noise: Tensor | None) -> Tensor:
+        values: Tensor = self.head(self.encoder(observation)).tanh()
+        return values if noise is None else (values + noise).clamp(-1, 1)
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        values = self.values(tensordict.get("observation"), tensordict.get("noise", None))
+        return tensordict.set("action", self._differentiable_action(values))
+
+
+class SquashedGaussianActor(_ContinuousActor):
+    """The actor of SAC. Log-probabilities are on the scale where the bounds are -1 and 1."""
+
+    dist_sample_keys = ("action",)
+    log_prob_keys = ("action_log_prob",)
+
+    def __init__(self, encoder: Encoder, spaces: Spaces) -> None:
+        super().__init__(encoder, spaces, outputs_per_value=2)
+
+    def values(self, observation: Tree, noise: Tensor | None) -> Tensor:
+        mean, log_std = self._gaussian(observation)
+        return (mean if noise is None else torch.addcmul(mean, log_std.exp(), noise)).tanh()
+
+    def get_dist(self, tensordict: TensorDictBase) -> "_Sample":
+        mean, log_std = self._gaussian(tensordict.get("observation"))
+        noise = tensordict.get("noise", None)
+        noise = torch.randn_like(mean) if noise is None else noise
+        draw = torch.addcmul(mean, log_std.exp(), noise)
+        # log(1 - tanh(x)^2), in a form that stays finite where tanh saturates.
+        log_slope = 2 * (math.log(2) - draw - functional.softplus(-2 * draw))
+        log_prob = -(0.5 * noise**2 + log_std + 0.5 * math.log(2 * math.pi) + log_slope).sum(-1)
+        return _Sample(self._differentiable_action(draw.tanh()), log_prob)
+
+    def _gaussian(self, observation: Tree) -> tuple[Tensor, Tensor]:
+        mean, log_std = self.head(self.encoder(observation)).chunk(2, -1)
+        return mean, log_std.clamp(-20, 2)
+
+
+class _Sample:
+    """All that `SACLoss` asks of a distribution."""
+
+    def __init__(self, action: Tensor, log_prob: Tensor) -> None:
+        self._drawn = action, log_prob
+
+    def rsample_and_log_prob(self, sample_shape: Any = ()) -> tuple[Tensor, Tensor]:
+        return self._drawn
+
+
+class QValue(TensorDictModuleBase):
+    """Writes "state_action_value".
+
+    Args:
+        preprocessor: Reads the observation.
+        layout: The actor's.
+        network: Reads the preprocessed observation, with the action appended to its vector. Unless
+            it has a single output, a linear head follows.
+    """
+
+    center: Tensor
+    radius: Tensor
+
+    def __init__(self, preprocessor: Preprocessor, layout: ActionLayout, network: Network) -> None:
+        super().__init__()
+        self.preprocessor = preprocessor
+        self._action_dims = len(layout.space.shape or ())
+        for name in ("center", "radius"):
+            self.register_buffer(name, getattr(layout, name).cpu().clone(), persistent=False)
+        space = _with_action(preprocessor.space, layout.continuous)
+        self.network = make_network(network, space, fresh=True)
+        features = output_size(self.network, space, (2,))
+        self.head = nn.Identity() if features == 1 else nn.Linear(features, 1)
+        self.in_keys, self.out_keys = ["observation", "action"], ["state_action_value"]
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        inputs = self.preprocessor(tensordict.get("observation"))
+        action = flatten_last(tensordict.get("action"), self._action_dims).to(self.center.dtype)
+        action = (action - self.center) / self.radius
+        if not self.preprocessor.has_images:
+            inputs = torch.cat([inputs, action], -1)
+        else:
+            inputs = inputs if isinstance(inputs, dict) else {"image": inputs}
+            inputs["vector"] = torch.cat([inputs.get("vector", action[..., :0]), action], -1)
+        return tensordict.set("state_action_value", self.head(self.network(inputs)))
+
+
+def _with_action(space: Space[Any], size: int) -> Space[Any]:
+    is_vector = len(space.shape or ()) == 1
+    parts = (
+        dict(space.items())
+        if isinstance(space, spaces.Dict)
+        else {"vector" if is_vector else "image": space}
+    )
+    size += (parts["vector"].shape or (0,))[0] if "vector" in parts else 0
+    parts["vector"] = spaces.Box(-np.inf, np.inf, (size,))
+    return parts["vector"] if is_vector else spaces.Dict(parts.items())
+
+
+class Explorer(Policy):
+    """An actor as it behaves while collecting: uniformly at random at first, then with noise.
+
+    It has a generator of its own, so what it does is independent of how updates are split.
+
+    Attributes:
+        warming_up: Whether actions are uniformly random. The pipeline sets it.
+    """
+
+    def __init__(self, actor: _ContinuousActor, *, noise_std: float = 1.0, seed: int = 0) -> None:
+        super().__init__()
+        self.actor, self.noise_std, self.warming_up = actor, noise_std, False
+        self.generator = np.random.default_rng(seed)
+        self.in_keys, self.out_keys = ["observation"], ["action"]
+
+    def act(self, inputs: Tree, deterministic: bool = False) -> dict[str, Any]:
+        if deterministic:
+            return self.actor.act(inputs)
+        layout, rows = self.actor.layout, inputs["observation"]
+        while isinstance(rows, Mapping) and not isinstance(rows, TensorDictBase):
+            rows = next(iter(rows.values()))
+        shape = (len(rows), layout.continuous)
+        if self.warming_up:
+            values = torch.from_numpy(self.generator.uniform(-1, 1, shape)).to(layout.center)
+        else:
+            noise = torch.from_numpy(self.generator.normal(0, self.noise_std, shape))
+            values = self.actor.values(inputs["observation"], noise.to(layout.center))
+        return {"action": layout.to_action(values, None)}

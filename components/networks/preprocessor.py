@@ -1,0 +1,163 @@
+"""From raw observations of any supported space to what a network can read."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+
+from truestep.components.envs.spaces import Leaf, Tree, leaves, lookup, select_entries
+from truestep.components.networks.normalizer import Normalizer
+from truestep.components.optim.ranks import Ranks
+
+_SMALLEST_IMAGE = 8
+
+
+class Preprocessor(nn.Module):
+    """Flattens, one-hot encodes and normalises an observation, and scales its images.
+
+    The result is a float `[..., size]` vector; or, for a lone image, `[..., channels, height,
+    width]` between 0 and 1; or, for a mix, a dict of `"vector"` and each image by its path.
+
+    Args:
+        space: The raw observation space.
+        normalize: Whether Box entries other than images are standardised.
+        entries: The entries of a Dict space to read. By default all.
+        key: Where `update` finds the observations in a batch.
+
+    Attributes:
+        input_space: The part of the raw space that is read.
+        space: The space of the result.
+    """
+
+    def __init__(
+        self,
+        space: Space[Any],
+        *,
+        normalize: bool = False,
+        entries: Sequence[str] | None = None,
+        key: str = "observation",
+    ) -> None:
+        super().__init__()
+        self.key = key
+        self.input_space = select_entries(space, entries)
+        parts = leaves(self.input_space, "observation")
+        boxes = [leaf for leaf in parts if isinstance(leaf.space, spaces.Box)]
+        self._images = {"/".join(("image", *p.key)): _Image(p) for p in boxes if _is_image(p)}
+        self._numbers = [(p.key, len(p.shape)) for p in boxes if not _is_image(p)]
+        self._one_hots = nn.ModuleList(
+            _OneHot(leaf) for leaf in parts if not isinstance(leaf.space, spaces.Box)
+        )
+        numbers = sum(leaf.size for leaf in boxes if not _is_image(leaf))
+        self.normalizer = Normalizer(numbers) if normalize and numbers else None
+        self._dtype = torch.get_default_dtype()
+
+        size = numbers + sum(one_hot.size for one_hot in self._one_hots)
+        outputs = {name: spaces.Box(0, 1, image.shape) for name, image in self._images.items()}
+        if size:
+            outputs["vector"] = spaces.Box(-np.inf, np.inf, (size,))
+        self.space: Space[Any] = (
+            next(iter(outputs.values())) if len(outputs) == 1 else spaces.Dict(outputs.items())
+        )
+        self._only_numbers = size == numbers and not self._images
+
+    @property
+    def has_images(self) -> bool:
+        return bool(self._images)
+
+    def forward(self, observation: Tree) -> Tree:
+        vector = []
+        if self._numbers:
+            numbers, normalizer = self._flat_numbers(observation), self.normalizer
+            vector.append(numbers if normalizer is None else normalizer(numbers))
+        if self._only_numbers:
+            return vector[0]
+        vector += [one_hot(observation).to(self._dtype) for one_hot in self._one_hots]
+        outputs = {name: image(observation, self._dtype) for name, image in self._images.items()}
+        if vector:
+            outputs["vector"] = torch.cat(vector, -1)
+        return next(iter(outputs.values())) if len(outputs) == 1 else outputs
+
+    def update(self, batch: Tree, ranks: Ranks | None = None) -> None:
+        """Add a batch's observations to the statistics, without those of inactive agents."""
+        if self.normalizer is not None:
+            numbers = self._flat_numbers(batch[self.key])
+            active = batch.get("active", None)
+            if active is not None and active.shape[:-1] == numbers.shape[:-1]:
+                numbers = numbers[active[..., 0]]
+            self.normalizer.update(numbers.reshape(-1, numbers.shape[-1]), ranks)
+
+    def _flat_numbers(self, observation: Tree) -> Tensor:
+        parts = [flatten_last(lookup(observation, key), dims) for key, dims in self._numbers]
+        parts = [part.to(self._dtype) for part in parts]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._dtype = fn(torch.zeros(0, dtype=self._dtype)).dtype
+        super()._apply(fn, recurse)
+        return self
+
+
+def flatten_last(values: Tensor, dims: int) -> Tensor:
+    """Merge the last `dims` dimensions into one, which for zero dimensions has size 1."""
+    if dims == 1:
+        return values
+    return values.unsqueeze(-1) if dims == 0 else values.flatten(-dims)
+
+
+class _OneHot(nn.Module):
+    element: Tensor
+    value: Tensor
+
+    def __init__(self, leaf: Leaf) -> None:
+        super().__init__()
+        self._key, self._dims = leaf.key, len(leaf.shape)
+        columns = [
+            (element, value)
+            for element, (size, start) in enumerate(zip(*leaf.choices(), strict=True))
+            for value in (
+                [1] if isinstance(leaf.space, spaces.MultiBinary) else range(start, start + size)
+            )
+        ]
+        self.size = len(columns)
+        for name, column in zip(("element", "value"), torch.tensor(columns).T, strict=True):
+            self.register_buffer(name, column.clone(), persistent=False)
+
+    def forward(self, observation: Tree) -> Tensor:
+        values = flatten_last(lookup(observation, self._key), self._dims)
+        return values.index_select(-1, self.element) == self.value
+
+
+def _layout(shape: tuple[int, ...]) -> tuple[bool, tuple[int, int, int]]:
+    """Whether channels come last, and the shape with stacked frames merged into the channels."""
+    channels_last = len(shape) > 2 and shape[-1] < min(shape[-3], _SMALLEST_IMAGE + 1)
+    height, width = shape[-3:-1] if channels_last else shape[-2:]
+    return channels_last, (int(np.prod(shape)) // (height * width), height, width)
+
+
+def _is_image(leaf: Leaf) -> bool:
+    """A Box of bytes with 2 to 4 dimensions, or a bounded one with 3 or 4, at least 8 by 8."""
+    assert isinstance(leaf.space, spaces.Box)
+    if leaf.space.dtype == np.uint8:
+        plausible = 2 <= len(leaf.shape) <= 4
+    else:
+        plausible = 3 <= len(leaf.shape) <= 4 and leaf.space.is_bounded()
+    return plausible and min(_layout(leaf.shape)[1][1:]) >= _SMALLEST_IMAGE
+
+
+class _Image:
+    def __init__(self, leaf: Leaf) -> None:
+        assert isinstance(leaf.space, spaces.Box)
+        self._key, self._dims = leaf.key, len(leaf.shape)
+        self._channels_last, self.shape = _layout(leaf.shape)
+        self._low = float(leaf.space.low.min())
+        self._range = float(leaf.space.high.max()) - self._low or 1.0
+
+    def __call__(self, observation: Tree, dtype: torch.dtype) -> Tensor:
+        image: Tensor = lookup(observation, self._key)
+        if self._channels_last:
+            image = image.movedim(-1, -3)
+        image = image.reshape(*image.shape[: -self._dims], *self.shape).to(dtype)
+        return (image - self._low if self._low else image) / self._range
