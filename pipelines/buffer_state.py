@@ -1,0 +1,36 @@
+"""A replay buffer's state, without pickle and without a second copy of its rows."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+_ROWS_PER_WRITE = 10_000
+
+
+def save_buffer_state(buffer: Any) -> dict[str, Any]:
+    rows = buffer.storage[: len(buffer)].apply(_own_memory_only).to_dict() if len(buffer) else {}
+    return {
+        "length": len(buffer),
+        "rows": rows,
+        "sampler": buffer.sampler.state_dict(),
+        "writer": buffer.writer.state_dict(),
+        "generator": buffer._rng.get_state(),
+    }
+
+
+def _own_memory_only(view: Tensor) -> Tensor:
+    """The same bytes as a tensor of their own, since torch saves all the storage behind a view."""
+    return torch.from_numpy(view.cpu().numpy())
+
+
+def load_buffer_state(buffer: Any, state: Mapping[str, Any]) -> None:
+    buffer.empty()
+    rows = TensorDict(state["rows"], [state["length"]])
+    for start in range(0, len(rows), _ROWS_PER_WRITE):
+        buffer.extend(rows[start : start + _ROWS_PER_WRITE].exclude("index"))
+    buffer.sampler.load_state_dict(state["sampler"])
+    buffer.writer.load_state_dict(state["writer"])
+    buffer._rng.set_state(state["generator"].clone())

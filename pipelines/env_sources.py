@@ -1,0 +1,68 @@
+"""From settings to a function that makes batches of environments."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+
+from truestep.components.envs.batched import BatchedEnv
+from truestep.components.envs.gym_envs import GymEnvs
+from truestep.components.envs.gym_factory import Env, make_gym_env
+from truestep.pipelines.loop_settings import GymnasiumSettings, VmasSettings
+from truestep.pipelines.memory import require_memory
+
+# Lower bounds: a wrapped CartPole, and a Python process that has imported Gymnasium.
+_BYTES_PER_ENV, _BYTES_PER_WORKER = 5_000, 40_000_000
+
+
+class EnvSource(Protocol):
+    def __call__(
+        self, members: range, seed: int, device: torch.device, render: bool = False
+    ) -> BatchedEnv:
+        """The environments with the indices `members`, of a batch that may span several ranks."""
+
+
+def gymnasium_source(
+    config: GymnasiumSettings, factory: Callable[..., Env] | None = None
+) -> EnvSource:
+    """Environments made from `config.env`, or by `factory(**config.env_kwargs)`."""
+
+    def make(members: range, seed: int, device: torch.device, render: bool = False) -> BatchedEnv:
+        each = _BYTES_PER_WORKER if config.env_workers else _BYTES_PER_ENV
+        require_memory(len(members) * each, f"num_envs: {len(members):,} environments")
+        kwargs = config.env_kwargs | ({"render_mode": "rgb_array"} if render else {})
+        source = factory or config.env
+        return GymEnvs(
+            partial(make_gym_env, source, kwargs, config.max_episode_steps, config.frame_stack),
+            len(members),
+            seed=seed + members.start,
+            device=device,
+            name=getattr(source, "__name__", str(source)),
+            workers=config.env_workers,
+            action_masks=config.action_masks,
+            replay_episodes=config.replay_episodes,
+        )
+
+    return make
+
+
+def vmas_source(config: VmasSettings, scenario: Callable[[], Any] | None = None) -> EnvSource:
+    """Worlds of the scenario `config.env`, or of the class `scenario`."""
+
+    def make(members: range, seed: int, device: torch.device, render: bool = False) -> BatchedEnv:
+        from truestep.components.envs.vmas_envs import VmasWorlds
+
+        require_memory(len(members) * 200, f"num_envs: {len(members):,} worlds")
+        return VmasWorlds(
+            scenario or config.env,
+            len(members),
+            seed=seed + members.start,
+            device=device,
+            max_episode_steps=config.max_episode_steps,
+            continuous_actions=config.continuous_actions,
+            multidiscrete_actions=config.multidiscrete_actions,
+            scenario_kwargs=config.env_kwargs,
+        )
+
+    return make

@@ -1,0 +1,128 @@
+"""The deterministic policy as a file that needs only torch."""
+
+import copy
+import io
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from tensordict import TensorDict
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+from torchrl.envs import ExplorationType, set_exploration_type
+
+from truestep.components.envs.spaces import (
+    Spaces,
+    Tree,
+    leaves,
+    lookup,
+    mask_size,
+    nest,
+    unnest,
+)
+from truestep.components.networks.actor import Policy
+
+
+def policy_file(group: str) -> str:
+    return f"policy-{group}.pt2" if group else "policy.pt2"
+
+
+def export_policy(actor: nn.Module, agent: Spaces) -> bytes:
+    """A `torch.export` archive that maps a batch of raw observations to actions.
+
+    Where the mask comes from the environment's info, it is a second argument.
+    """
+    deployed = _Deployed(copy.deepcopy(actor).cpu().eval().requires_grad_(False), agent)
+    # A batch of one would be taken for a constant.
+    batch = (2, *agent.agent_shape)
+    parts = leaves(deployed.input_space)
+    zeros = [torch.from_numpy(np.zeros((*batch, *p.shape), p.space.dtype)) for p in parts]
+    inputs = [unnest(deployed.input_space, nest(parts, zeros))]
+    if agent.masked and not _has_mask_entry(agent.observation):
+        inputs.append(torch.ones(*batch, mask_size(agent.action), dtype=torch.bool))
+    rows = torch.export.Dim("batch")
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.export.export(
+            deployed,
+            tuple(inputs),
+            dynamic_shapes=pytree.tree_map(lambda _: {0: rows}, tuple(inputs)),
+        )
+    # The policy converts its inputs itself, so float32 and float64 observations may both pass.
+    for node in list(program.graph.nodes):
+        if node.target is torch.ops.aten._assert_tensor_metadata.default:
+            program.graph.erase_node(node)
+    archive = io.BytesIO()
+    torch.export.save(program, archive)
+    return archive.getvalue()
+
+
+def _has_mask_entry(space: Space[Any]) -> bool:
+    return isinstance(space, spaces.Dict) and "action_mask" in space.spaces
+
+
+def _input_space(actor: nn.Module, agent: Spaces) -> Space[Any]:
+    """What the actor reads: a privileged critic's entries are not needed to act."""
+    preprocessor = getattr(getattr(actor, "encoder", None), "preprocessor", None)
+    space: Space[Any] = getattr(preprocessor, "input_space", agent.observation)
+    if agent.masked and _has_mask_entry(agent.observation):
+        whole: Any = agent.observation
+        names = {*space.keys(), "action_mask"}  # type: ignore[attr-defined]
+        return spaces.Dict([(name, part) for name, part in whole.items() if name in names])
+    return space
+
+
+class _Deployed(nn.Module):
+    def __init__(self, actor: nn.Module, agent: Spaces) -> None:
+        super().__init__()
+        self.actor, self._agent = actor, agent
+        self.input_space = _input_space(actor, agent)
+
+    def forward(self, observation: Any, action_mask: Tensor | None = None) -> Any:
+        parts = leaves(self.input_space)
+        values = [lookup(observation, leaf.path) for leaf in parts]
+        inputs = {"observation": nest(parts, values)}
+        if self._agent.masked:
+            if action_mask is None:
+                flags = [
+                    v.flatten(1)
+                    for p, v in zip(parts, values, strict=True)
+                    if p.key[0] == "action_mask"
+                ]
+                # Of stacked frames, the last is the present one.
+                size = mask_size(self._agent.action)
+                frames = sum(flag.shape[1] for flag in flags) // size
+                action_mask = torch.cat(
+                    [flag.unflatten(1, (frames, -1))[:, -1] for flag in flags], 1
+                )
+            inputs["action_mask"] = action_mask != 0
+        if isinstance(self.actor, Policy):
+            action = self.actor.act(inputs, deterministic=True)["action"]
+        else:
+            with set_exploration_type(ExplorationType.DETERMINISTIC):
+                action = self.actor(TensorDict(inputs))["action"]
+        return unnest(self._agent.action, action)
+
+
+class ExportedPolicy(Policy):
+    """An exported policy, acting in Truestep's environments again."""
+
+    def __init__(self, path: Path, agent: Spaces) -> None:
+        super().__init__()
+        program = torch.export.load(path)
+        self._module = program.module().forward
+        self._agent = agent
+        observation = program.example_inputs[0][0]
+        self._entries = list(observation) if isinstance(observation, dict) else None
+        self.in_keys, self.out_keys = ["observation"], ["action"]
+
+    def act(self, inputs: Tree, deterministic: bool = False) -> dict[str, Any]:
+        observation = unnest(self._agent.observation, inputs["observation"])
+        if self._entries is not None:
+            observation = {name: observation[name] for name in self._entries}
+        masked = self._agent.masked and not _has_mask_entry(self._agent.observation)
+        action = self._module(observation, *([inputs["action_mask"]] if masked else []))
+        parts = leaves(self._agent.action)
+        return {"action": nest(parts, [lookup(action, leaf.path) for leaf in parts])}

@@ -1,0 +1,82 @@
+"""A multi-agent batch as each group's learner sees it."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+
+from truestep.components.envs.spaces import Spaces, leaves
+from truestep.components.errors import SetupError, suggest
+
+
+def prefixed(group: str, key: str) -> str:
+    return f"{group}/{key}" if group else key
+
+
+def group_view(batch: TensorDictBase, group: str, state_of: Iterable[str] = ()) -> TensorDictBase:
+    """A group's entries at the root, as `[envs, steps, agents, ...]` tensors.
+
+    Single-agent losses then serve unchanged. Inactive agents are ruled out by
+    `("collector", "mask")`, and an agent's last active step is terminal for it. With `state_of`,
+    "state" joins the observations of all agents in those groups.
+    """
+    if not group:
+        return batch.copy()
+    view = TensorDict(batch.get(group).to_dict(), batch.batch_size, device=batch.device)
+    view.set("next", batch.get(("next", group)).to_dict())
+    reward, active = view.get(("next", "reward")), view.get("active", None)
+    for key in ("done", "terminated", "truncated"):
+        flag = batch.get(("next", key), None)
+        if flag is not None:
+            flag = flag.unsqueeze(-2).expand_as(reward)
+            if active is not None and key != "truncated":
+                flag = flag | ~view.get(("next", "active"))
+            view.set(("next", key), flag)
+    if active is not None:
+        view.set(("collector", "mask"), active[..., 0])
+        view.set(("next", "reward"), reward.where(active, 0.0))
+    if names := list(state_of):
+        view.set("state", _state(batch, names))
+        view.set(("next", "state"), _state(batch.get("next"), names))
+    return view
+
+
+def _state(batch: TensorDictBase, groups: list[str]) -> Tensor:
+    parts = []
+    for group in groups:
+        observation, active = batch.get((group, "observation")), batch.get((group, "active"), None)
+        for part in (
+            [observation] if isinstance(observation, Tensor) else observation.values(True, True)
+        ):
+            part = part.unsqueeze(-1).flatten(batch.dim() + 1)
+            parts.append((part if active is None else part * active).flatten(-2))
+    return torch.cat(parts, -1)
+
+
+def state_space(groups: Mapping[str, Spaces]) -> spaces.Box:
+    size = sum((g.agents or 1) * p.size for g in groups.values() for p in leaves(g.observation))
+    return spaces.Box(-np.inf, np.inf, (size,))
+
+
+def by_group(names: Iterable[str], **parts: Any) -> dict[str, dict[str, Any]]:
+    """Each group's parts, from arguments that give one part for all groups or a dict by group."""
+    names = list(names)
+    for argument, part in parts.items():
+        for name in part.keys() - set(names) if isinstance(part, dict) else ():
+            raise SetupError(
+                f"{argument}: the scenario has no group {name!r}, only {names}{suggest(name, names)}"
+            )
+        if isinstance(part, nn.Module) and len(names) > 1:
+            raise SetupError(
+                f"{argument}: groups cannot share one module; pass a function or a dict"
+            )
+    return {
+        name: {
+            key: part.get(name) if isinstance(part, dict) else part for key, part in parts.items()
+        }
+        for name in names
+    }

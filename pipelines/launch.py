@@ -1,0 +1,79 @@
+"""A recipe as a command."""
+
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from truestep.components.errors import EnvError, SetupError, TruestepError
+from truestep.pipelines.flags import EPILOG, Parser, parse_settings
+from truestep.pipelines.origin import recipe
+from truestep.pipelines.settings import Settings
+
+if TYPE_CHECKING:
+    from truestep.pipelines.pipeline import Pipeline
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run, after it was saved."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__("the run was saved and can be resumed")
+        self.signal_number = signal_number
+
+
+def main(
+    config_class: type[Settings],
+    build: Callable[[Any], "Pipeline"],
+    argv: Sequence[str] | None = None,
+) -> None:
+    """Train with the settings on the command line."""
+    with exit_on_error():
+        argv = sys.argv[1:] if argv is None else argv
+        configs = parse_runs(Path(sys.argv[0]).name, config_class, argv)
+        train(configs, build)
+
+
+def parse_runs(prog: str, config_class: type[Settings], argv: Sequence[str]) -> list[Settings]:
+    """The settings of each run that the command line asks for."""
+    parser = Parser(prog, config_class.__doc__, EPILOG)
+    parser.add_argument(
+        "--seeds", type=int, nargs="+", metavar="N", help="one run for each seed, in RUN_DIR/seed-N"
+    )
+    options, settings = parse_settings(parser, config_class, argv)
+    config = config_class(**settings)
+    config.resolved()
+    if options.seeds is None:
+        return [config]
+    if "seed" in vars(options) or len(set(options.seeds)) < len(options.seeds):
+        raise SetupError("--seeds takes each seed once, and replaces --seed")
+    folder = config.run_dir
+    return [config.replace(seed=s, run_dir=folder and folder / f"seed-{s}") for s in options.seeds]
+
+
+def train(configs: Sequence[Settings], build: Callable[[Any], "Pipeline"]) -> None:
+    from truestep.pipelines.run_folder import refuse_existing_run
+
+    if os.environ.get("RANK", "0") == "0":
+        for config in configs[1:]:
+            if config.run_dir is not None:
+                refuse_existing_run(config.run_dir)
+    for config in configs:
+        recipe(build)(config).run()
+
+
+@contextmanager
+def exit_on_error() -> Iterator[None]:
+    """One line for what the user can fix. The exit code is 2 for bad input and 1 for a failed run."""
+    try:
+        yield
+    except TruestepError as error:
+        if isinstance(error, EnvError) and error.__cause__ and " raised " in str(error):
+            traceback.print_exception(error.__cause__)
+        print(f"truestep: error: {' '.join(str(error).split())}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, SetupError) else 1)
+    except KeyboardInterrupt as stop:
+        sys.exit(128 + (stop.signal_number if isinstance(stop, Interrupted) else 2))

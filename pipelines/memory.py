@@ -1,0 +1,34 @@
+"""Refusing at once what cannot fit in memory. The estimates are lower bounds."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+import psutil
+
+from truestep.components.envs.spaces import Spaces, leaves
+from truestep.components.envs.specs import action_dtype, observation_dtype
+from truestep.components.errors import SetupError
+
+
+def require_memory(size: int, what: str, advice: str = "") -> None:
+    total = psutil.virtual_memory().total
+    if size > total:
+        raise SetupError(
+            f"{what} would need at least {size / 2**30:,.1f} GiB of memory, and this machine has "
+            f"{total / 2**30:,.1f} GiB. {advice}".strip()
+        )
+
+
+def transition_bytes(groups: Iterable[Spaces]) -> int:
+    """Of one frame: two observations, an action and a reward for each agent."""
+    size = 0
+    for agent in groups:
+        observation = sum(p.size * observation_dtype(p).itemsize for p in leaves(agent.observation))
+        action = sum(p.size * action_dtype(p).itemsize for p in leaves(agent.action))
+        size += (2 * observation + action + 4) * (agent.agents or 1)
+    return size
+
+
+def network_bytes(hidden_sizes: Sequence[int]) -> int:
+    """Of an actor and a critic, with their gradients and Adam's two moments."""
+    return 2 * 4 * 4 * sum(a * b for a, b in itertools.pairwise((1, *hidden_sizes, 1)))

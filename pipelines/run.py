@@ -1,0 +1,108 @@
+"""The context in which a recipe builds its parts."""
+
+import atexit
+import logging
+import os
+from contextlib import ExitStack
+from contextvars import ContextVar
+from types import TracebackType
+from typing import Self
+
+import psutil
+import torch
+from torch import distributed as dist
+
+from truestep.components.envs.batched import BatchedEnv
+from truestep.components.errors import SetupError
+from truestep.components.optim.ranks import Ranks
+from truestep.components.seeding import RandomStream, derive_seed
+from truestep.pipelines.env_sources import EnvSource
+from truestep.pipelines.memory import network_bytes, require_memory
+from truestep.pipelines.settings import Settings
+
+
+class Run:
+    """A run's settings, device and ranks.
+
+    Inside `with Run(config)`, the global generators are seeded, so networks start the same each
+    time. If the block raises, the environments that it opened are closed. Under `torchrun` the
+    process joins the job.
+    """
+
+    resuming = ContextVar("resuming", default=False)
+    """Set while a saved run is rebuilt: its weights replace those of `init_from`, which may be gone."""
+
+    def __init__(self, config: Settings) -> None:
+        self.config = config.resolved()
+        self.device = _pick_device(config.device)
+        self.ranks = _join_job(self.device)
+        self.source: EnvSource | None = None
+        """What `open_envs` was given. Evaluation makes its environments from it too."""
+        self.threads = config.threads or 1
+        self._members = self.ranks.share(config.num_envs)
+        self._opened: list[BatchedEnv] = []
+        self._seeded = ExitStack()
+        require_memory(network_bytes(config.hidden_sizes), f"hidden_sizes: {config.hidden_sizes}")
+        logging.getLogger("torchrl").setLevel(logging.WARNING)
+
+    def __enter__(self) -> Self:
+        self._seeded.enter_context(RandomStream(self.seed("networks")).active())
+        torch.set_num_threads(self.threads)
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        self._seeded.close()
+        if error is not None:
+            for envs in self._opened:
+                envs.close()
+
+    def seed(self, *purpose: object) -> int:
+        """A seed for one purpose, the same on every rank."""
+        return derive_seed(self.config.seed, *purpose)
+
+    @property
+    def idle(self) -> bool:
+        """Whether this rank only learns, because there are more ranks than environments."""
+        return not self._members
+
+    def open_envs(self, source: EnvSource) -> BatchedEnv:
+        """This rank's share of the environments. An idle rank gets one, only to read its spaces."""
+        self.source = source
+        with RandomStream(self.seed("env construction", self.ranks.rank)).active():
+            envs = source(self._members or range(1), self.seed("envs"), self.device)
+        self._opened.append(envs)
+        return envs
+
+    def local_frames(self, frames: int) -> int:
+        """This rank's part of a number of frames that are spread evenly over the environments."""
+        return frames // self.config.num_envs * max(len(self._members), 1)
+
+    def use_all_cores(self) -> None:
+        """Take this rank's share of the cores, which pays for convolutions, unless told otherwise."""
+        cores = os.environ.get("OMP_NUM_THREADS") or psutil.cpu_count(logical=False) or 1
+        if hasattr(os, "sched_getaffinity"):
+            cores = min(int(cores), len(os.sched_getaffinity(0)))
+        share = int(cores) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self.threads = self.config.threads or max(1, share)
+
+
+def _pick_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda" and "LOCAL_RANK" in os.environ:
+        name = f"cuda:{os.environ['LOCAL_RANK']}"
+    try:
+        return torch.zeros(1, device=name).device
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise SetupError(f"device: {name!r} cannot be used: {str(error).splitlines()[0]}") from None
+
+
+def _join_job(device: torch.device) -> Ranks:
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+    return Ranks(dist.group.WORLD if dist.is_initialized() else None)

@@ -1,0 +1,153 @@
+"""A run's folder: its settings, its origin and its log."""
+
+import contextlib
+import itertools
+import json
+import math
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from filelock import FileLock, Timeout
+
+from truestep.components.errors import CheckpointError, SetupError
+from truestep.pipelines.origin import Origin
+from truestep.pipelines.settings_file import read_settings, to_yaml
+
+FORMAT = 1
+
+Row = dict[str, Any]
+
+_RUN_FILES = ("config.yaml", "metrics.jsonl", "checkpoints", "policy*.pt2", "curves.png")
+
+
+@contextlib.contextmanager
+def atomic_write(path: Path) -> Iterator[IO[bytes]]:
+    """Whenever the process dies, `path` is the whole old file or the whole new one."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise _cannot_write(path, error) from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _cannot_write(path: Path, error: OSError) -> CheckpointError:
+    return CheckpointError(
+        f"cannot write {path}: {error.strerror}. Earlier checkpoints are intact, so the run can be "
+        "resumed once that is mended."
+    )
+
+
+def refuse_existing_run(path: Path) -> None:
+    found = [file.name for pattern in _RUN_FILES for file in path.expanduser().glob(pattern)]
+    if found:
+        raise SetupError(
+            f"run_dir: {path} already holds a run ({found[0]}). Choose another folder, or go on "
+            "with `truestep resume`."
+        )
+
+
+def new_run_path(*names: object) -> Path:
+    stem = re.sub(r"[^\w.-]+", "-", "-".join(map(str, (*names, time.strftime("%Y%m%d-%H%M%S")))))
+    for attempt in itertools.count(1):
+        path = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
+        with contextlib.suppress(FileExistsError):
+            path.mkdir(parents=True)
+            break
+    return path
+
+
+class RunFolder:
+    """Reads a run's folder, and after `claim` writes to it."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self._lock = FileLock(self.path / ".lock", thread_local=False)
+        self._events: Any = None
+
+    def settings(self) -> dict[str, Any]:
+        self.origin()
+        return read_settings(self.path / "config.yaml")
+
+    def origin(self) -> Origin:
+        for name in ("run.json", "config.yaml"):
+            if not (self.path / name).is_file():
+                raise SetupError(f"{self.path} is not a run's folder: it has no {name}")
+        record = read_settings(self.path / "run.json")
+        require_known_format(record.get("format"), self.path)
+        return Origin(record["recipe"], tuple(record["swapped"]))
+
+    def rows(self) -> list[Row]:
+        return [json.loads(line) for line in self._lines()]
+
+    def _lines(self) -> list[bytes]:
+        """The log's whole lines. A killed run may leave half of one."""
+        log = self.path / "metrics.jsonl"
+        lines = log.read_bytes().splitlines(keepends=True) if log.exists() else []
+        return [line for line in lines if line.endswith(b"\n")]
+
+    def claim(self) -> None:
+        """Become the folder's only writer, until `close` or the end of the process."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire(blocking=False)
+        except Timeout:
+            raise SetupError(f"another process is writing to {self.path}") from None
+        except OSError as error:
+            raise SetupError(f"run_dir: cannot write to {self.path}: {error.strerror}") from None
+
+    def begin(
+        self, origin: Origin, settings: Mapping[str, Any], iterations: int, frames: int
+    ) -> None:
+        """Record what runs, and drop the rows that a resumed run is about to write again."""
+        from torch.utils.tensorboard import SummaryWriter
+
+        record = {"format": FORMAT, "recipe": origin.recipe, "swapped": origin.swapped}
+        kept = [line for line in self._lines() if json.loads(line)["iteration"] <= iterations]
+        self.write("run.json", json.dumps(record).encode() + b"\n")
+        self.write("config.yaml", to_yaml(settings).encode())
+        self.write("metrics.jsonl", b"".join(kept))
+        self._events = SummaryWriter(str(self.path), purge_step=frames + 1 if frames else None)
+
+    def write(self, name: str, content: bytes) -> None:
+        with atomic_write(self.path / name) as file:
+            file.write(content)
+
+    def log(self, row: Row, durable: bool) -> None:
+        finite = {k: v if v is None or math.isfinite(v) else None for k, v in row.items()}
+        path = self.path / "metrics.jsonl"
+        try:
+            with path.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(finite) + "\n")
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            for key, value in finite.items():
+                if value is not None:
+                    self._events.add_scalar(key, value, row["frames"])
+        except OSError as error:
+            raise _cannot_write(path, error) from error
+
+    def close(self) -> None:
+        if self._events is not None:
+            with contextlib.suppress(OSError):
+                self._events.close()
+            self._events = None
+        self._lock.release(force=True)
+
+
+def require_known_format(found: object, path: Path) -> None:
+    if found != FORMAT:
+        raise SetupError(
+            f"{path} has format {found}, and this release of Truestep reads format {FORMAT}. "
+            "Upgrade Truestep to open it."
+        )

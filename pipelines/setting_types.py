@@ -1,0 +1,65 @@
+"""The types that settings are declared with, and one-line messages for what they refuse."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any
+
+from pydantic import Field, PlainSerializer, PlainValidator, TypeAdapter, ValidationError
+
+from truestep.components.errors import SetupError, suggest
+from truestep.components.optim.schedules import Schedule, schedule_from_dict, schedule_to_dict
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+def _number_or_schedule(number: Any, least: float) -> PlainValidator:
+    adapter = TypeAdapter(number)
+
+    def validate(value: Any) -> Any:
+        try:
+            if isinstance(value, Mapping) and not value.keys() & {"grid_search"}:
+                value = schedule_from_dict(value)
+            if not isinstance(value, Schedule):
+                value = adapter.validate_python(value)
+        except ValidationError as error:
+            raise SetupError(explain(error, ())) from None
+        extremes = value.extremes() if isinstance(value, Schedule) else (value,)
+        if not all(least <= extreme < math.inf for extreme in extremes):
+            raise SetupError(f"must be finite and at least {least}, but got {value}")
+        return value
+
+    return PlainValidator(validate)
+
+
+_AS_DATA = PlainSerializer(lambda v: schedule_to_dict(v) if isinstance(v, Schedule) else v)
+
+Scheduled = Annotated[float | Schedule, _number_or_schedule(float, 0), _AS_DATA]
+ScheduledCount = Annotated[int | Schedule, _number_or_schedule(int, 1), _AS_DATA]
+
+
+def explain(error: ValidationError, known: Iterable[str]) -> str:
+    """What is wrong, in one line that names each setting."""
+    problems = []
+    for problem in error.errors():
+        name, value = ".".join(map(str, problem["loc"])), problem["input"]
+        if problem["type"] == "extra_forbidden":
+            problems.append(f"this recipe has no setting {name!r}{suggest(name, known)}")
+            continue
+        if problem["type"] == "missing":
+            cause = "is required"
+        elif _is_search_space(value):
+            cause = f"got an unsampled search space ({type(value).__name__}); sample it first"
+        elif problem["type"] == "value_error":
+            cause = str(problem["ctx"]["error"])
+        else:
+            cause = f"{problem['msg'][0].lower()}{problem['msg'][1:]}, but got {value!r}"
+            if isinstance(value, tuple) and len(value) == 1:
+                cause += ", a tuple: is there a stray comma?"
+        problems.append(f"{name}: {cause}" if name else cause)
+    return "; ".join(problems)
+
+
+def _is_search_space(value: object) -> bool:
+    if isinstance(value, Mapping):
+        return "grid_search" in value
+    return type(value).__module__.partition(".")[0] in ("ray", "hyperopt", "optuna", "scipy")
