@@ -1,0 +1,1 @@
+"""One script per algorithm, and the `truestep` command."""

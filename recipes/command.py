@@ -1,0 +1,159 @@
+"""The `truestep` command. Torch is imported only once the arguments are known to be good."""
+
+import re
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from truestep.components.errors import SetupError, suggest
+from truestep.pipelines.flags import EPILOG, Parser, parse_settings
+from truestep.pipelines.launch import exit_on_error, parse_runs, train
+from truestep.pipelines.origin import load_recipe
+from truestep.pipelines.settings import Settings
+from truestep.pipelines.settings_file import parse
+from truestep.recipes import settings
+
+_RECIPES: dict[str, type[Settings]] = {
+    "ppo": settings.PPOConfig,
+    "ppo-inverse-dynamics": settings.PPOInverseDynamicsConfig,
+    "a2c": settings.A2CConfig,
+    "mappo": settings.MAPPOConfig,
+    "ippo": settings.IPPOConfig,
+    "sac": settings.SACConfig,
+    "td3": settings.TD3Config,
+    "ddpg": settings.DDPGConfig,
+}
+_VARIANT_OF = {"ppo-inverse-dynamics": "ppo", "ippo": "mappo", "ddpg": "td3"}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    words = list(sys.argv[1:] if argv is None else argv)
+    with exit_on_error():
+        if not words or words[0] in ("-h", "--help"):
+            print(_help())
+        elif words[0] in _COMMANDS:
+            _COMMANDS[words[0]](words[1:])
+        else:
+            config_class = _config_class(words[0], also=list(_COMMANDS))
+            configs = parse_runs(f"truestep {words[0]}", config_class, words[1:])
+            train(configs, load_recipe(words[0]).build)
+
+
+def _help() -> str:
+    def listed(entries: dict[str, str | None]) -> str:
+        return "\n".join(f"  {name:22}{text}" for name, text in entries.items())
+
+    recipes = {name: config.__doc__ for name, config in _RECIPES.items()}
+    return (
+        "usage: truestep RECIPE [--SETTING VALUE ...]\n       truestep COMMAND ...\n\n"
+        f"recipes:\n{listed(recipes | {'FILE.py': 'A recipe of your own.'})}\n\n"
+        f"commands:\n{listed({name: command.__doc__ for name, command in _COMMANDS.items()})}\n\n"
+        "Add --help to any of them for its options."
+    )
+
+
+def _config_class(name: str, also: Sequence[str] = ()) -> type[Settings]:
+    if name.endswith(".py"):
+        config_class: type[Settings] = load_recipe(name).Config
+        return config_class
+    if name.replace("_", "-") not in _RECIPES:
+        hint = suggest(name, [*_RECIPES, *also]) or "; see truestep --help"
+        raise SetupError(f"there is no recipe{' or command' * bool(also)} {name!r}{hint}")
+    return _RECIPES[name.replace("_", "-")]
+
+
+def _copy(argv: Sequence[str]) -> None:
+    """Write a recipe to a file of your own, to edit and run."""
+    parser = Parser("truestep copy", _copy.__doc__)
+    parser.add_argument("recipe")
+    parser.add_argument("file", type=Path)
+    options = parser.parse_args(argv)
+    name, file = options.recipe.replace("_", "-"), options.file.expanduser()
+    if name not in _RECIPES:
+        raise SetupError(f"there is no bundled recipe {name!r}{suggest(name, _RECIPES)}")
+    if file.suffix != ".py":
+        raise SetupError(f"the file's name must end in .py, but is {file}")
+    if file.stem in {*sys.stdlib_module_names, "torch", "torchrl", "truestep", "gymnasium", "vmas"}:
+        raise SetupError(
+            f"{file} would hide the module {file.stem!r} from Python; choose another name"
+        )
+    source = Path(__file__).with_name(f"{_VARIANT_OF.get(name, name)}.py").read_text("utf-8")
+    source = re.sub(r"import \w+ as Config", f"import {_RECIPES[name].__name__} as Config", source)
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("x", encoding="utf-8") as copy:
+            copy.write(source)
+    except OSError as error:
+        raise SetupError(f"cannot write {file}: {error.strerror}") from None
+    print(f"Wrote {file}. Run it with: truestep {file} --help")
+
+
+def _resume(argv: Sequence[str]) -> None:
+    """Go on with a run from its last good checkpoint. Settings given here win."""
+    from truestep.pipelines.run_folder import RunFolder
+
+    parser = Parser("truestep resume", _resume.__doc__, EPILOG)
+    parser.add_argument("run", help="the run's folder, before any settings")
+    recipe = RunFolder(argv[0]).origin().recipe if argv and argv[0][:1] != "-" else None
+    options, changes = parse_settings(parser, _config_class(recipe) if recipe else Settings, argv)
+
+    from truestep.pipelines import resume
+
+    resume(options.run, **changes).run()
+
+
+def _eval(argv: Sequence[str]) -> None:
+    """Play a run's policy and print its mean return."""
+    parser = Parser("truestep eval", _eval.__doc__)
+    parser.add_argument("run", help="the run's folder")
+    parser.add_argument("--episodes", type=int, default=100, help="how many to play [100]")
+    parser.add_argument("--best", action="store_true", help="the best checkpoint, not the latest")
+    parser.add_argument(
+        "--env-kwargs",
+        "--env_kwargs",
+        default="{}",
+        metavar="YAML",
+        help="changes to the run's, as in '{g: 5}'",
+    )
+    parser.add_argument("--seed", type=int, help="for the starting states")
+    parser.add_argument("--video", metavar="FILE", help="record an episode as a .gif or .mp4")
+    options = vars(parser.parse_args(argv))
+    options["env_kwargs"] = parse(options["env_kwargs"], "--env-kwargs")
+    if not isinstance(options["env_kwargs"], dict):
+        raise SetupError("--env-kwargs takes a mapping, as in '{g: 5}'")
+
+    from truestep.pipelines import evaluate
+    from truestep.pipelines.compare import estimate
+
+    for group, returns in evaluate(options.pop("run"), **options).items():
+        mean, low, high = estimate(returns, "mean")
+        print(
+            f"{group and f'{group}: '}mean return {mean:.5g}, 95% interval [{low:.5g}, {high:.5g}], "
+            f"over {len(returns)} episodes"
+        )
+    if options["video"]:
+        print(f"Wrote {options['video']}")
+
+
+def _compare(argv: Sequence[str]) -> None:
+    """Plot runs against each other, with seeds taken together."""
+    parser = Parser("truestep compare", _compare.__doc__)
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="runs, or folders that hold runs")
+    parser.add_argument("--metric", default="train/return", help="what to draw [train/return]")
+    parser.add_argument("--plot", type=Path, default=Path("compare.png"), help="[compare.png]")
+    options = parser.parse_args(argv)
+    if options.plot.suffix.lower() != ".png":
+        raise SetupError(f"--plot must end in .png, but is {options.plot}")
+
+    from truestep.pipelines.compare import compare
+
+    print(compare(options.runs, options.plot, options.metric))
+    print(f"Last logged returns: interquartile mean [95% bootstrap interval]. Wrote {options.plot}")
+
+
+_COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
+    "resume": _resume,
+    "eval": _eval,
+    "compare": _compare,
+    "copy": _copy,
+}

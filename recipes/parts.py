@@ -1,0 +1,240 @@
+"""Parts that several recipes make in the same way from their settings."""
+
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torchrl.data import LazyMemmapStorage, LazyTensorStorage
+
+from truestep.components import (
+    Actor,
+    Advantages,
+    Critic,
+    Encoder,
+    InverseDynamicsLoss,
+    Preprocessor,
+    QValue,
+    Schedule,
+    SetupError,
+    Spaces,
+    Stepper,
+    Term,
+    trainable_parameters,
+)
+from truestep.components.networks.encoder import Network as Network
+from truestep.components.networks.encoder import default_network
+from truestep.pipelines import Run
+from truestep.pipelines.groups import state_space
+from truestep.pipelines.loop_settings import OffPolicySettings, OnPolicySettings, VmasSettings
+from truestep.pipelines.settings import Settings
+
+ExtraLosses = Callable[[Any], Mapping[str, nn.Module | Term]]
+"""Makes losses by name from the actor, whose `encoder` they can share."""
+MakeOptimizer = Callable[..., torch.optim.Optimizer]
+"""Called as `optimizer(parameters, lr=...)`, like the classes of `torch.optim`."""
+
+# TorchRL's default for the critic is smooth L1, where the papers use the squared error. Its
+# functional mode and its explained variance only cost time here.
+PPO_OPTIONS = {"loss_critic_type": "l2", "functional": False, "log_explained_variance": False}
+
+_OPTIMIZERS: dict[str, MakeOptimizer] = {
+    "adam": partial(torch.optim.Adam, eps=1e-5, fused=True),
+    "adamw": partial(torch.optim.AdamW, eps=1e-5, fused=True),
+    "rmsprop": partial(torch.optim.RMSprop, eps=1e-5, foreach=True),
+    "sgd": partial(torch.optim.SGD, foreach=True),
+}
+
+
+def make_encoder(
+    run: Run, config: Settings, spaces: Spaces, network: Network | None, role: str = "actor"
+) -> Encoder:
+    """An encoder of the observations that the "actor" or the "critic" is given."""
+    return Encoder(
+        _preprocessor(run, config, spaces, role),
+        network or default_network(config.hidden_sizes, config.activation),
+        agents=spaces.agents,
+        share_parameters=getattr(config, "share_parameters", True),
+    )
+
+
+def _preprocessor(run: Run, config: Settings, spaces: Spaces, role: str) -> Preprocessor:
+    try:
+        preprocessor = Preprocessor(
+            spaces.observation,
+            normalize=config.normalize_observations,
+            entries=getattr(config, f"{role}_observations", None),
+        )
+    except SetupError as error:
+        raise SetupError(f"{role}_observations: {error}") from None
+    if preprocessor.has_images:
+        run.use_all_cores()
+    return preprocessor
+
+
+def make_actor(
+    run: Run, config: OnPolicySettings, spaces: Spaces, encoder: Network | None
+) -> Actor:
+    actor = Actor(
+        make_encoder(run, config, spaces, encoder),
+        spaces,
+        initial_std=config.initial_std,
+        squash=config.squash_actions,
+        share_parameters=getattr(config, "share_parameters", True),
+    )
+    actor.to(run.device)
+    return actor
+
+
+def make_critic(run: Run, config: Any, actor: Actor, network: Network | None) -> Critic:
+    """A single agent's critic, on the actor's encoder or on one of its own."""
+    same_inputs = config.actor_observations == config.critic_observations and network is None
+    if config.share_encoder and not same_inputs:
+        raise SetupError("share_encoder: the critic has its own network or its own observations")
+    share = config.share_encoder
+    if share is None:
+        share = same_inputs and actor.encoder.preprocessor.has_images
+    encoder = actor.encoder if share else make_encoder(run, config, actor.spaces, network, "critic")
+    critic = Critic(encoder)
+    critic.to(run.device)
+    return critic
+
+
+def make_group_critic(
+    run: Run, config: VmasSettings, groups: Mapping[str, Spaces], name: str, network: Network | None
+) -> Critic:
+    """A group's critic, which reads each agent's observation or, if centralised, everyone's."""
+    agents, share = groups[name].agents, config.share_parameters
+    if config.centralized_critic:
+        encoder = Encoder(
+            Preprocessor(state_space(groups), normalize=config.normalize_observations, key="state"),
+            network or default_network(config.hidden_sizes, config.activation),
+            agents=None if share else agents,
+            share_parameters=share,
+        )
+    else:
+        encoder = make_encoder(run, config, groups[name], network, "critic")
+    critic = Critic(encoder, agents=agents, share_parameters=share)
+    critic.to(run.device)
+    return critic
+
+
+def make_q_values(
+    run: Run, config: Settings, actor: Any, network: Network | None, count: int
+) -> list[QValue]:
+    """Separately initialised Q networks: given only one, TorchRL would draw new weights for it."""
+    if count > 1 and isinstance(network, nn.Module):
+        raise SetupError("critic: pass a function that makes the network, since there are several")
+    preprocessor = _preprocessor(run, config, actor.spaces, "critic")
+    network = network or default_network(config.hidden_sizes, config.activation)
+    return [QValue(preprocessor, actor.layout, network).to(run.device) for _ in range(count)]
+
+
+def make_advantages(run: Run, config: OnPolicySettings, critic: nn.Module) -> Advantages:
+    return Advantages(
+        critic,
+        gamma=config.gamma,
+        gae_lambda=config.gae_lambda,
+        standardize=config.standardize_advantages,
+        normalize_rewards=config.normalize_rewards,
+        chunk_size=config.micro_batch_size,
+        ranks=run.ranks,
+    )
+
+
+def with_auxiliary_losses(
+    run: Run,
+    config: Settings,
+    losses: Mapping[str, nn.Module | Term],
+    actor: Any,
+    extra: ExtraLosses | None,
+) -> dict[str, nn.Module | Term]:
+    """The recipe's losses, then inverse dynamics if it has a weight, then the user's own."""
+    terms = {}
+    if config.inverse_dynamics_weight != 0:
+        if not hasattr(actor, "encoder"):
+            raise SetupError("inverse_dynamics_weight needs an actor with an `encoder` attribute")
+        inverse = InverseDynamicsLoss(actor.encoder, actor.spaces.action)
+        if getattr(config, "n_step", 1) > 1:
+            inverse.set_keys(next_observation="successor")
+        terms["inverse_dynamics"] = Term(inverse, config.inverse_dynamics_weight)
+    if extra is not None and not callable(extra):
+        raise SetupError(
+            "extra_losses must be a function of the actor: lambda actor: {'name': loss}"
+        )
+    for name, loss in extra(actor).items() if extra else ():
+        if name in (*losses, *terms):
+            raise SetupError(f"extra_losses: the name {name!r} is taken by one of the recipe's")
+        term = terms[name] = loss if isinstance(loss, Term) else Term(loss)
+        term.weight = config.with_duration(f"the weight of {name!r}", term.weight)
+    for term in terms.values():
+        term.loss.to(run.device)
+    return {**losses, **terms}
+
+
+def make_optimizer(
+    config: Settings, parameters: Iterable[nn.Parameter], make: MakeOptimizer | None
+) -> torch.optim.Optimizer:
+    rate = config.lr(config.lr.warmup) if isinstance(config.lr, Schedule) else config.lr
+    optimizer = (make or _OPTIMIZERS[config.optimizer])(list(parameters), lr=rate)
+    if any(group["lr"] != rate for group in optimizer.param_groups):
+        raise SetupError(
+            "optimizer: it sets a learning rate of its own, which the setting lr would replace. "
+            "Set lr in the Config; for a group that needs another rate, give it an 'lr_scale'."
+        )
+    return optimizer
+
+
+def make_optimizers(
+    config: Settings,
+    losses: Mapping[str, nn.Module | Term],
+    make: MakeOptimizer | None,
+    **named: Iterable[nn.Parameter],
+) -> dict[str, torch.optim.Optimizer]:
+    """An optimizer for each named set of parameters, and one called "actor" for all the others."""
+    sets = {name: [p for p in found if p.requires_grad] for name, found in named.items()}
+    taken = {parameter for parameters in sets.values() for parameter in parameters}
+    rest = [p for p in trainable_parameters(*losses.values()) if p not in taken]
+    return {
+        name: make_optimizer(config, own, make) for name, own in {"actor": rest, **sets}.items()
+    }
+
+
+def make_stepper(
+    run: Run,
+    config: Settings,
+    losses: Mapping[str, nn.Module | Term],
+    optimizer: torch.optim.Optimizer | Mapping[str, torch.optim.Optimizer],
+    **options: Any,
+) -> Stepper:
+    """A stepper with the run's accumulation, clipping, ranks and learning-rate schedule."""
+    options = {
+        "accumulate": config.accumulate,
+        "micro_batch_size": config.micro_batch_size,
+        "max_grad_norm": config.max_grad_norm,
+        "process_group": run.ranks.group,
+        **options,
+    }
+    stepper = Stepper(losses, optimizer, **options)
+    for each in stepper.optimizers.values():
+        stepper.schedule(each, "lr", config.lr)
+    return stepper
+
+
+def make_storage(config: OffPolicySettings) -> LazyTensorStorage:
+    """Room for raw transitions: in memory, or in files that go when the storage does."""
+    if config.buffer_dir is None:
+        return LazyTensorStorage(config.buffer_size)
+    try:
+        config.buffer_dir.mkdir(parents=True, exist_ok=True)
+        folder = tempfile.TemporaryDirectory(prefix="buffer-", dir=config.buffer_dir)
+    except OSError as error:
+        raise SetupError(
+            f"buffer_dir: cannot write to {config.buffer_dir}: {error.strerror}"
+        ) from None
+    storage = LazyMemmapStorage(config.buffer_size, scratch_dir=folder.name)
+    weakref.finalize(storage, folder.cleanup)
+    return storage
