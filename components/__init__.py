@@ -43,7 +43,8 @@ else:
             "envs.gym_envs": "GymEnvs",
             "envs.spaces": "Spaces",
             "envs.vmas_envs": "VmasWorlds",
-            "errors": "AuditError CheckpointError EnvError NonFiniteGradientError SetupError TruestepError",
+            "errors": "AuditError CheckpointError EnvError NonFiniteGradientError "
+            "SetupError TruestepError",
             "losses.advantages": "Advantages",
             "losses.inverse_dynamics": "InverseDynamicsLoss",
             "losses.off_policy": "RowNoise TD3ActorLoss TD3CriticLoss",

@@ -101,7 +101,7 @@ def _group(folders: Sequence[RunFolder]) -> list[_Variant]:
 
 
 def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in settings.items():
         flat |= (
             _flat(value, f"{prefix}{name}.")

@@ -117,5 +117,5 @@ class Console:
             self._say(
                 f"To go on: {launcher}truestep resume {shlex.quote(str(pipeline.run_dir))}"
                 if by_command
-                else f"To go on: truestep.pipelines.resume({str(pipeline.run_dir)!r}, build=...).run()"
+                else f"To go on: truestep.pipelines.resume({str(pipeline.run_dir)!r}, build=...)"
             )

@@ -20,7 +20,7 @@ class EpisodeTracker:
         self.open: NDArray[np.float64] | None = None
 
     def update(self, batch: TensorDictBase) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
-        """For each episode that ends in an `[envs, steps]` batch: its environment, and its totals."""
+        """The environment and the totals of each episode that ends in an `[envs, steps]` batch."""
         done = batch.get(("next", "done")).flatten(2).any(-1).cpu().numpy()
         columns = [*(self._rewards(batch, group) for group in self._groups), np.ones(done.shape)]
         totals = np.stack(columns, -1).cumsum(1)

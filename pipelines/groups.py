@@ -68,7 +68,7 @@ def by_group(names: Iterable[str], **parts: Any) -> dict[str, dict[str, Any]]:
     for argument, part in parts.items():
         for name in part.keys() - set(names) if isinstance(part, dict) else ():
             raise SetupError(
-                f"{argument}: the scenario has no group {name!r}, only {names}{suggest(name, names)}"
+                f"{argument}: there is no group {name!r}, only {names}{suggest(name, names)}"
             )
         if isinstance(part, nn.Module) and len(names) > 1:
             raise SetupError(

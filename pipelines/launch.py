@@ -67,7 +67,7 @@ def train(configs: Sequence[Settings], build: Callable[[Any], "Pipeline"]) -> No
 
 @contextmanager
 def exit_on_error() -> Iterator[None]:
-    """One line for what the user can fix. The exit code is 2 for bad input and 1 for a failed run."""
+    """One line for what the user can fix. Bad input exits with 2, and a failed run with 1."""
     try:
         yield
     except TruestepError as error:

@@ -47,7 +47,7 @@ class OnPolicyPipeline(Pipeline):
             buffer.extend(rows)
         if len(buffer) != len(rows):
             raise SetupError(
-                f"the buffer holds {len(buffer):,} rows, but the collected batch has {len(rows):,}: "
+                f"the buffer holds {len(buffer):,} rows, but the batch has {len(rows):,}: "
                 "an on-policy buffer must start empty and have room for a whole batch"
             )
         stepper.stop_requested = False

@@ -38,7 +38,7 @@ class Origin:
 
 
 def recipe(build: Build) -> Build:
-    """Marks a file's `build(config, ...)`: it gets resolved settings, and its runs record the file."""
+    """Marks a file's `build`, which then gets resolved settings and is recorded in its runs."""
     source = _source(build)
 
     @functools.wraps(build)

@@ -80,8 +80,8 @@ class Recorder:
         self._folder.write("curves.png", learning_curves(self._folder.rows()))
         for name, learner in learners.items():
             try:
-                spaces = groups[name] if name in groups else learner.actor.spaces
-                archive = export_policy(learner.actor, spaces)  # type: ignore[arg-type]
+                spaces: Any = groups.get(name) or learner.actor.spaces
+                archive = export_policy(learner.actor, spaces)
             except Exception as error:  # A user's network may fail to trace in any way.
                 cause = f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
                 _logger.warning(

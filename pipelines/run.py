@@ -30,7 +30,7 @@ class Run:
     """
 
     resuming = ContextVar("resuming", default=False)
-    """Set while a saved run is rebuilt: its weights replace those of `init_from`, which may be gone."""
+    """Set while a saved run is rebuilt, which needs nothing from its `init_from`."""
 
     def __init__(self, config: Settings) -> None:
         self.config = config.resolved()
@@ -80,7 +80,7 @@ class Run:
         return frames // self.config.num_envs * max(len(self._members), 1)
 
     def use_all_cores(self) -> None:
-        """Take this rank's share of the cores, which pays for convolutions, unless told otherwise."""
+        """Take this rank's share of the cores, as convolutions should, unless `threads` is set."""
         cores = os.environ.get("OMP_NUM_THREADS") or psutil.cpu_count(logical=False) or 1
         if hasattr(os, "sched_getaffinity"):
             cores = min(int(cores), len(os.sched_getaffinity(0)))

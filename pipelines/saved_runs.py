@@ -198,8 +198,8 @@ def _refuse_fixed_changes(saved: Any, changed: Any, prefix: str = "") -> None:
     fixed = set(saved.fixed_settings)
     if (saved.inverse_dynamics_weight == 0) != (changed.inverse_dynamics_weight == 0):
         raise SetupError(
-            f"{prefix}inverse_dynamics_weight: 0 leaves the loss out, and a resumed run cannot gain "
-            "or lose one. Use a schedule that is 0, or start a new run with init_from."
+            f"{prefix}inverse_dynamics_weight: 0 leaves the loss out, and a resumed run cannot "
+            "gain or lose one. Use a schedule that is 0, or start a new run with init_from."
         )
     for name in sorted(fixed):
         before, after = getattr(saved, name), getattr(changed, name)

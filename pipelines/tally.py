@@ -60,7 +60,7 @@ class Tally:
         return {key: total / count if count else None for key, (total, count) in self._sums.items()}
 
     def of_stepper(self, group: str, stepper: Stepper) -> Row:
-        """The mean of each metric over the updates that were applied, and the settings last used."""
+        """Each metric's mean over the updates that were applied, and the settings last used."""
         values: dict[str, list[float]] = defaultdict(list)
         for metrics in self._updates[group]:
             for key, value in metrics.items() if np.isfinite(metrics["grad_norm"]) else ():

@@ -17,7 +17,7 @@ _FRAMES_PER_SECOND = 25
 
 
 class VideoWriter:
-    """Checks the file's name when it is made, so that a mistake shows before any episode is played."""
+    """Checks the file's name at once, so that a mistake shows before any episode is played."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._is_gif = path, path.suffix.lower() == ".gif"
@@ -41,9 +41,9 @@ class VideoWriter:
             raise
         except Exception as error:  # Each renderer has errors of its own.
             raise SetupError(
-                f"video: the environment cannot be drawn ({type(error).__name__}: {error}). Without "
-                "a display, VMAS and MuJoCo need Mesa; on Debian or Ubuntu: apt-get install libegl1 "
-                "libgl1 libglu1-mesa libgl1-mesa-dri"
+                f"video: the environment cannot be drawn ({type(error).__name__}: {error}). "
+                "Without a display, VMAS and MuJoCo need Mesa; on Debian or Ubuntu: "
+                "apt-get install libegl1 libgl1 libglu1-mesa libgl1-mesa-dri"
             ) from error
         finally:
             evaluator.close()

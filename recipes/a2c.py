@@ -56,8 +56,6 @@ def build(
         )
         for name in ("entropy_coeff", "critic_coeff"):
             stepper.schedule(a2c, name, getattr(config, name))
-        if config.target_kl is not None:
-            KLStop(stepper, ppo, config.target_kl)
 
         learner = Learner(
             actor=actor,

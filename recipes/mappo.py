@@ -1,7 +1,7 @@
 """Multi-agent PPO (Yu et al., 2022) on a VMAS scenario, with one learner for each agent group."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from torch import nn
 from torchrl.data import LazyTensorStorage, ReplayBuffer, SamplerWithoutReplacement
@@ -17,7 +17,7 @@ from truestep.recipes.settings import MAPPOConfig as Config
 __all__ = ["Config", "build"]
 
 T = TypeVar("T")
-PerGroup = T | Mapping[str, T] | None
+PerGroup: TypeAlias = T | dict[str, T] | None
 """One part for all groups, or parts by group name."""
 
 

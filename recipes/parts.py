@@ -215,6 +215,7 @@ def make_stepper(
         "accumulate": config.accumulate,
         "micro_batch_size": config.micro_batch_size,
         "max_grad_norm": config.max_grad_norm,
+        "compile": config.compile,
         "process_group": run.ranks.group,
         **options,
     }

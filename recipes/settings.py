@@ -137,4 +137,4 @@ class TD3Config(OffPolicySettings, defaults=_OFF_POLICY_DEFAULTS):
 
 
 class DDPGConfig(TD3Config, defaults={"target_noise": 0.0, "policy_delay": 1, "num_critics": 1}):
-    """Deep deterministic policy gradient: TD3 with one critic, no delay and no target noise."""
+    """Deep deterministic policy gradient: TD3 without its three additions."""

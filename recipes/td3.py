@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from tensordict import TensorDict
 from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
 from torchrl.objectives import SoftUpdate, TD3Loss
 
@@ -52,12 +53,14 @@ def build(
         # The actor adds the noise that is stored with each row, and keeps to the bounds itself.
         td3 = TD3Loss(
             actor,
-            q_values,
+            q_values if len(q_values) > 1 else q_values[0],
             num_qvalue_nets=config.num_critics,
             loss_function="l2",
             policy_noise=0.0,
             bounds=(-math.inf, math.inf),
         )
+        if len(q_values) == 1:  # TorchRL cannot take a list of one, and redraws a lone network.
+            td3.qvalue_network_params.data[0] = TensorDict.from_module(q_values[0]).data
         td3.make_value_estimator(gamma=config.gamma)
         noise = RowNoise(
             actor.layout.continuous,

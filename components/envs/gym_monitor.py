@@ -88,7 +88,7 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
                 ) from None
             raise self._fault(f"step raised {type(error).__name__}: {error}") from error
         if not isinstance(reward, float):
-            if np.size(reward) != 1 or reward is None:
+            if np.asarray(reward).size != 1 or reward is None:
                 raise self._fault(f"the reward must be one number, but is {reward!r}")
             reward = float(np.asarray(reward).item())
         if not math.isfinite(reward):
@@ -122,7 +122,8 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
             return {}
         if len(mask) != self._mask_size:
             raise self._fault(
-                f"action_mask has {len(mask)} flags, but {self.action_space} needs {self._mask_size}"
+                f"action_mask has {len(mask)} flags, but {self.action_space} needs "
+                f"{self._mask_size}"
             )
         if not self._masked and self._steps:
             raise self._fault("step gave an action_mask, but reset gave none")
@@ -204,6 +205,6 @@ def _wrapper_state(layer: Env) -> Any:
 
 def _load_wrapper_state(layer: Env, state: Any) -> None:
     if isinstance(layer, wrappers.TimeLimit) and isinstance(state, int):
-        layer._elapsed_steps = state
+        vars(layer)["_elapsed_steps"] = state
     elif isinstance(layer, wrappers.FrameStackObservation):
         layer.obs_queue.extend(state)

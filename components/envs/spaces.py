@@ -16,7 +16,7 @@ from truestep.components.errors import SetupError
 Tree = Any
 """A tensor, or nested mappings of tensors."""
 
-LeafSpace = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary  # type: ignore[type-arg]
+LeafSpace = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 
 
 @dataclass(frozen=True)

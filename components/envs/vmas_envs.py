@@ -145,7 +145,7 @@ class VmasWorlds(BatchedEnv):
                 before.put_back(~finished)
                 fresh = simulator.get_from_scenario(True, False, True, False)
         self._steps.masked_fill_(finished, 0)
-        self._current = _where(finished, self._read(*fresh), self._current)
+        self._current = dict(_where(finished, self._read(*fresh), self._current))
         return self._current
 
     def _read(self, observations: list[Any], infos: list[dict[str, Tensor]]) -> dict[str, Any]:
@@ -203,7 +203,7 @@ class VmasWorlds(BatchedEnv):
         restore_scenario(self.scenario, state["scenario"])
         self._random[:] = state["random"]
         self._steps.copy_(state["steps"])
-        self._current = copy.deepcopy(state["observations"])
+        self._current = copy.deepcopy(dict(state["observations"]))
         return self._current
 
     def _set_seed(self, seed: int | None) -> None:

@@ -38,7 +38,7 @@ class ActionLayout(nn.Module):
         super().__init__()
         self.space = space
         parts = leaves(space, "action")
-        self._boxes = nn.ModuleList(_Box(p) for p in parts if isinstance(p.space, spaces.Box))
+        self._boxes: Any = nn.ModuleList(_Box(p) for p in parts if isinstance(p.space, spaces.Box))
         self._discrete = [leaf for leaf in parts if not isinstance(leaf.space, spaces.Box)]
         self._discrete_forms = [(p.size, p.shape, action_dtype(p)) for p in self._discrete]
         self._order = [box.leaf for box in self._boxes] + self._discrete
@@ -103,7 +103,7 @@ class ActionLayout(nn.Module):
         if mask is not None:
             logits = logits.masked_fill(~mask, _FORBIDDEN)
         if len(set(self.choices)) == 1:
-            return logits.unflatten(-1, (len(self.choices), self.choices[0]))
+            return torch.unflatten(logits, -1, (len(self.choices), self.choices[0]))
         return logits[..., self.columns].masked_fill(self.padding, 2 * _FORBIDDEN)
 
 

@@ -97,7 +97,7 @@ class Actor(Policy):
 
 
 def features_of(encoder: Encoder, batch: Tree) -> Tensor:
-    """The encoder's output, unless `run_shared_encoder_once` has already computed it in this pass."""
+    """The encoder's output, unless `run_shared_encoder_once` has computed it for this pass."""
     features: Tensor | None = batch.get(SHARED_FEATURES, None)
     return encoder(batch[encoder.preprocessor.key]) if features is None else features
 

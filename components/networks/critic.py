@@ -61,7 +61,7 @@ def run_shared_encoder_once(loss: nn.Module, actor: Any, critic: Any) -> None:
 
     The features are computed inside the pass and never stored, so both gradients reach it.
     """
-    encoder = getattr(actor, "encoder", None)
+    encoder: Any = getattr(actor, "encoder", None)
     if encoder is None or encoder is not getattr(critic, "encoder", None):
         return
     if getattr(loss, "functional", False):

@@ -30,8 +30,8 @@ class _ContinuousActor(Policy):
         space = agent.action
         if not isinstance(space, spaces.Box) or not np.issubdtype(space.dtype, np.floating):
             raise SetupError(
-                f"SAC, TD3 and DDPG differentiate through the action, so they need a Box of floats, "
-                f"but the action space is {space}. The recipes ppo and a2c support it."
+                "SAC, TD3 and DDPG differentiate through the action, so they need a Box of "
+                f"floats, but the action space is {space}. Use the recipe ppo or a2c."
             )
         self.encoder, self.spaces = encoder, agent
         self.layout = ActionLayout(space)
@@ -154,7 +154,7 @@ def _with_action(space: Space[Any], size: int) -> Space[Any]:
     )
     size += (parts["vector"].shape or (0,))[0] if "vector" in parts else 0
     parts["vector"] = spaces.Box(-np.inf, np.inf, (size,))
-    return parts["vector"] if is_vector else spaces.Dict(parts.items())
+    return parts["vector"] if is_vector else spaces.Dict(list(parts.items()))
 
 
 class Explorer(Policy):

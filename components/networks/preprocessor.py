@@ -47,19 +47,20 @@ class Preprocessor(nn.Module):
         boxes = [leaf for leaf in parts if isinstance(leaf.space, spaces.Box)]
         self._images = {"/".join(("image", *p.key)): _Image(p) for p in boxes if _is_image(p)}
         self._numbers = [(p.key, len(p.shape)) for p in boxes if not _is_image(p)]
-        self._one_hots = nn.ModuleList(
-            _OneHot(leaf) for leaf in parts if not isinstance(leaf.space, spaces.Box)
-        )
+        one_hots = [_OneHot(leaf) for leaf in parts if not isinstance(leaf.space, spaces.Box)]
+        self._one_hots = nn.ModuleList(one_hots)
         numbers = sum(leaf.size for leaf in boxes if not _is_image(leaf))
         self.normalizer = Normalizer(numbers) if normalize and numbers else None
         self._dtype = torch.get_default_dtype()
 
-        size = numbers + sum(one_hot.size for one_hot in self._one_hots)
+        size = numbers + sum(one_hot.size for one_hot in one_hots)
         outputs = {name: spaces.Box(0, 1, image.shape) for name, image in self._images.items()}
         if size:
             outputs["vector"] = spaces.Box(-np.inf, np.inf, (size,))
         self.space: Space[Any] = (
-            next(iter(outputs.values())) if len(outputs) == 1 else spaces.Dict(outputs.items())
+            next(iter(outputs.values()))
+            if len(outputs) == 1
+            else spaces.Dict(list(outputs.items()))
         )
         self._only_numbers = size == numbers and not self._images
 
@@ -96,7 +97,7 @@ class Preprocessor(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._dtype = fn(torch.zeros(0, dtype=self._dtype)).dtype
-        super()._apply(fn, recurse)
+        nn.Module._apply(self, fn, recurse)
         return self
 
 

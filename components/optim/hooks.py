@@ -44,7 +44,7 @@ class ScheduleHook:
     ) -> None:
         self.schedule, self.attribute, self.name = schedule, attribute, name or attribute
         self._clocks, self._clock = clocks, clock
-        self._target = target
+        self.target = target
         self.value: float | None = None
         groups = self._groups()
         known = list(groups[0]) if groups else dir(target)
@@ -64,13 +64,13 @@ class ScheduleHook:
             scaled = value * group.get(f"{self.attribute}_scale", 1)
             if not _fill(group[self.attribute], scaled):
                 group[self.attribute] = scaled
-        if not groups and not _fill(getattr(self._target, self.attribute), value):
-            setattr(self._target, self.attribute, value)
+        if not groups and not _fill(getattr(self.target, self.attribute), value):
+            setattr(self.target, self.attribute, value)
 
     def _groups(self) -> list[dict[str, Any]]:
-        if isinstance(self._target, Optimizer):
-            return self._target.param_groups
-        return [self._target] if isinstance(self._target, dict) else []
+        if isinstance(self.target, Optimizer):
+            return self.target.param_groups
+        return [self.target] if isinstance(self.target, dict) else []
 
 
 def _fill(current: object, value: float) -> bool:
@@ -106,7 +106,7 @@ class _PolicyDrift(nn.Module):
     def __init__(self, ppo: Any) -> None:
         super().__init__()
         # In a closure, because the loss's parameters are not this module's.
-        self._ppo = lambda: ppo
+        self._ppo: Callable[[], Any] = lambda: ppo
 
     def count(self, batch: TensorDictBase) -> float | Tensor:
         mask = valid_mask(self._ppo(), batch)
@@ -120,7 +120,7 @@ class _PolicyDrift(nn.Module):
 
 
 class Every:
-    """Runs a hook after every n-th update, such as TD3's target update after each of the actor's."""
+    """Runs a hook after every n-th update, as TD3 does with its target update."""
 
     def __init__(self, n: int, hook: Callable[[], object], clocks: Clocks) -> None:
         self._n, self._hook, self._clocks = n, hook, clocks

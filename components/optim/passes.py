@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -93,9 +94,13 @@ def reportable(term: Term, part: Pass, outputs: dict[str, Tensor]) -> dict[str, 
     return outputs
 
 
+def priority_key(term: Term) -> Any:
+    return getattr(getattr(term.loss, "tensor_keys", None), "priority", None)
+
+
 def keep_priorities(term: Term, part: Pass, batch: TensorDictBase) -> None:
     """Copy the TD errors that a loss wrote on its micro-batch to their rows of the minibatch."""
-    key = getattr(getattr(term.loss, "tensor_keys", None), "priority", None)
+    key = priority_key(term)
     errors = None if key is None else batch.get(key, None)
     if errors is not None:
         if part.minibatch.get(key, None) is None:

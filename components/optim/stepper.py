@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
+from inspect import ismethod
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch.optim import Optimizer
 from truestep.components.errors import NonFiniteGradientError, SetupError
 from truestep.components.optim.audit import GradientAudit, refuse_autograd_graph
 from truestep.components.optim.clocks import Clocks
+from truestep.components.optim.compiled import CompiledLoss, require_compiler
 from truestep.components.optim.hooks import ScheduleHook
 from truestep.components.optim.metrics import WindowMetrics
 from truestep.components.optim.passes import (
@@ -50,6 +52,7 @@ class Stepper:
         process_group: The ranks to sum over. All call `step` and `flush` equally often.
         replicated: Every rank passes the same minibatch, and the stepper takes its slice of it.
             Otherwise each rank passes its own rows, which may be none.
+        compile: Whether each loss's forward and backward pass is compiled into one graph.
         audit: Whether to run the gradient audit.
         allow_unused: Modules, parameters or name patterns that the audit lets go untrained.
         max_skipped: How many non-finite updates in a row end training.
@@ -67,6 +70,7 @@ class Stepper:
         after_update: Sequence[Any] = (),
         process_group: ProcessGroup | None = None,
         replicated: bool = False,
+        compile: bool = False,
         audit: bool = True,
         allow_unused: Sequence[Exemption] = (),
         max_skipped: int = 10,
@@ -105,6 +109,9 @@ class Stepper:
             check_splittable(name, term.loss)
         optimizers = self.optimizers.values()
         self.audit = GradientAudit(self.terms, optimizers, allow_unused) if audit else None
+        self.compiled: dict[str, CompiledLoss] | None = {} if compile else None
+        if compile:
+            require_compiler()
         self.ranks.synchronize((term.loss for term in self.terms.values()), self._parameters())
 
     @property
@@ -193,11 +200,19 @@ class Stepper:
 
     def _backward(self, name: str, part: Pass, scale: float) -> dict[str, Tensor]:
         term, batch = self.terms[name], part.batch()
-        loss, outputs = evaluate(name, term, batch)
-        if loss is not None:
-            if self.audit is not None and not self.audit.has_seen(name):
-                self.audit.inspect(name, loss)
-            if loss.requires_grad:
+        audit = self.audit if not term.metrics_only else None
+        audit = None if audit is None or audit.has_seen(name) else audit
+        outputs = None
+        if self.compiled is not None and audit is None:
+            if name not in self.compiled:
+                hooks = self.before_update
+                self.compiled[name] = CompiledLoss(name, term, self._parameters(), hooks)
+            outputs = self.compiled[name].backward(batch, scale)
+        if outputs is None:
+            loss, outputs = evaluate(name, term, batch)
+            if audit is not None and loss is not None:
+                audit.inspect(name, loss)
+            if loss is not None and loss.requires_grad:
                 loss.backward(loss.new_full((), scale))
         keep_priorities(term, part, batch)
         return reportable(term, part, outputs)
@@ -291,8 +306,9 @@ class Stepper:
 
     def _stateful_hooks(self) -> list[Any]:
         hooks = (*self.before_update, *self.after_update, *(t.prepare for t in self.terms.values()))
-        owners = (getattr(hook, "__self__", hook) for hook in hooks)
-        return [owner for owner in owners if owner is not self and hasattr(owner, "state_dict")]
+        # `scheduler.step` stands for its scheduler.
+        owners = (h.__self__ if ismethod(h) and h.__name__ == "step" else h for h in hooks)
+        return [owner for owner in owners if hasattr(owner, "state_dict")]
 
 
 def _run(hooks: Sequence[Any]) -> None:

@@ -118,7 +118,7 @@ def check_splittable(name: str, loss: nn.Module) -> None:
         if getattr(module, "value_norm", None) is not None:
             raise SetupError(
                 f"loss {name!r} has a value_norm, whose statistics move on every micro-batch. Pass "
-                "value_norm=None and scale the rewards instead (Advantages(normalize_rewards=True))."
+                "value_norm=None and scale the rewards: Advantages(normalize_rewards=True)."
             )
     reduction = getattr(loss, "reduction", "mean")
     if isinstance(loss, LossModule) and reduction != "mean":
