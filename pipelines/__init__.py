@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from truestep.pipelines.pipeline import Pipeline
     from truestep.pipelines.run import Run
     from truestep.pipelines.saved_runs import evaluate, resume
+    from truestep.pipelines.trials import trainable
 else:
     __getattr__ = lazy_exports(
         __name__,
@@ -25,6 +26,7 @@ else:
             "pipeline": "Pipeline",
             "run": "Run",
             "saved_runs": "evaluate resume",
+            "trials": "trainable",
         },
     )
 
@@ -38,4 +40,5 @@ __all__ = [
     "main",
     "recipe",
     "resume",
+    "trainable",
 ]

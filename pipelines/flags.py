@@ -1,11 +1,11 @@
 """Command-line flags, derived from the settings' declarations. Values are read as YAML."""
 
 import argparse
-import typing
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from truestep.components.errors import SetupError, suggest
+from truestep.pipelines.setting_types import mentioned_types
 from truestep.pipelines.settings import Settings
 from truestep.pipelines.settings_file import overlay, parse, read_settings
 
@@ -30,7 +30,7 @@ def parse_settings(
     group = parser.add_argument_group("settings")
     fields, argv = config_class.model_fields, [_with_dashes(word) for word in argv]
     for name, field in fields.items():
-        kinds = _kinds(field.annotation)
+        kinds = mentioned_types(field.annotation)
         default = field.get_default(call_default_factory=True)
         shown = "" if default in (None, {}) else f" [{default}]"
         group.add_argument(
@@ -77,12 +77,6 @@ def _with_dashes(word: str) -> str:
         return word
     flag, equals, value = word.partition("=")
     return flag.replace("_", "-") + equals + value
-
-
-def _kinds(annotation: Any) -> list[Any]:
-    """The types and literal values that an annotation mentions."""
-    inner = [kind for part in typing.get_args(annotation) for kind in _kinds(part)]
-    return [typing.get_origin(annotation) or annotation, *inner]
 
 
 def _value(name: str, words: str | list[str], config_class: type[Settings]) -> Any:

@@ -61,7 +61,7 @@ class OffPolicyPipeline(Pipeline):
 
     def _require_room(self) -> None:
         storage, config = self.learner.buffer.storage, self.config
-        rows = min(storage.max_size, config.total_frames or storage.max_size)
+        rows = storage.max_size
         row_bytes = transition_bytes(self._collection.groups.values())
         require_memory(
             config.minibatch_size * row_bytes, f"minibatch_size: {config.minibatch_size:,} rows"

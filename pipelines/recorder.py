@@ -49,13 +49,14 @@ class Recorder:
             if self._folder is None:
                 env = "custom" if "env" in origin.swapped else self._config.env.rpartition(":")[2]
                 path = self.path or new_run_path(origin.name, env, f"seed{self._config.seed}")
+                self.path = path
                 refuse_existing_run(path)
                 self._folder = RunFolder(path)
                 self._folder.claim()
                 refuse_existing_run(path)  # Another process may have begun and ended since.
             self._folder.begin(origin, self._settings, iterations, frames)
             Checkpoints(self._folder.path).set_aside_after(iterations)
-            return self._folder.path
+            return self.path or self._folder.path
 
         if not self._started:
             self.path, self._started = self.on_first_rank(open_folder), True

@@ -11,9 +11,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from truestep.components.errors import CheckpointError, SetupError
+from truestep.pipelines.events import EventFile
 from truestep.pipelines.origin import Origin
 from truestep.pipelines.settings_file import read_settings, to_yaml
 
@@ -71,8 +72,8 @@ class RunFolder:
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
-        self._lock = FileLock(self.path / ".lock", thread_local=False)
-        self._events: Any = None
+        self._lock: BaseFileLock | None = None
+        self._events: EventFile | None = None
 
     def settings(self) -> dict[str, Any]:
         self.origin()
@@ -99,6 +100,8 @@ class RunFolder:
         """Become the folder's only writer, until `close` or the end of the process."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
+            self.path = self.path.resolve()  # The working directory may change during a run.
+            self._lock = FileLock(self.path / ".lock", thread_local=False)
             self._lock.acquire(blocking=False)
         except Timeout:
             raise SetupError(f"another process is writing to {self.path}") from None
@@ -109,14 +112,12 @@ class RunFolder:
         self, origin: Origin, settings: Mapping[str, Any], iterations: int, frames: int
     ) -> None:
         """Record what runs, and drop the rows that a resumed run is about to write again."""
-        from torch.utils.tensorboard import SummaryWriter
-
         record = {"format": FORMAT, "recipe": origin.recipe, "swapped": origin.swapped}
         kept = [line for line in self._lines() if json.loads(line)["iteration"] <= iterations]
         self.write("run.json", json.dumps(record).encode() + b"\n")
         self.write("config.yaml", to_yaml(settings).encode())
         self.write("metrics.jsonl", b"".join(kept))
-        self._events = SummaryWriter(str(self.path), purge_step=frames + 1 if frames else None)
+        self._events = EventFile(self.path, first_step=frames + 1)
 
     def write(self, name: str, content: bytes) -> None:
         with atomic_write(self.path / name) as file:
@@ -131,18 +132,14 @@ class RunFolder:
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())
-            for key, value in finite.items():
-                if value is not None:
-                    self._events.add_scalar(key, value, row["frames"])
+            assert self._events is not None
+            self._events.add(row["frames"], {k: v for k, v in finite.items() if v is not None})
         except OSError as error:
             raise _cannot_write(path, error) from error
 
     def close(self) -> None:
-        if self._events is not None:
-            with contextlib.suppress(OSError):
-                self._events.close()
-            self._events = None
-        self._lock.release(force=True)
+        if self._lock is not None:
+            self._lock.release(force=True)
 
 
 def require_known_format(found: object, path: Path) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args, get_origin
 
 from pydantic import Field, PlainSerializer, PlainValidator, TypeAdapter, ValidationError
 
@@ -35,6 +35,12 @@ _AS_DATA = PlainSerializer(lambda v: schedule_to_dict(v) if isinstance(v, Schedu
 
 Scheduled = Annotated[float | Schedule, _number_or_schedule(float, 0), _AS_DATA]
 ScheduledCount = Annotated[int | Schedule, _number_or_schedule(int, 1), _AS_DATA]
+
+
+def mentioned_types(annotation: Any) -> list[Any]:
+    """The types and literal values anywhere in an annotation."""
+    inner = [kind for part in get_args(annotation) for kind in mentioned_types(part)]
+    return [get_origin(annotation) or annotation, *inner]
 
 
 def explain(error: ValidationError, known: Iterable[str]) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
+from ruamel.yaml.reader import ReaderError
 from ruamel.yaml.representer import SafeRepresenter
 
 from truestep.components.errors import SetupError
@@ -16,6 +17,10 @@ from truestep.components.errors import SetupError
 def parse(text: str | bytes, source: str) -> Any:
     try:
         return YAML(typ="safe", pure=True).load(text)
+    except ReaderError as error:
+        raise SetupError(
+            f"{source}: not UTF-8 text ({error.reason}, at byte {error.position}); save it as UTF-8"
+        ) from None
     except YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or " ".join(str(error).split())

@@ -1,5 +1,6 @@
 """The `truestep` command. Torch is imported only once the arguments are known to be good."""
 
+import os
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -9,8 +10,11 @@ from truestep.components.errors import SetupError, suggest
 from truestep.pipelines.flags import EPILOG, Parser, parse_settings
 from truestep.pipelines.launch import exit_on_error, parse_runs, train
 from truestep.pipelines.origin import load_recipe
+from truestep.pipelines.run_folder import RunFolder
+from truestep.pipelines.search_space import SearchSpace
 from truestep.pipelines.settings import Settings
-from truestep.pipelines.settings_file import parse
+from truestep.pipelines.settings_file import parse, read_settings
+from truestep.pipelines.sweep import SEARCHERS, Sweep
 from truestep.recipes import settings
 
 _RECIPES: dict[str, type[Settings]] = {
@@ -74,9 +78,7 @@ def _copy(argv: Sequence[str]) -> None:
     if file.suffix != ".py":
         raise SetupError(f"the file's name must end in .py, but is {file}")
     if file.stem in {*sys.stdlib_module_names, "torch", "torchrl", "truestep", "gymnasium", "vmas"}:
-        raise SetupError(
-            f"{file} would hide the module {file.stem!r} from Python; choose another name"
-        )
+        raise SetupError(f"{file} would hide the module {file.stem!r}; choose another name")
     source = Path(__file__).with_name(f"{_VARIANT_OF.get(name, name)}.py").read_text("utf-8")
     source = re.sub(r"import \w+ as Config", f"import {_RECIPES[name].__name__} as Config", source)
     try:
@@ -90,8 +92,6 @@ def _copy(argv: Sequence[str]) -> None:
 
 def _resume(argv: Sequence[str]) -> None:
     """Go on with a run from its last good checkpoint. Settings given here win."""
-    from truestep.pipelines.run_folder import RunFolder
-
     parser = Parser("truestep resume", _resume.__doc__, EPILOG)
     parser.add_argument("run", help="the run's folder, before any settings")
     recipe = RunFolder(argv[0]).origin().recipe if argv and argv[0][:1] != "-" else None
@@ -127,10 +127,8 @@ def _eval(argv: Sequence[str]) -> None:
 
     for group, returns in evaluate(options.pop("run"), **options).items():
         mean, low, high = estimate(returns, "mean")
-        print(
-            f"{group and f'{group}: '}mean return {mean:.5g}, 95% interval [{low:.5g}, {high:.5g}], "
-            f"over {len(returns)} episodes"
-        )
+        outcome = f"mean return {mean:.5g}, 95% interval [{low:.5g}, {high:.5g}]"
+        print(f"{group and f'{group}: '}{outcome}, over {len(returns)} episodes")
     if options["video"]:
         print(f"Wrote {options['video']}")
 
@@ -151,9 +149,47 @@ def _compare(argv: Sequence[str]) -> None:
     print(f"Last logged returns: interquartile mean [95% bootstrap interval]. Wrote {options.plot}")
 
 
+def _tune(argv: Sequence[str]) -> None:
+    """Search a recipe's settings with Ray Tune. The same command goes on with a stopped sweep."""
+    parser = Parser("truestep tune", _tune.__doc__, EPILOG)
+    parser.add_argument("recipe", help="a recipe's name or file, before any settings")
+    parser.add_argument("--space", required=True, help="a file, or the bundled exponential_lr")
+    parser.add_argument("--sweep-dir", type=Path, help="[sweeps/RECIPE-SPACE]")
+    parser.add_argument("--searcher", choices=SEARCHERS, default="hyperopt", help="[hyperopt]")
+    parser.add_argument("--searcher-seed", type=int, default=0, help="[0]")
+    parser.add_argument("--trials", type=int, default=20, help="how many, unless it is a grid [20]")
+    parser.add_argument("--parallel", type=int, default=os.cpu_count(), help="trials at a time")
+    parser.add_argument("--gpus-per-trial", type=float, default=0, help="may be a fraction [0]")
+    parser.add_argument("--metric", default="eval/return", help="[eval/return]")
+    parser.add_argument("--minimize", action="store_true", help="a lower metric is better")
+    parser.add_argument("--no-asha", action="store_true", help="never stop a weak trial early")
+    parser.add_argument("--address", help="of a Ray cluster, instead of this machine alone")
+    config_class = _config_class(argv[0]) if argv and argv[0][:1] != "-" else Settings
+    options, given = parse_settings(parser, config_class, argv)
+    if options.parallel < 1:
+        raise SetupError(f"--parallel must be at least 1, but got {options.parallel}")
+
+    bundled = Path(__file__).parent / "spaces" / f"{options.space}.yaml"
+    entries = read_settings(bundled if bundled.is_file() else options.space)
+    recipe = Path(options.recipe).expanduser()
+    sweep = Sweep(
+        str(recipe.resolve()) if recipe.suffix else options.recipe,
+        SearchSpace.parse(config_class, entries, given),
+        searcher=options.searcher,
+        trials=options.trials,
+        metric=options.metric,
+        minimize=options.minimize,
+        asha=not options.no_asha,
+        seed=options.searcher_seed,
+    )
+    folder = options.sweep_dir or Path("sweeps", f"{recipe.stem}-{Path(options.space).stem}")
+    print(sweep.run(folder, options.parallel, options.address, options.gpus_per_trial))
+
+
 _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "resume": _resume,
     "eval": _eval,
     "compare": _compare,
+    "tune": _tune,
     "copy": _copy,
 }

@@ -86,6 +86,10 @@ class MAPPOConfig(
         "minibatch_size": 500,
         "gae_lambda": 0.9,
         "max_grad_norm": 1.0,
+        # VMAS observations are of order 1 already, and standardising blows up rare lidar hits.
+        "normalize_observations": False,
+        "initial_std": 1.0,
+        "squash_actions": True,
         "eval_episodes": 32,
     },
 ):

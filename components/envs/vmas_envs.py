@@ -17,7 +17,12 @@ from torch import Tensor
 
 from truestep.components.envs.batched import BatchedEnv, NotRestored
 from truestep.components.envs.spaces import Spaces, Tree
-from truestep.components.envs.vmas_state import WorldRows, restore_scenario, save_scenario
+from truestep.components.envs.vmas_state import (
+    WorldRows,
+    restore_scenario,
+    save_scenario,
+    state_root,
+)
 from truestep.components.errors import EnvError, SetupError, suggest
 from truestep.components.user_code import load_object, split_reference
 
@@ -134,7 +139,7 @@ class VmasWorlds(BatchedEnv):
                 return self._current
             if self.batched_reset:
                 # Resetting one world costs VMAS as much as resetting all.
-                before = WorldRows(self.scenario, worlds)
+                before = WorldRows(state_root(self.scenario), worlds)
                 fresh = simulator.reset(return_info=True)
                 before.put_back(~finished)
             else:

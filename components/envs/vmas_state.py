@@ -1,5 +1,6 @@
 """Finding the state of a VMAS simulation, which is spread over its objects' attributes."""
 
+import contextlib
 import copy
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -26,17 +27,17 @@ def _members(holder: Any) -> Iterable[tuple[Any, Any]]:
     return [(key, value) for key, value in members.items() if isinstance(key, str | int)]
 
 
-def _walk(root: Any) -> Iterator[tuple[Path, Any, Any, Path | None]]:
-    """Every member's path, holder and value; and for an object met before, where that was."""
+def _walk(root: Any) -> Iterator[tuple[Path, Any, Path | None]]:
+    """Every member's path and value; and for an object met before, where that was."""
     first_seen: dict[int, Path] = {id(root): ()}
     pending: deque[tuple[Path, Any]] = deque([((), root)])
     while pending:
         path, holder = pending.popleft()
         for key, value in _members(holder):
             if isinstance(value, _VALUES):
-                yield (*path, key), holder, value, None
+                yield (*path, key), value, None
             elif id(value) in first_seen:
-                yield (*path, key), holder, value, first_seen[id(value)]
+                yield (*path, key), value, first_seen[id(value)]
             elif isinstance(value, list | tuple | dict) or (
                 hasattr(value, "__dict__")
                 and not (callable(value) or isinstance(value, _NOT_STATE))
@@ -56,49 +57,52 @@ def _set(holder: Any, key: Any, value: Any) -> None:
         vars(holder)[key] = value
 
 
+def _find(root: Any, path: Path) -> Any:
+    for key in path:
+        root = _get(root, key)
+    return root
+
+
+def state_root(scenario: Any) -> list[Any]:
+    # The entities come first, so that a goal which is one of them counts as a reference to it.
+    return [list(scenario.world.entities), scenario]
+
+
 class WorldRows:
     """A copy of every tensor under `root` that has a row for each world."""
 
     def __init__(self, root: Any, num_worlds: int) -> None:
+        self._root = root
         self._saved = [
-            (holder, path[-1], value.clone())
-            for path, holder, value, _ in _walk(root)
+            (path, value.clone())
+            for path, value, _ in _walk(root)
             if isinstance(value, Tensor) and value.shape[:1] == (num_worlds,)
         ]
 
     def put_back(self, worlds: Tensor) -> None:
-        for holder, key, before in self._saved:
-            now = _get(holder, key)
-            if isinstance(now, Tensor) and now.shape == before.shape:
-                rows = worlds.view(-1, *[1] * (now.dim() - 1))
-                _set(holder, key, torch.where(rows, before.to(now.dtype), now))
-
-
-def _root(scenario: Any) -> list[Any]:
-    # The entities come first, so that a goal which is one of them is saved as a reference to it.
-    return [list(scenario.world.entities), scenario]
+        for path, before in self._saved:
+            # By path, since a reset may have replaced the object that holds the tensor.
+            with contextlib.suppress(LookupError):
+                holder = _find(self._root, path[:-1])
+                now = _get(holder, path[-1])
+                if isinstance(now, Tensor) and now.shape == before.shape:
+                    rows = worlds.view(-1, *[1] * (now.dim() - 1))
+                    _set(holder, path[-1], torch.where(rows, before.to(now.dtype), now))
 
 
 def save_scenario(scenario: Any) -> dict[str, Any]:
-    members = list(_walk(_root(scenario)))
-    values = [(path, value) for path, _, value, target in members if target is None]
-    links = [(path, target) for path, _, _, target in members if target is not None]
+    members = list(_walk(state_root(scenario)))
+    values = [(path, value) for path, value, target in members if target is None]
+    links = [(path, target) for path, _, target in members if target is not None]
     return {"values": copy.deepcopy(values), "links": links}
 
 
 def restore_scenario(scenario: Any, state: dict[str, Any]) -> None:
-    root = _root(scenario)
-
-    def find(path: Path) -> Any:
-        holder = root
-        for key in path:
-            holder = _get(holder, key)
-        return holder
-
+    root = state_root(scenario)
     try:
-        changes = [(path, find(target)) for path, target in state["links"]]
+        changes = [(path, _find(root, target)) for path, target in state["links"]]
         changes += copy.deepcopy(state["values"])
-        slots = [(find(path[:-1]), path[-1], value) for path, value in changes]
+        slots = [(_find(root, path[:-1]), path[-1], value) for path, value in changes]
         for holder, key, value in slots:
             on_device = value.to(scenario.world.device) if isinstance(value, Tensor) else value
             _set(holder, key, on_device)

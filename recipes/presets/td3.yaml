@@ -1,4 +1,4 @@
-# Starting points: RL Baselines3 Zoo.
+# By env name. Small networks and fast targets, since the task is easy.
 Pendulum-v1:
   total_frames: 20_000
   hidden_sizes: [64, 64]

@@ -1,0 +1,240 @@
+"""A sweep on Ray Tune."""
+
+import contextlib
+import importlib.util
+import logging
+import math
+import os
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from truestep.components.errors import SetupError, missing_extra
+from truestep.pipelines.search_space import SearchSpace, round_counts
+from truestep.pipelines.settings_file import read_settings, to_yaml
+from truestep.pipelines.sweep_report import Trial, summarize
+from truestep.pipelines.trials import trainable
+
+SEARCHERS = ("hyperopt", "optuna", "random", "grid")
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """
+    Attributes:
+        recipe: A bundled recipe's name, or the absolute path of a recipe file.
+        asha: Whether weak trials are stopped early.
+        seed: For the searcher.
+    """
+
+    recipe: str
+    space: SearchSpace
+    searcher: str = "hyperopt"
+    trials: int = 20
+    metric: str = "eval/return"
+    minimize: bool = False
+    asha: bool = True
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.trials < 1:
+            raise SetupError(f"trials must be at least 1, but got {self.trials}")
+        for name, dimension in self.space.dimensions.items():
+            if self.searcher == "grid" and dimension.kind != "choice":
+                raise SetupError(f"{name}: a grid needs a choice, not a {dimension.kind} range")
+        first = {name: dimension.values[0] for name, dimension in self.space.dimensions.items()}
+        if self.metric.endswith("eval/return") and not self.space.config(first).eval_episodes:
+            raise SetupError(
+                "eval_episodes is 0, so there is no eval/return; give another --metric"
+            )
+        for module in ("ray", *({self.searcher} - {"random", "grid"})):
+            if importlib.util.find_spec(module) is None:
+                raise missing_extra("truestep tune", "tune")
+
+    def run(self, folder: Path, parallel: int, address: str | None = None, gpus: float = 0) -> str:
+        """Run the trials, or those that an interrupted sweep in `folder` has left, and report."""
+        folder = folder.expanduser().resolve()
+        with self._claim(folder), _ray(address, parallel):
+            print(f"{self._planned} trials, {parallel} at a time, in {folder}", flush=True)
+            results = self._tuner(folder, parallel, gpus).fit()
+            trials = [self._trial(result) for result in results]
+            if results.num_terminated + results.num_errors < max(len(results), self._planned):
+                print(f"The sweep was interrupted. Repeat the command to go on with {folder}")
+                raise KeyboardInterrupt
+        return summarize(trials, folder, self.metric, self.minimize)
+
+    @property
+    def _planned(self) -> int:
+        grid = math.prod(len(dimension.values) for dimension in self.space.dimensions.values())
+        return grid if self.searcher == "grid" else self.trials
+
+    @contextlib.contextmanager
+    def _claim(self, folder: Path) -> Iterator[None]:
+        dimensions = {name: {d.kind: d.values} for name, d in self.space.dimensions.items()}
+        record = {"format": 1, **vars(self), "space": dimensions, "settings": self.space.fixed}
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            with FileLock(folder / ".lock", blocking=False):
+                file = folder / "sweep.yaml"
+                before = read_settings(file) if file.exists() else record
+                for name in (name for name in record if before.get(name) != record[name]):
+                    raise SetupError(
+                        f"{folder} holds a sweep that differs in its {name}. Repeat the same "
+                        "command to go on with it, or choose another --sweep-dir."
+                    )
+                file.write_text(to_yaml(record), encoding="utf-8")
+                yield
+        except Timeout:
+            raise SetupError(f"another process is writing to {folder}") from None
+
+    def _tuner(self, folder: Path, parallel: int, gpus: float) -> Any:
+        from ray import tune
+
+        train_sample = trainable(self.recipe, metric=self.metric, **self.space.fixed)
+        dimensions = self.space.dimensions
+
+        def train(drawn: dict[str, Any]) -> None:
+            train_sample(_decode(dimensions, drawn))
+
+        function = tune.with_resources(train, {"cpu": 1, "gpu": gpus})
+        if tune.Tuner.can_restore(str(folder / "trials")):
+            print(f"Going on with the sweep in {folder}", flush=True)
+            return tune.Tuner.restore(str(folder / "trials"), function)
+
+        # Searchers see a choice as an index, since they turn lists into tuples and reject dicts.
+        choose = tune.grid_search if self.searcher == "grid" else tune.choice
+        space = {
+            name: choose(list(range(len(d.values))))
+            if d.kind == "choice"
+            else getattr(tune, d.kind)(*d.values)
+            for name, d in dimensions.items()
+        }
+        asha = tune.schedulers.ASHAScheduler(
+            "progress", max_t=101, grace_period=20, reduction_factor=2
+        )
+        return tune.Tuner(
+            function,
+            param_space=space,
+            tune_config=tune.TuneConfig(
+                metric="score",
+                mode="min" if self.minimize else "max",
+                search_alg=self._search_algorithm(parallel),
+                scheduler=asha if self.asha else None,
+                num_samples=1 if self.searcher == "grid" else self.trials,
+                trial_dirname_creator=lambda trial: trial.trial_id,
+            ),
+            run_config=tune.RunConfig(
+                name="trials",
+                storage_path=str(folder),
+                verbose=0,
+                callbacks=[_announcer(self.metric)],
+            ),
+        )
+
+    def _search_algorithm(self, parallel: int) -> Any:
+        from ray.tune.search import BasicVariantGenerator, ConcurrencyLimiter
+
+        if self.searcher in ("random", "grid"):
+            return BasicVariantGenerator(max_concurrent=parallel, random_state=self.seed)
+        if self.searcher == "hyperopt":
+            from ray.tune.search.hyperopt import HyperOptSearch
+
+            # Its default of 20 random trials would be the whole of a small sweep.
+            random_trials = min(20, max(2, self.trials // 3))
+            searcher = HyperOptSearch(n_initial_points=random_trials, random_state_seed=self.seed)
+        else:
+            import optuna
+            from ray.tune.search.optuna import OptunaSearch
+
+            optuna.logging.set_verbosity(optuna.logging.WARNING)
+            searcher = OptunaSearch(seed=self.seed)
+        return ConcurrencyLimiter(searcher, parallel)
+
+    def _trial(self, result: Any) -> Trial:
+        metrics, path = result.metrics or {}, Path(result.path)
+        error = str(result.error).strip().splitlines()[-1] if result.error else None
+        sample = {}
+        if drawn := result.config:
+            sample = round_counts(self.space.config_class, _decode(self.space.dimensions, drawn))
+        if (path / "run" / "config.yaml").exists():
+            used = read_settings(path / "run" / "config.yaml")
+            sample |= {name: used[name] for name in sample if isinstance(used.get(name), int)}
+        finished = (path / "run" / "curves.png").exists()
+        return Trial(path, sample, metrics.get("score"), metrics.get("frames", 0), finished, error)
+
+
+def _decode(dimensions: dict[str, Any], drawn: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: d.values[drawn[name]] if d.kind == "choice" else drawn[name]
+        for name, d in dimensions.items()
+    }
+
+
+def _announcer(metric: str) -> Any:
+    from ray import tune
+
+    class Announcer(tune.Callback):
+        def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+            score, progress = trial.last_result["score"], trial.last_result["progress"]
+            outcome = f"{metric} {score:.5g} at {progress}% of its run"
+            print(f"Trial {trial.trial_id}: {outcome}", flush=True)
+
+        def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+            print(f"Trial {trial.trial_id} failed; the sweep goes on", flush=True)
+
+    return Announcer()
+
+
+@contextlib.contextmanager
+def _ray(address: str | None, cpus: int) -> Iterator[None]:
+    settings = {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_AIR_NEW_OUTPUT": "0",
+        "RAY_BACKEND_LOG_LEVEL": "warning",
+        "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+        "TUNE_GLOBAL_CHECKPOINT_S": "1",
+        "TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S": "0",
+    }
+    if address is None:
+        # Without it Ray looks up, and listens on, the machine's outward address.
+        settings["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    os.environ.update(settings)
+    import ray
+
+    quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    with tempfile.TemporaryDirectory() as home:
+        if address is None:
+            with _scratch_home(Path(home)):
+                ray.init("local", num_cpus=cpus, include_dashboard=False, **quiet)
+        else:
+            try:
+                ray.init(address, **quiet)
+            except (ConnectionError, ValueError) as error:
+                raise SetupError(f"cannot reach a Ray cluster at {address}: {error}") from error
+        logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+@contextlib.contextmanager
+def _scratch_home(home: Path) -> Iterator[None]:
+    """A Ray head asks cloud metadata addresses who hosts it, unless its home has a cluster file.
+
+    The user's own files are linked in, so that trials find their caches and packages.
+    """
+    real = Path.home()
+    (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+    for entry in real.iterdir() if real.is_dir() else ():
+        with contextlib.suppress(OSError):
+            (home / entry.name).symlink_to(entry)
+    os.environ["HOME"] = str(home)
+    try:
+        yield
+    finally:
+        os.environ["HOME"] = str(real)

@@ -1,0 +1,83 @@
+"""A recipe as a Ray Tune trainable."""
+
+import contextlib
+import statistics
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from truestep.components.errors import SetupError, suggest
+from truestep.pipelines.origin import load_recipe, recipe
+from truestep.pipelines.run_folder import Row, RunFolder
+from truestep.pipelines.search_space import round_counts
+from truestep.pipelines.settings import Settings
+from truestep.pipelines.settings_file import overlay
+
+
+def trainable(
+    name: str | ModuleType, /, *, metric: str = "eval/return", **settings: Any
+) -> Callable[[dict[str, Any]], None]:
+    """A function for `ray.tune.Tuner`, whose `param_space` holds settings, nested or dotted.
+
+    Each row of metrics that has `metric` is reported, with two more entries: "score", which is
+    that metric (for agent groups, its mean over them), and "progress", the percentage of the run
+    that is done. The run's folder is `run` in the trial's.
+
+    Args:
+        name: A recipe's module, its name, or the path of its file.
+        metric: What "score" is.
+        settings: Those that all trials share.
+    """
+    source = name if isinstance(name, str) else str(name.__file__)
+    if isinstance(name, ModuleType) and name.__package__ == "truestep.recipes":
+        source = Path(source).stem
+    # Trials have working directories of their own.
+    source = str(Path(source).expanduser().resolve()) if source.endswith(".py") else source
+    here = Path.cwd()
+
+    def train(sample: dict[str, Any]) -> None:
+        from ray import tune
+
+        config_class = load_recipe(source).Config
+        context = tune.get_context()
+        run_dir = Path(context.get_storage().trial_fs_path) / "run"
+        with contextlib.chdir(here if here.is_dir() else "."):
+            values = overlay({"threads": 1} | settings, round_counts(config_class, sample))
+            config = config_class(**values, run_dir=run_dir)
+            with contextlib.closing(scored_rows(source, config, metric)) as rows:
+                for row in rows:
+                    tune.report(row)
+
+    train.__name__ = Path(source).stem
+    return train
+
+
+def scored_rows(source: str, config: Settings, metric: str) -> Any:
+    """Train, or go on with what an interrupted sweep left, and yield the rows that have a score."""
+    from truestep.pipelines.saved_runs import resume
+
+    assert config.run_dir is not None
+    begun = (config.run_dir / "config.yaml").exists()
+    with resume(config.run_dir) if begun else recipe(load_recipe(source).build)(config) as pipeline:
+        earlier = RunFolder(config.run_dir).rows()[: pipeline.progress.iterations]
+        rows: Iterator[Row] = (row for part in (earlier, pipeline) for row in part)
+        row: Row = {}
+        scored = False
+        for row in rows:
+            if (score := _score(row, metric)) is not None:
+                scored = True
+                yield {**row, "score": score, "progress": _progress(row, config)}
+        if not scored:
+            raise SetupError(f"the run never logged the metric {metric!r}{suggest(metric, row)}")
+
+
+def _score(row: Mapping[str, Any], metric: str) -> float | None:
+    keys = [metric] if metric in row else [key for key in row if key.endswith(f"/{metric}")]
+    values = [row[key] for key in keys if row[key] is not None]
+    return statistics.fmean(values) if values else None
+
+
+def _progress(row: Mapping[str, Any], config: Settings) -> int:
+    limits = {"frames": config.total_frames, "episodes": config.total_episodes}
+    return int(min(100, max(100 * row[key] // limit for key, limit in limits.items() if limit)))
