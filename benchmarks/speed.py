@@ -1,0 +1,124 @@
+"""Frames per second beside other libraries, on one core: python benchmarks/speed.py [A B ...]
+
+Each contender is a process that trains for a few seconds whenever its turn comes, so that a noisy
+machine slows them all alike. The peers are installed in environments of their own.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from truestep.components.tables import format_table
+
+HERE = Path(__file__).resolve().parent
+PEERS = {
+    "baselines": ["stable-baselines3", "sbx-rl", "mujoco", "imageio"],
+    "benchmarl": ["benchmarl", "vmas==1.5.2"],
+}
+# The label, the environment, and the script with its first arguments.
+CONTENDERS = {
+    "Truestep": (None, "run_truestep.py", "eager"),
+    "Truestep --compile": (None, "run_truestep.py", "compile"),
+    "Stable-Baselines3": ("baselines", "run_baselines.py", "stable_baselines3"),
+    "SBX": ("baselines", "run_baselines.py", "sbx"),
+    "BenchMARL": ("benchmarl", "run_benchmarl.py", "-"),
+    "plain TorchRL": (None, "run_torchrl.py", "-"),
+    "simulator alone": (None, "run_simulator.py", "-"),
+}
+_GYMNASIUM = ["Stable-Baselines3", "SBX", "Truestep", "Truestep --compile"]
+_VMAS = ["BenchMARL", "Truestep", "Truestep --compile", "simulator alone"]
+ENTRANTS = {
+    "A": [*_GYMNASIUM, "plain TorchRL", "simulator alone"],
+    "B": [*_GYMNASIUM, "plain TorchRL", "simulator alone"],
+    "C": _GYMNASIUM,
+    "D": _VMAS,
+    "E": _VMAS,
+}
+
+
+def python_of(environment: str | None) -> Path:
+    if environment is None:
+        return Path(sys.executable)
+    folder = HERE / ".peers" / environment
+    python = folder / "bin" / "python"
+    if not (folder / "installed").exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        torch = next(
+            x for x in (HERE.parent / "constraints.txt").read_text().split() if "torch==" in x
+        )
+        for packages in ([torch], [torch, *PEERS[environment]]):
+            subprocess.run([python, "-m", "pip", "install", "-q", *packages], check=True)
+        (folder / "installed").touch()
+    return python
+
+
+class Contender:
+    def __init__(self, label: str, workload: str, scratch: str) -> None:
+        environment, script, variant = CONTENDERS[label]
+        command = [python_of(environment), HERE / "contenders" / script, workload, variant]
+        # An empty cache, so that start-up includes the whole of compiling.
+        variables = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_CACHE_DIR": scratch}
+        began = time.perf_counter()
+        self.process = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            cwd=scratch,
+            env=os.environ | variables,
+        )
+        self.label, self.rates, self.peak = label, [], self._answer()["peak_mib"]
+        self.start_up = time.perf_counter() - began
+
+    def _answer(self) -> dict:
+        for line in self.process.stdout:
+            if line.startswith('{"rate"'):
+                return json.loads(line)
+        raise SystemExit(f"{self.process.args} failed")
+
+    def take_turn(self, seconds: float) -> None:
+        print(seconds, file=self.process.stdin, flush=True)
+        answer = self._answer()
+        self.rates.append(answer["rate"])
+        self.peak = answer["peak_mib"]
+
+
+def race(workload: str, rounds: int, seconds: float, only: list[str] | None) -> str:
+    labels = [label for label in ENTRANTS[workload] if not only or label in only]
+    with tempfile.TemporaryDirectory() as scratch:
+        contenders = []
+        try:
+            contenders += (Contender(label, workload, scratch) for label in labels)
+            for _ in range(rounds):
+                for contender in contenders:
+                    contender.take_turn(seconds)
+        finally:
+            for contender in contenders:
+                contender.process.kill()
+                contender.process.wait()
+    reference = statistics.median(contenders[0].rates)
+    rows = [[f"Workload {workload}", "frames/s", "range", "ratio", "start-up s", "peak MiB"]]
+    for one in contenders:
+        rate, spread = statistics.median(one.rates), f"{min(one.rates):,.0f}-{max(one.rates):,.0f}"
+        cells = f"{rate:,.0f}", spread, f"{rate / reference:.2f}", f"{one.start_up:.0f}"
+        rows.append([one.label, *cells, f"{one.peak:,.0f}"])
+    return format_table(rows)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=list(ENTRANTS))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=2.5, help="of each turn")
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS)
+    options = parser.parse_args()
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    for name in options.workloads:
+        print(race(name, options.rounds, options.seconds, options.only), end="\n\n", flush=True)
