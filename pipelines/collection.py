@@ -41,7 +41,7 @@ class Collection:
         if batch is None:
             assert self._empty is not None
             return self._empty.to(run.device).copy()
-        tally.frames += batch.numel()
+        tally.frames += batch.shape.numel()
         tally.add_episodes(self._names, self._episodes.update(batch)[1])
         tally.add_batch_info(batch, self._names)
         return batch

@@ -137,7 +137,7 @@ class OffPolicyPipeline(Pipeline):
         for step in batch.unbind(1):
             if len(rows := self._n_step(step)):
                 self.learner.buffer.extend(rows)
-        return int(batch.numel())
+        return int(batch.shape.numel())
 
     def _update(self, tally: Tally) -> int:
         """Fill one window, and return how many rows that took."""

@@ -34,7 +34,7 @@ class OnPolicyPipeline(Pipeline):
             view = group_view(batch, name, state_of=self.learners if reads_state else ())
             if learner.advantage is not None:
                 view = learner.advantage(view)
-            rows = view.exclude(("next", "state")).reshape(view.numel())
+            rows = view.exclude(("next", "state")).reshape(view.shape.numel())
             self._learn(name, learner, rows, tally)
             # Only now, so that the updates saw observations as the collecting policy did.
             learner.update_normalizers(rows, self.ranks)

@@ -95,6 +95,8 @@ class MAPPOConfig(
 ):
     """Multi-agent PPO on VMAS, with a critic that sees every agent."""
 
+    presets_file = _PRESETS / "mappo.yaml"
+
 
 class IPPOConfig(MAPPOConfig, defaults={"centralized_critic": False}):
     """Independent PPO on VMAS: each agent's critic sees only what the agent sees."""

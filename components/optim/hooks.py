@@ -110,7 +110,7 @@ class _PolicyDrift(nn.Module):
 
     def count(self, batch: TensorDictBase) -> float | Tensor:
         mask = valid_mask(self._ppo(), batch)
-        return batch.numel() if mask is None else mask.sum()
+        return batch.shape.numel() if mask is None else mask.sum()
 
     def forward(self, batch: TensorDictBase) -> TensorDict:
         ppo = self._ppo()

@@ -73,7 +73,7 @@ def valid_mask(loss: nn.Module, batch: TensorDictBase) -> Tensor | None:
 
 
 def count_of(term: Term, batch: TensorDictBase) -> float:
-    if batch.numel() == 0 or len(batch) == 0:
+    if batch.shape.numel() == 0:
         return 0.0
     if term.count is not None:
         count = float(term.count(batch))
@@ -81,7 +81,7 @@ def count_of(term: Term, batch: TensorDictBase) -> float:
             raise SetupError(f"a loss's count must be finite and not negative, but got {count}")
         return count
     weights = _product([valid_mask(term.loss, batch), _priority_weights(term.loss, batch)])
-    return float(batch.numel() if weights is None else weights.sum(dtype=torch.float64))
+    return float(batch.shape.numel() if weights is None else weights.sum(dtype=torch.float64))
 
 
 def _priority_weights(loss: nn.Module, batch: TensorDictBase) -> Tensor | None:

@@ -121,7 +121,7 @@ def test_flags_beat_the_file_which_beats_the_preset_which_beats_the_defaults(tmp
     assert config.buffer_size == defaults.buffer_size
 
 
-@pytest.mark.parametrize("recipe", [a2c, ppo, sac, td3])
+@pytest.mark.parametrize("recipe", [a2c, mappo, ppo, sac, td3])
 def test_every_preset_is_valid(recipe):
     for env, preset in read_settings(recipe.Config.presets_file).items():
         assert recipe.Config(env=env.replace("*", "Pong-v5")).resolved()._from_preset == preset

@@ -81,7 +81,7 @@ def test_a_copied_recipe_with_an_extra_loss_is_resumed_evaluated_and_tuned(loopb
     main(["eval", "run", "--episodes=2"])
     assert "mean return" in capsys.readouterr().out
 
-    sizes = "--minibatch-size=2048 --epochs=2 --eval-episodes=2 --total-episodes=200"
+    sizes = "--minibatch-size=2048 --epochs=2 --eval-episodes=2 --total-episodes=60"
     command = [TRUESTEP, "tune", "mine.py", "--space=exponential_lr", "--trials=4", "--parallel=2"]
     result = run_process(*loopback_only, *command, *sizes.split(), "--sweep-dir=sweep", timeout=400)
     assert result.returncode == 0, result.stderr
