@@ -14,6 +14,9 @@ from truestep.pipelines.pipeline import Pipeline
 from truestep.pipelines.run import Run
 from truestep.pipelines.tally import Tally
 
+# The flags at the root are always false, and every key costs time in every minibatch.
+_NOT_LEARNT_FROM = ("done", "terminated", "truncated", ("next", "state"))
+
 
 class OnPolicyPipeline(Pipeline):
     """Each learner learns from its group's part of every collected batch, and only from that."""
@@ -34,7 +37,7 @@ class OnPolicyPipeline(Pipeline):
             view = group_view(batch, name, state_of=self.learners if reads_state else ())
             if learner.advantage is not None:
                 view = learner.advantage(view)
-            rows = view.exclude(("next", "state")).reshape(view.shape.numel())
+            rows = view.exclude(*_NOT_LEARNT_FROM).reshape(view.shape.numel())
             self._learn(name, learner, rows, tally)
             # Only now, so that the updates saw observations as the collecting policy did.
             learner.update_normalizers(rows, self.ranks)
@@ -53,8 +56,8 @@ class OnPolicyPipeline(Pipeline):
         stepper.stop_requested = False
         for _ in range(learner.epochs):
             shuffled = buffer.sample(len(rows)).to(rows.device) if len(rows) else rows
-            for start, stop in itertools.pairwise([0, *itertools.accumulate(sizes)]):
-                tally.add_update(name, stepper.step(shuffled[start:stop]))
+            for minibatch in shuffled.split(sizes) if len(rows) else [rows] * len(sizes):
+                tally.add_update(name, stepper.step(minibatch))
                 if stepper.stop_requested:
                     break
             else:

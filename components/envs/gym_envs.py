@@ -76,7 +76,8 @@ class GymEnvs(BatchedEnv):
         except BaseException:
             self._close_vector()
             raise
-        self._dtypes = [observation_dtype(leaf) for leaf in self._observation_leaves]
+        self._dtypes = [_in_numpy(observation_dtype(leaf)) for leaf in self._observation_leaves]
+        self._reward_dtype = _in_numpy(torch.get_default_dtype())
         self._device_or_none = None if self.device.type == "cpu" else self.device
         self._next_seed: int | None = None
         self._current: dict[str, Any] = {}
@@ -90,7 +91,7 @@ class GymEnvs(BatchedEnv):
             )
         return {
             **self._read(observation, info),
-            "reward": self._tensor(reward[:, None]).to(torch.get_default_dtype()),
+            "reward": self._tensor(reward[:, None].astype(self._reward_dtype)),
             "done": self._tensor((terminated | truncated)[:, None]),
             "terminated": self._tensor(terminated[:, None]),
             "truncated": self._tensor(truncated[:, None]),
@@ -112,7 +113,7 @@ class GymEnvs(BatchedEnv):
         for leaf, dtype in zip(self._observation_leaves, self._dtypes, strict=True):
             array = lookup(observation, leaf.path)
             self._check_values(leaf, array)
-            values.append(torch.tensor(array, dtype=dtype, device=self._device_or_none))
+            values.append(self._tensor(array.astype(dtype)))
         seen = {"observation": nest(self._observation_leaves, values)}
         if self.spaces.masked:
             mask = self._tensor(info["action_mask"])
@@ -139,7 +140,8 @@ class GymEnvs(BatchedEnv):
             )
 
     def _tensor(self, array: np.ndarray[Any, Any]) -> Tensor:
-        return torch.as_tensor(array, device=self._device_or_none)
+        tensor = torch.from_numpy(array)
+        return tensor if self._device_or_none is None else tensor.to(self._device_or_none)
 
     @contextmanager
     def _faults(self) -> Iterator[None]:
@@ -224,6 +226,10 @@ class GymEnvs(BatchedEnv):
                 self._vector.closed = True
 
 
+def _in_numpy(dtype: torch.dtype) -> np.dtype[Any]:
+    return torch.zeros(0, dtype=dtype).numpy().dtype
+
+
 def _to_env(leaf: Leaf, action: Tensor) -> np.ndarray[Any, Any]:
     """A copy, since some environments edit their action in place."""
-    return action.detach().cpu().numpy().astype(leaf.space.dtype)
+    return action.numpy(force=True).astype(leaf.space.dtype)

@@ -75,7 +75,7 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self._steps += 1
         if self._actions is not None:
-            self._actions.append(action if np.isscalar(action) else copy.deepcopy(action))
+            self._actions.append(_copied(action))
             if len(self._actions) > _LONGEST_REPLAY:
                 self._actions = None
         try:
@@ -93,7 +93,8 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
             reward = float(np.asarray(reward).item())
         if not math.isfinite(reward):
             raise self._fault(f"the reward is {reward}")
-        self._tally("info", info)
+        if info:
+            self._tally("info", info)
         mask = self._check(observation, info, over=bool(terminated or truncated))
         return observation, reward, bool(terminated), bool(truncated), mask
 
@@ -102,7 +103,8 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._observation = observation
         for leaf, shape in self._leaves:
             try:
-                found = np.shape(lookup(observation, leaf.path))
+                value = lookup(observation, leaf.path) if leaf.path else observation
+                found = value.shape if type(value) is np.ndarray else np.shape(value)
             except (LookupError, TypeError, ValueError):
                 raise self._fault(f"{leaf.describe('observation')} is missing or ragged") from None
             if found != shape:
@@ -187,6 +189,12 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
                 return "replaying its open episode ended it early"
         same = data_equivalence(self._observation, state["observation"], exact=True)
         return None if same else "replaying its open episode gave another observation"
+
+
+def _copied(action: Any) -> Any:
+    if isinstance(action, np.generic):
+        return action
+    return action.copy() if isinstance(action, np.ndarray) else copy.deepcopy(action)
 
 
 def _flatten(mask: Any, newest: bool = False) -> np.ndarray[Any, Any]:

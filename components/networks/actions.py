@@ -1,6 +1,7 @@
 """Any supported action space as some continuous values and some categorical choices."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.distributions import Distribution
 
 from truestep.components.envs.spaces import Leaf, Tree, leaves, lookup, nest
 from truestep.components.envs.specs import action_dtype
+from truestep.components.networks.constants import Constants
 from truestep.components.networks.preprocessor import flatten_last
 
 # Some environments spell "no bound" as the largest float.
@@ -20,19 +22,12 @@ _FORBIDDEN = -1e9
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
-class ActionLayout(nn.Module):
+class ActionLayout(Constants):
     """Converts between actions and a network's view of them.
 
     That view is `[..., continuous]` values, on which finite bounds lie at -1 and 1, and
     `[..., len(choices)]` indices that start at 0.
     """
-
-    center: Tensor
-    radius: Tensor
-    bounded: Tensor
-    starts: Tensor
-    columns: Tensor
-    padding: Tensor
 
     def __init__(self, space: Space[Any]) -> None:
         super().__init__()
@@ -40,7 +35,9 @@ class ActionLayout(nn.Module):
         parts = leaves(space, "action")
         self._boxes: Any = nn.ModuleList(_Box(p) for p in parts if isinstance(p.space, spaces.Box))
         self._discrete = [leaf for leaf in parts if not isinstance(leaf.space, spaces.Box)]
-        self._discrete_forms = [(p.size, p.shape, action_dtype(p)) for p in self._discrete]
+        self._discrete_forms = [(leaf.shape, action_dtype(leaf)) for leaf in self._discrete]
+        self._discrete_sizes = [leaf.size for leaf in self._discrete]
+        self._box_sizes = [box.leaf.size for box in self._boxes]
         self._order = [box.leaf for box in self._boxes] + self._discrete
         self.choices = [size for leaf in self._discrete for size in leaf.choices()[0]]
         low, high = (
@@ -51,40 +48,32 @@ class ActionLayout(nn.Module):
             for side in ("low", "high")
         )
         self.continuous = len(low)
-        bounded = (low > -_NO_BOUND) & (high < _NO_BOUND)
+        self.bounded = bounded = (low > -_NO_BOUND) & (high < _NO_BOUND)
         self.all_bounded = bool(bounded.all())
-        sizes, slots = (
-            torch.tensor(self.choices, dtype=torch.int64),
-            torch.arange(max(self.choices, default=0)),
-        )
-        padding = slots >= sizes[:, None]
-        dtype = torch.get_default_dtype()
-        buffers = {
-            "center": torch.where(
-                bounded, (low + high) / 2, torch.zeros_like(low).clamp(low, high)
-            ).to(dtype),
-            "radius": torch.where(bounded & (high > low), (high - low) / 2, 1.0).to(dtype),
-            "bounded": bounded,
-            "starts": torch.tensor(
-                [s for p in self._discrete for s in p.choices()[1]], dtype=torch.int64
-            ),
-            "columns": ((sizes.cumsum(0) - sizes)[:, None] + slots).masked_fill(padding, 0),
-            "padding": padding,
-        }
-        for name, value in buffers.items():
-            self.register_buffer(name, value, persistent=False)
+        center = torch.where(bounded, (low + high) / 2, torch.zeros_like(low).clamp(low, high))
+        radius = torch.where(bounded & (high > low), (high - low) / 2, 1.0)
+        self.center, self.radius = (x.to(torch.get_default_dtype()) for x in (center, radius))
+
+        starts = [start for leaf in self._discrete for start in leaf.choices()[1]]
+        self._starts = torch.tensor(starts, dtype=torch.int64)
+        self._has_offsets = any(starts)
+        self._equal_choices = len(set(self.choices)) == 1
+        sizes = torch.tensor(self.choices, dtype=torch.int64)
+        slots = torch.arange(max(self.choices, default=0))
+        self._padding = slots >= sizes[:, None]
+        self._columns = ((sizes.cumsum(0) - sizes)[:, None] + slots).masked_fill(self._padding, 0)
 
     def to_action(self, values: Tensor | None, indices: Tensor | None) -> Tree:
         """The action in the environment's units and dtypes, clipped to its bounds."""
         found = []
         if values is not None:
-            pieces = self.in_env_units(values).split([box.size for box in self._boxes], -1)
-            found += [box(piece) for box, piece in zip(self._boxes, pieces, strict=True)]
+            pieces = _split(self.in_env_units(values), self._box_sizes)
+            found += [box.clip(piece) for box, piece in zip(self._boxes, pieces, strict=True)]
         if indices is not None:
-            forms = self._discrete_forms
-            pieces = (indices + self.starts).split([size for size, _, _ in forms], -1)
-            for piece, (_, shape, dtype) in zip(pieces, forms, strict=True):
-                found.append(piece.reshape(piece.shape[:-1] + shape).to(dtype))
+            indices = indices + self._starts if self._has_offsets else indices
+            pieces = _split(indices, self._discrete_sizes)
+            for piece, (shape, dtype) in zip(pieces, self._discrete_forms, strict=True):
+                found.append(_cast(_shaped(piece, shape), dtype))
         return nest(self._order, found)
 
     def in_env_units(self, values: Tensor) -> Tensor:
@@ -92,41 +81,51 @@ class ActionLayout(nn.Module):
 
     def values_of(self, action: Tree) -> Tensor:
         parts = [flatten_last(lookup(action, b.leaf.key), len(b.shape)) for b in self._boxes]
-        return (torch.cat(parts, -1).to(self.center.dtype) - self.center) / self.radius
+        values = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+        return (_cast(values, self.center.dtype) - self.center) / self.radius
 
     def indices_of(self, action: Tree) -> Tensor:
         parts = [flatten_last(lookup(action, p.key), len(p.shape)).long() for p in self._discrete]
-        return torch.cat(parts, -1) - self.starts
+        return torch.cat(parts, -1) - self._starts
 
     def logits_by_choice(self, logits: Tensor, mask: Tensor | None = None) -> Tensor:
         """Flat logits as `[..., len(choices), max(choices)]`, without forbidden values."""
         if mask is not None:
             logits = logits.masked_fill(~mask, _FORBIDDEN)
-        if len(set(self.choices)) == 1:
+        if self._equal_choices:
             return torch.unflatten(logits, -1, (len(self.choices), self.choices[0]))
-        return logits[..., self.columns].masked_fill(self.padding, 2 * _FORBIDDEN)
+        return logits[..., self._columns].masked_fill(self._padding, 2 * _FORBIDDEN)
 
 
-class _Box(nn.Module):
-    low: Tensor
-    high: Tensor
+# Acting is a few dozen tiny operations, so those that would change nothing are worth skipping.
+def _split(values: Tensor, sizes: list[int]) -> Sequence[Tensor]:
+    return [values] if len(sizes) == 1 else values.split_with_sizes(sizes, -1)
 
+
+def _shaped(values: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return values if len(shape) == 1 else values.reshape(values.shape[:-1] + shape)
+
+
+def _cast(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return values if values.dtype == dtype else values.to(dtype)
+
+
+class _Box(Constants):
     def __init__(self, leaf: Leaf) -> None:
         super().__init__()
         assert isinstance(leaf.space, spaces.Box)
-        self.leaf, self.shape, self.size = leaf, leaf.shape, leaf.size
+        self.leaf, self.shape = leaf, leaf.shape
         self._dtype = action_dtype(leaf)
         # Clipping happens in a type that holds the bounds exactly, and cannot overflow.
         wide = np.float32 if leaf.space.dtype == np.float32 else np.float64
-        for side in ("low", "high"):
-            bound = torch.tensor(getattr(leaf.space, side).astype(wide))
-            self.register_buffer(side, bound, persistent=False)
+        self.low = torch.tensor(leaf.space.low.astype(wide))
+        self.high = torch.tensor(leaf.space.high.astype(wide))
 
-    def forward(self, values: Tensor) -> Tensor:
-        values = values.reshape(values.shape[:-1] + self.shape).to(self.low.dtype)
+    def clip(self, values: Tensor) -> Tensor:
+        values = _cast(_shaped(values, self.shape), self.low.dtype)
         if not self._dtype.is_floating_point:
             values = values.round()
-        return values.clamp(self.low, self.high).to(self._dtype)
+        return _cast(values.clamp(self.low, self.high), self._dtype)
 
 
 class ActionDistribution(Distribution):
@@ -168,7 +167,7 @@ class ActionDistribution(Distribution):
         return values, indices
 
     def join(self, values: Tensor | None, indices: Tensor | None) -> Tensor:
-        parts = [part.to(self._dtype) for part in (values, indices) if part is not None]
+        parts = [_cast(part, self._dtype) for part in (values, indices) if part is not None]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
     def sample(self, sample_shape: Any = ()) -> Tensor:

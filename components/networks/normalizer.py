@@ -1,11 +1,9 @@
 """Running means and variances that agree across ranks."""
 
-from collections.abc import Callable
-from typing import Self
-
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from truestep.components.networks.constants import Constants
 from truestep.components.optim.ranks import Ranks
 
 
@@ -46,12 +44,8 @@ class RunningMoments:
         self.count = float(count[0])
 
 
-class Normalizer(nn.Module):
-    """Standardises its input by running moments that change only when `update` is called.
-
-    The statistics are not buffers, because TorchRL copies buffers into target networks and never
-    refreshes them there.
-    """
+class Normalizer(Constants):
+    """Standardises its input by running moments that change only when `update` is called."""
 
     def __init__(self, size: int, clip: float = 10.0) -> None:
         super().__init__()
@@ -80,7 +74,3 @@ class Normalizer(nn.Module):
             )
         self.moments.load_state_dict(state)
         self._refresh()
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._mean, self._std = fn(self._mean), fn(self._std)
-        return self

@@ -21,7 +21,7 @@ from truestep.components.errors import SetupError
 from truestep.components.networks.actions import ActionLayout
 from truestep.components.networks.actor import Policy
 from truestep.components.networks.encoder import Encoder, Network, make_network, output_size
-from truestep.components.networks.preprocessor import Preprocessor, flatten_last
+from truestep.components.networks.preprocessor import Preprocessor
 
 
 class _ContinuousActor(Policy):
@@ -118,15 +118,9 @@ class QValue(TensorDictModuleBase):
             it has a single output, a linear head follows.
     """
 
-    center: Tensor
-    radius: Tensor
-
     def __init__(self, preprocessor: Preprocessor, layout: ActionLayout, network: Network) -> None:
         super().__init__()
-        self.preprocessor = preprocessor
-        self._action_dims = len(layout.space.shape or ())
-        for name in ("center", "radius"):
-            self.register_buffer(name, getattr(layout, name).cpu().clone(), persistent=False)
+        self.preprocessor, self.layout = preprocessor, layout
         space = _with_action(preprocessor.space, layout.continuous)
         self.network = make_network(network, space, fresh=True)
         features = output_size(self.network, space, (2,))
@@ -135,8 +129,7 @@ class QValue(TensorDictModuleBase):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         inputs = self.preprocessor(tensordict.get("observation"))
-        action = flatten_last(tensordict.get("action"), self._action_dims).to(self.center.dtype)
-        action = (action - self.center) / self.radius
+        action = self.layout.values_of(tensordict.get("action"))
         if not self.preprocessor.has_images:
             inputs = torch.cat([inputs, action], -1)
         else:

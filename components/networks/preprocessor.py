@@ -1,7 +1,7 @@
 """From raw observations of any supported space to what a network can read."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,13 +9,14 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from truestep.components.envs.spaces import Leaf, Tree, leaves, lookup, select_entries
+from truestep.components.networks.constants import Constants
 from truestep.components.networks.normalizer import Normalizer
 from truestep.components.optim.ranks import Ranks
 
 _SMALLEST_IMAGE = 8
 
 
-class Preprocessor(nn.Module):
+class Preprocessor(Constants):
     """Flattens, one-hot encodes and normalises an observation, and scales its images.
 
     The result is a float `[..., size]` vector; or, for a lone image, `[..., channels, height,
@@ -51,7 +52,7 @@ class Preprocessor(nn.Module):
         self._one_hots = nn.ModuleList(one_hots)
         numbers = sum(leaf.size for leaf in boxes if not _is_image(leaf))
         self.normalizer = Normalizer(numbers) if normalize and numbers else None
-        self._dtype = torch.get_default_dtype()
+        self._like = torch.zeros(0)  # Its dtype follows the module's.
 
         size = numbers + sum(one_hot.size for one_hot in one_hots)
         outputs = {name: spaces.Box(0, 1, image.shape) for name, image in self._images.items()}
@@ -75,8 +76,10 @@ class Preprocessor(nn.Module):
             vector.append(numbers if normalizer is None else normalizer(numbers))
         if self._only_numbers:
             return vector[0]
-        vector += [one_hot(observation).to(self._dtype) for one_hot in self._one_hots]
-        outputs = {name: image(observation, self._dtype) for name, image in self._images.items()}
+        vector += [one_hot(observation).to(self._like.dtype) for one_hot in self._one_hots]
+        outputs = {
+            name: image(observation, self._like.dtype) for name, image in self._images.items()
+        }
         if vector:
             outputs["vector"] = torch.cat(vector, -1)
         return next(iter(outputs.values())) if len(outputs) == 1 else outputs
@@ -92,13 +95,8 @@ class Preprocessor(nn.Module):
 
     def _flat_numbers(self, observation: Tree) -> Tensor:
         parts = [flatten_last(lookup(observation, key), dims) for key, dims in self._numbers]
-        parts = [part.to(self._dtype) for part in parts]
+        parts = [part.to(self._like.dtype) for part in parts]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._dtype = fn(torch.zeros(0, dtype=self._dtype)).dtype
-        nn.Module._apply(self, fn, recurse)
-        return self
 
 
 def flatten_last(values: Tensor, dims: int) -> Tensor:
@@ -108,10 +106,7 @@ def flatten_last(values: Tensor, dims: int) -> Tensor:
     return values.unsqueeze(-1) if dims == 0 else values.flatten(-dims)
 
 
-class _OneHot(nn.Module):
-    element: Tensor
-    value: Tensor
-
+class _OneHot(Constants):
     def __init__(self, leaf: Leaf) -> None:
         super().__init__()
         self._key, self._dims = leaf.key, len(leaf.shape)
@@ -123,8 +118,7 @@ class _OneHot(nn.Module):
             )
         ]
         self.size = len(columns)
-        for name, column in zip(("element", "value"), torch.tensor(columns).T, strict=True):
-            self.register_buffer(name, column.clone(), persistent=False)
+        self.element, self.value = (torch.tensor(side) for side in zip(*columns, strict=True))
 
     def forward(self, observation: Tree) -> Tensor:
         values = flatten_last(lookup(observation, self._key), self._dims)

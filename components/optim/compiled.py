@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from truestep.components.errors import SetupError
 from truestep.components.optim.capture import NotCapturable, capture
 from truestep.components.optim.hooks import ScheduleHook
+from truestep.components.optim.metrics import NOT_COMBINABLE
 from truestep.components.optim.passes import evaluate, priority_key
 from truestep.components.optim.term import Term, all_modules
 
@@ -130,6 +131,7 @@ class CompiledLoss:
                 pairs = [(p, g) for p, g in zip(trainable, gradients, strict=True) if g is not None]
                 found.reached = [parameter for parameter, _ in pairs]
                 flat = torch.cat([gradient.reshape(-1) for _, gradient in pairs])
+            outputs = {key: value for key, value in outputs.items() if key not in NOT_COMBINABLE}
             key = priority_key(self._term)
             errors = None if key is None else own.get(key, None)
             found.output_keys, found.writes_priorities = list(outputs), errors is not None
@@ -148,6 +150,8 @@ class CompiledLoss:
                 raise NotCapturable("it changes its own attributes")
             with torch.no_grad():
                 options = {"cpp_wrapper": inputs[-1].is_cpu, "fallback_random": True}
+                # Through exp, tanh is several times faster on a CPU, and the same to rounding.
+                options["cpp.use_decompose_tanh"] = True
                 found.run = torch._inductor.compile(  # type: ignore[assignment]
                     captured.graph, [*inputs, *captured.state], options
                 )

@@ -14,7 +14,7 @@ from truestep.components.optim.ranks import Ranks
 # dimensions. Means can be combined over passes; the explained variance itself cannot.
 VARIANCE_MOMENTS = "variance_moments"
 
-_NOT_COMBINABLE = {"ESS", "explained_variance"}
+NOT_COMBINABLE = {"ESS", "explained_variance"}
 # TorchRL averages these over masked elements too.
 IGNORE_MASKS = {"clip_fraction", "entropy", "kl_approx", "max_ratio", "mean_ratio"}
 
@@ -30,7 +30,7 @@ class WindowMetrics:
 
     def add(self, name: str, outputs: Mapping[str, Tensor], count: float) -> None:
         for key, value in outputs.items():
-            if key not in _NOT_COMBINABLE:
+            if key not in NOT_COMBINABLE:
                 if value.dim() and key != VARIANCE_MOMENTS:
                     value = value.double().mean()
                 self._entries.append((f"{name}/{key}", count, value))

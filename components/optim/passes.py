@@ -25,8 +25,11 @@ class Pass:
 
     def batch(self) -> TensorDictBase:
         """A TensorDict of its own, so that what one loss writes never reaches another."""
-        whole = isinstance(self.rows, slice) and self.rows == slice(0, len(self.minibatch))
-        return self.minibatch.copy() if whole else self.minibatch[self.rows]
+        return self.minibatch.copy() if self.is_whole else self.minibatch[self.rows]
+
+    @property
+    def is_whole(self) -> bool:
+        return isinstance(self.rows, slice) and self.rows == slice(0, len(self.minibatch))
 
 
 def plan_passes(
@@ -45,7 +48,7 @@ def plan_passes(
             if not kept.all():
                 part.rows = kept.nonzero()[:, 0] + start
             part.partly_masked = not elements[kept].all()
-        part.count = count_of(term, part.batch())
+        part.count = count_of(term, minibatch if part.is_whole else part.batch())
         if part.count > 0:
             yield part
 

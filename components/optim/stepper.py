@@ -11,7 +11,6 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 from torch.optim import Optimizer
 
 from truestep.components.errors import NonFiniteGradientError, SetupError
@@ -138,7 +137,7 @@ class Stepper:
             raise SetupError("the minibatch has no batch_size, so its rows cannot be counted")
         if self.audit is not None:
             refuse_autograd_graph(minibatch)
-        held = minibatch.apply(lambda value: value.detach().clone(), filter_empty=False)
+        held = (minibatch.detach() if self.audit is None else minibatch).clone()
         for name, term in self.terms.items() if len(held) else ():
             if term.prepare is not None:
                 prepared = term.prepare(held)
@@ -182,8 +181,10 @@ class Stepper:
             self._skip({name: passes[name] for name in totals})
             return self.metrics
         for name, optimizer in self.optimizers.items():
-            if self.max_grad_norm is not None:
-                clip_grads_with_norm_(_held(optimizer), self.max_grad_norm, norms[name], True)
+            # The formula of clip_grad_norm_, which would compute the norm again.
+            factor = (self.max_grad_norm or math.inf) / (norms[name] + 1e-6)
+            if factor < 1 and (gradients := _gradients(_held(optimizer))):
+                torch._foreach_mul_(gradients, factor)
             optimizer.step()
         self.clocks.updates += 1
         self._skipped_in_a_row = 0
@@ -218,7 +219,7 @@ class Stepper:
         return reportable(term, part, outputs)
 
     def _report(
-        self, metrics: dict[str, float], weights: dict[str, float], norms: dict[str, Tensor]
+        self, metrics: dict[str, float], weights: dict[str, float], norms: dict[str, float]
     ) -> dict[str, float]:
         metrics["loss"] = sum(
             weight * value
@@ -227,7 +228,7 @@ class Stepper:
             if key.startswith(f"{name}/loss") and not self.terms[name].metrics_only
         )
         metrics["grad_norm"] = math.hypot(*norms.values())
-        metrics |= {f"grad_norm/{name}": float(norm) for name, norm in norms.items() if name}
+        metrics |= {f"grad_norm/{name}": norm for name, norm in norms.items() if name}
         self.scheduled = self._scheduled_values(weights)
         return metrics | self.scheduled
 
@@ -251,7 +252,7 @@ class Stepper:
         for name, parts in passes.items():
             for part in parts:
                 self._backward(name, part, 1.0)
-            if not _norm(self._parameters()).isfinite():
+            if not math.isfinite(_norm(self._parameters())):
                 culprits.add(name)
             self._clear_gradients()
         names = sorted(set().union(*self.ranks.gather(culprits)) or passes)
@@ -320,8 +321,13 @@ def _held(optimizer: Optimizer) -> list[nn.Parameter]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _norm(parameters: Sequence[nn.Parameter]) -> Tensor:
-    return get_total_norm([p.grad for p in parameters if p.grad is not None], foreach=True)
+def _gradients(parameters: Sequence[nn.Parameter]) -> list[Tensor]:
+    return [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
+
+
+def _norm(parameters: Sequence[nn.Parameter]) -> float:
+    gradients = _gradients(parameters)
+    return math.hypot(*torch.stack(torch._foreach_norm(gradients)).tolist()) if gradients else 0.0
 
 
 def _require_count(name: str, value: object) -> None:
