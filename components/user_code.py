@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import sys
+import traceback
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,6 +17,13 @@ def split_reference(reference: str) -> tuple[Path, str] | None:
     if reference.endswith(".py"):
         raise SetupError(f"{reference!r} needs the name of a class too, as in {reference}:Name")
     return (Path(file).expanduser().resolve(), name) if file.endswith(".py") else None
+
+
+def user_code_failed(doing: str, error: Exception) -> SetupError:
+    """One line, which ends with the place in the code."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    where = "" if isinstance(error, SyntaxError) else f" ({place.filename}, line {place.lineno})"
+    return SetupError(f"{doing} raised {type(error).__name__}: {error}{where}")
 
 
 def load_file(path: Path) -> ModuleType:
@@ -33,8 +41,10 @@ def load_file(path: Path) -> ModuleType:
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
             spec.loader.exec_module(module)
-        except BaseException:
+        except BaseException as error:
             del sys.modules[name]
+            if isinstance(error, Exception):
+                raise user_code_failed(f"importing {path}", error) from error
             raise
     return sys.modules[name]
 

@@ -4,14 +4,19 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 _ROWS_PER_WRITE = 10_000
 
 
+def stored_rows(buffer: Any) -> TensorDictBase:
+    rows = buffer.storage[: len(buffer)]
+    return torch.stack(rows).contiguous() if isinstance(rows, list) else rows
+
+
 def save_buffer_state(buffer: Any) -> dict[str, Any]:
-    rows = buffer.storage[: len(buffer)].apply(_own_memory_only).to_dict() if len(buffer) else {}
+    rows = stored_rows(buffer).apply(_own_memory_only).to_dict() if len(buffer) else {}
     return {
         "length": len(buffer),
         "rows": rows,

@@ -1,6 +1,7 @@
 """Comparing runs, with the seeds of one configuration taken together."""
 
 import json
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,8 +14,11 @@ from torchrl.collectors import bootstrap_estimate
 
 from truestep.components.errors import SetupError, suggest
 from truestep.components.tables import format_table
+from truestep.pipelines.origin import load_recipe
 from truestep.pipelines.plots import panels, to_png
 from truestep.pipelines.run_folder import Row, RunFolder
+
+_logger = logging.getLogger("truestep")
 
 _POINTS = 100
 
@@ -23,6 +27,7 @@ _POINTS = 100
 class _Variant:
     settings: dict[str, Any]
     runs: list[list[Row]] = field(default_factory=list)
+    seeds: set[int] = field(default_factory=set)
     label: str = ""
 
 
@@ -52,8 +57,11 @@ def compare(paths: Iterable[str | Path], plot: Path, metric: str = "train/return
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         if axes.lines:
             axes.legend(fontsize="small")
-    plot.parent.mkdir(parents=True, exist_ok=True)
-    plot.write_bytes(to_png(figure))
+    try:
+        plot.parent.mkdir(parents=True, exist_ok=True)
+        plot.write_bytes(to_png(figure))
+    except OSError as error:
+        raise SetupError(f"cannot write {plot}: {error.strerror}") from None
 
     returns = [key for key in keys if key.endswith(("train/return", "eval/return"))]
     rows = [
@@ -76,28 +84,38 @@ def _find_runs(paths: Iterable[str | Path]) -> list[RunFolder]:
 def _group(folders: Sequence[RunFolder]) -> list[_Variant]:
     variants: dict[str, _Variant] = {}
     for folder in folders:
-        origin, rows = folder.origin(), folder.rows()
+        origin, rows, settings = folder.origin(), folder.rows(), _flat(folder.settings())
         if not rows:
             raise SetupError(f"{folder.path} has not finished an iteration yet")
-        settings = {"recipe": origin.name, "swapped": list(origin.swapped)} | _flat(
-            folder.settings()
-        )
-        del settings["seed"]
-        key = json.dumps(settings, sort_keys=True)
-        variants.setdefault(key, _Variant(settings)).runs.append(rows)
-    everyone = [variant.settings for variant in variants.values()]
-    names = dict.fromkeys(name for settings in everyone for name in settings)
-    differing = [
-        name for name in names if any(s.get(name) != everyone[0].get(name) for s in everyone)
-    ]
+        seed = settings.pop("seed")
+        settings |= {"recipe": origin.recipe or "custom", "swapped": ",".join(origin.swapped)}
+        variant = variants.setdefault(json.dumps(settings, sort_keys=True), _Variant(settings))
+        if seed in variant.seeds:
+            _logger.warning(f"{folder.path} is left out: another run has its settings and seed.")
+        else:
+            variant.seeds.add(seed)
+            variant.runs.append(rows)
     for variant in variants.values():
-        own = variant.settings
-        # Leave out what other recipes do not have, or what the recipe's name already says.
-        kin = [s for s in everyone if s["recipe"] == own["recipe"]]
-        shown = [n for n in differing if n == "env" or any(s.get(n) != own.get(n) for s in kin)]
-        words = [own["recipe"]] if "recipe" in differing or not shown else []
-        variant.label = " ".join(words + [f"{n}={own[n]}" for n in shown if n in own]) or "default"
+        variant.label = _label(variant.settings, [other.settings for other in variants.values()])
     return list(variants.values())
+
+
+def _label(own: dict[str, Any], everyone: list[dict[str, Any]]) -> str:
+    """The settings that set a variant apart, but for those that its recipe's name implies."""
+    recipe, words = own["recipe"], []
+    defaults = {}
+    if recipe.isidentifier() and recipe != "custom":
+        defaults = _flat(load_recipe(recipe).Config(env=own["env"]).resolved().to_data())
+    for name, value in own.items():
+        others = {other["recipe"] for other in everyone if other.get(name) != value}
+        implied = name != "env" and recipe not in others and defaults.get(name, "") == value
+        if others and not implied and name != "recipe":
+            words.append(f"{name}={value}")
+    recipes = {other["recipe"] for other in everyone}
+    if len(recipes) > 1 or not words:
+        namesakes = [other for other in recipes if Path(other).stem == Path(recipe).stem]
+        words.insert(0, recipe if len(namesakes) > 1 else Path(recipe).stem)
+    return " ".join(words)
 
 
 def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

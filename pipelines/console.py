@@ -26,6 +26,7 @@ class Console:
         self._returns: dict[str, float] = {}
         self._untold = [name for name, one in pipeline.learners.items() if one.stepper]
         self._position = getattr(pipeline.progress, self._unit)
+        self._graphs = 0
         self._introduce()
         self._bar = tqdm(
             total=self._total,
@@ -75,6 +76,14 @@ class Console:
                 self._untold.remove(group)
                 title = f"Gradient norm of each loss in each module{group and f' of {group}'}"
                 self._say(f"\n{title}:\n{stepper.audit.table()}\n")
+        compiled = [
+            loss
+            for learner in self._pipeline.learners.values()
+            for loss in ((learner.stepper and learner.stepper.compiled) or {}).values()
+        ]
+        if (graphs := sum(loss.graphs_made for loss in compiled)) > self._graphs:
+            self._graphs = graphs
+            self._say(f"Compiling has taken {sum(loss.seconds for loss in compiled):.0f} s")
         self._returns |= {k: v for k, v in row.items() if k.endswith("/return") and v is not None}
         status = f"{row['frames']:,} frames, {self._speed()}, {self._describe_returns()}"
         before, self._position = self._position, min(row[self._unit], self._total)

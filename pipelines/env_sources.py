@@ -36,7 +36,8 @@ def gymnasium_source(
         return GymEnvs(
             partial(make_gym_env, source, kwargs, config.max_episode_steps, config.frame_stack),
             len(members),
-            seed=seed + members.start,
+            seed=seed,
+            first_index=members.start,
             device=device,
             name=getattr(source, "__name__", str(source)),
             workers=config.env_workers,

@@ -1,5 +1,6 @@
 """The deterministic policy as a file that needs only torch."""
 
+import contextlib
 import copy
 import io
 import warnings
@@ -17,6 +18,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from truestep.components.envs.spaces import (
     Spaces,
     Tree,
+    discrete_leaves,
     leaves,
     lookup,
     mask_size,
@@ -44,7 +46,8 @@ def export_policy(actor: nn.Module, agent: Spaces) -> bytes:
     if agent.masked and not _has_mask_entry(agent.observation):
         inputs.append(torch.ones(*batch, mask_size(agent.action), dtype=torch.bool))
     rows = torch.export.Dim("batch")
-    with warnings.catch_warnings(action="ignore"):
+    # A failed export prints whole graphs.
+    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
         program = torch.export.export(
             deployed,
             tuple(inputs),
@@ -86,17 +89,7 @@ class _Deployed(nn.Module):
         inputs = {"observation": nest(parts, values)}
         if self._agent.masked:
             if action_mask is None:
-                flags = [
-                    v.flatten(1)
-                    for p, v in zip(parts, values, strict=True)
-                    if p.key[0] == "action_mask"
-                ]
-                # Of stacked frames, the last is the present one.
-                size = mask_size(self._agent.action)
-                frames = sum(flag.shape[1] for flag in flags) // size
-                action_mask = torch.cat(
-                    [flag.unflatten(1, (frames, -1))[:, -1] for flag in flags], 1
-                )
+                action_mask = self._flat_mask(observation["action_mask"])
             inputs["action_mask"] = action_mask != 0
         if isinstance(self.actor, Policy):
             action = self.actor.act(inputs, deterministic=True)["action"]
@@ -104,6 +97,15 @@ class _Deployed(nn.Module):
             with set_exploration_type(ExplorationType.DETERMINISTIC):
                 action = self.actor(TensorDict(inputs))["action"]
         return unnest(self._agent.action, action)
+
+    def _flat_mask(self, mask: Any) -> Tensor:
+        action = self._agent.action
+        if isinstance(mask, dict):
+            mask = [lookup(mask, leaf.path) for leaf in discrete_leaves(action)]
+        flags = [part.flatten(1) for part in pytree.tree_leaves(mask)]
+        # Of stacked frames, the last is the present one.
+        frames = sum(part.shape[1] for part in flags) // mask_size(action)
+        return torch.cat([part.unflatten(1, (frames, -1))[:, -1] for part in flags], 1)
 
 
 class ExportedPolicy(Policy):

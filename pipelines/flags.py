@@ -1,6 +1,7 @@
 """Command-line flags, derived from the settings' declarations. Values are read as YAML."""
 
 import argparse
+import functools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -9,8 +10,8 @@ from truestep.pipelines.setting_types import mentioned_types
 from truestep.pipelines.settings import Settings
 from truestep.pipelines.settings_file import overlay, parse, read_settings
 
-EPILOG = """Values are YAML, so a schedule is --lr '{kind: linear, start: 1e-3, end: 0}', and one
-part of a setting is --lr.start 1e-3 or --env-kwargs.g 9.8. Flags beat the --config file, which
+EPILOG = """Values are YAML, so a schedule is --lr '{kind: linear, start: 1e-3, end: 0}'. A dotted
+flag sets one part of a setting, as in --env-kwargs.g 9.8. Flags beat the --config file, which
 beats a preset, which beats the defaults."""
 
 
@@ -26,7 +27,12 @@ def parse_settings(
     parser: Parser, config_class: type[Settings], argv: Sequence[str]
 ) -> tuple[argparse.Namespace, dict[str, Any]]:
     """The command's own options, and the settings that the `--config` file and the flags give."""
-    parser.add_argument("--config", metavar="FILE", help="a YAML or JSON file of settings")
+    parser.add_argument(
+        "--config",
+        action="append",
+        metavar="FILE",
+        help="settings as YAML or JSON; later files win",
+    )
     group = parser.add_argument_group("settings")
     fields, argv = config_class.model_fields, [_with_dashes(word) for word in argv]
     for name, field in fields.items():
@@ -65,7 +71,7 @@ def parse_settings(
         for name, words in vars(options).items()
         if name.partition(".")[0] in fields
     }
-    return options, overlay(read_settings(options.config) if options.config else {}, flags)
+    return options, functools.reduce(overlay, [*map(read_settings, options.config or ()), flags])
 
 
 def _flag(name: str) -> str:

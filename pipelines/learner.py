@@ -1,5 +1,6 @@
 """Everything that learns for one agent group."""
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,7 +48,7 @@ class Learner:
         return {"actor": self.actor} | ({} if self.critic is None else {"critic": self.critic})
 
     def state_dict(self) -> dict[str, Any]:
-        state = {name: network.state_dict() for name, network in self._networks().items()}
+        state = copy.deepcopy({name: net.state_dict() for name, net in self._networks().items()})
         return state | ({} if self.stepper is None else {"stepper": self.stepper.state_dict()})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -63,18 +64,6 @@ class Learner:
     def load_actor(self, state: Mapping[str, Any]) -> None:
         _load("actor", self.actor, state["actor"])
 
-    def load_weights(self, state: Mapping[str, Any]) -> list[str]:
-        """Take another run's actor, and whichever other networks fit. Returns those that do not."""
-        self.load_actor(state)
-        others: dict[str, tuple[nn.Module, Any]] = {}
-        if self.critic is not None:
-            others["the critic"] = self.critic, state.get("critic")
-        for name, term in self.stepper.terms.items() if self.stepper else ():
-            if not term.metrics_only:
-                saved = state.get("stepper", {}).get("losses", {}).get(name)
-                others[f"the loss {name!r}"] = term.loss, saved
-        return [name for name, pair in others.items() if not _load_if_alike(*pair)]
-
 
 def _load(name: str, network: nn.Module, state: Mapping[str, Any]) -> None:
     try:
@@ -82,16 +71,3 @@ def _load(name: str, network: nn.Module, state: Mapping[str, Any]) -> None:
     except RuntimeError as error:
         first = next(line.strip() for line in str(error).splitlines()[::-1] if line.strip())
         raise SetupError(f"the saved {name} does not fit this one: {first}") from error
-
-
-def _load_if_alike(module: nn.Module, saved: Mapping[str, Any] | None) -> bool:
-    own = module.state_dict()
-    if saved is None or _shapes(own) != _shapes(saved):
-        return False
-    # The discount is a setting of the new run, although TorchRL keeps it among the weights.
-    module.load_state_dict({k: own[k] if "_value_estimator." in k else v for k, v in saved.items()})
-    return True
-
-
-def _shapes(state: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: getattr(value, "shape", None) for key, value in state.items()}

@@ -100,7 +100,10 @@ class OffPolicySettings(GymnasiumSettings):
 
 class VmasSettings(OnPolicySettings):
     fixed_settings = frozenset(
-        {"continuous_actions", "multidiscrete_actions", "share_parameters", "centralized_critic"}
+        {
+            *("continuous_actions", "multidiscrete_actions"),
+            *("share_parameters", "centralized_critic", "frozen"),
+        }
     )
     group_settings: ClassVar[frozenset[str]] = frozenset(
         {

@@ -1,5 +1,8 @@
 """The off-policy loop: store each step, and update at a fixed ratio to the frames collected."""
 
+import contextlib
+import logging
+import math
 import shutil
 from collections.abc import Mapping
 from fractions import Fraction
@@ -7,20 +10,23 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torchrl.data import LazyMemmapStorage
+from torchrl.data import LazyMemmapStorage, RandomSampler, TensorStorage
 
-from truestep.components.envs.specs import action_spec, observation_specs
 from truestep.components.errors import SetupError
 from truestep.components.losses.n_step import NStep
 from truestep.components.networks.off_policy import Explorer
 from truestep.components.optim.hooks import PriorityUpdate
-from truestep.pipelines.buffer_state import load_buffer_state, save_buffer_state
+from truestep.components.seeding import RandomStream
+from truestep.pipelines.buffer_state import load_buffer_state, save_buffer_state, stored_rows
+from truestep.pipelines.demonstrations import checked_transitions
 from truestep.pipelines.learner import Learner
 from truestep.pipelines.loop_settings import OffPolicySettings
 from truestep.pipelines.memory import require_memory, transition_bytes
 from truestep.pipelines.pipeline import Pipeline
 from truestep.pipelines.run import Run
 from truestep.pipelines.tally import Tally
+
+_logger = logging.getLogger("truestep")
 
 _STORED = (
     "observation",
@@ -58,10 +64,20 @@ class OffPolicyPipeline(Pipeline):
         self._priorities = PriorityUpdate(self._stepper, learner.buffer)
         self._stepper.after_update.append(self._update_priorities)
         self._require_room()
+        if len(learner.buffer):
+            earlier = stored_rows(learner.buffer).clone()
+            learner.buffer.empty()
+            self.add_demonstrations(earlier)
+        if (
+            self.config.warmup_frames >= (self.config.total_frames or math.inf)
+            and not self.ranks.rank
+        ):
+            _logger.warning("Nothing will be learnt: the run ends within its warmup_frames.")
 
     def _require_room(self) -> None:
         storage, config = self.learner.buffer.storage, self.config
-        rows = storage.max_size
+        # A list grows as it is filled, and has no limit by default.
+        rows = storage.max_size if isinstance(storage, TensorStorage) else 0
         row_bytes = transition_bytes(self._collection.groups.values())
         require_memory(
             config.minibatch_size * row_bytes, f"minibatch_size: {config.minibatch_size:,} rows"
@@ -82,32 +98,12 @@ class OffPolicyPipeline(Pipeline):
         They need "observation", "action" (in the environment's units), and "observation",
         "reward" and "terminated" under "next".
         """
-        rows = transitions.reshape(-1).detach().copy()
-        agent, batch = self._collection.groups[""], (len(rows),)
-        observation = observation_specs(agent, batch)["observation"].zero()
-        flag = torch.zeros(*batch, 1, dtype=torch.bool)
-        following = {
-            "observation": observation,
-            "reward": flag * 0.0,
-            "done": flag,
-            "terminated": flag,
-        }
-        form = {
-            "observation": observation,
-            "action": action_spec(agent, batch).zero(),
-            "next": following,
-        }
-        stored = TensorDict(form, batch).clone()
-        if ("next", "terminated") in rows.keys(True):
-            rows.setdefault(("next", "done"), rows.get(("next", "terminated")))
-        for key, slot in sorted(stored.items(True, True), key=lambda item: "done" in item[0]):
-            given = rows.get(key, None)
-            if given is None or given.numel() != slot.numel():
-                found = "is missing" if given is None else f"has shape {tuple(given.shape)}"
-                raise SetupError(
-                    f"the demonstrations' {key!r} {found}; it needs {tuple(slot.shape)}"
-                )
-            slot.copy_(given.reshape(slot.shape))
+        stored = checked_transitions(transitions, self._collection.groups[""])
+        room = self.learner.buffer.storage.max_size - len(self.learner.buffer)
+        if len(stored) > room:
+            raise SetupError(
+                f"buffer_size leaves room for {room:,} of the {len(stored):,} demonstrations"
+            )
         self.learner.update_normalizers(stored.to(self._run.device))
         self.learner.buffer.extend(self._n_step.single(stored))
 
@@ -141,12 +137,19 @@ class OffPolicyPipeline(Pipeline):
 
     def _update(self, tally: Tally) -> int:
         """Fill one window, and return how many rows that took."""
-        learner, samples = self.learner, 0
+        learner, stepper, samples = self.learner, self._stepper, 0
+        # Another sampler may draw from the global generators, which differ between ranks.
+        shared = None
+        if type(learner.buffer.sampler) is not RandomSampler:
+            shared = RandomStream(
+                self._run.seed("sample", stepper.updates, stepper.skipped_updates)
+            )
         while True:
-            minibatch = learner.buffer.sample(learner.minibatch_size).to(self._run.device)
+            with shared.active() if shared else contextlib.nullcontext():
+                minibatch = learner.buffer.sample(learner.minibatch_size).to(self._run.device)
             samples += len(minibatch)
-            tally.add_update("", self._stepper.step(minibatch))
-            if not self._stepper.window:
+            tally.add_update("", stepper.step(minibatch))
+            if not stepper.window:
                 return samples
 
     def _update_priorities(self) -> None:

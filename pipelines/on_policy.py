@@ -1,6 +1,8 @@
 """The on-policy loop: collect, estimate advantages, learn for some epochs, forget."""
 
 import itertools
+import logging
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +15,8 @@ from truestep.pipelines.memory import require_memory, transition_bytes
 from truestep.pipelines.pipeline import Pipeline
 from truestep.pipelines.run import Run
 from truestep.pipelines.tally import Tally
+
+_logger = logging.getLogger("truestep")
 
 # The flags at the root are always false, and every key costs time in every minibatch.
 _NOT_LEARNT_FROM = ("done", "terminated", "truncated", ("next", "state"))
@@ -27,6 +31,14 @@ class OnPolicyPipeline(Pipeline):
         # The collected batch, the buffer, and an epoch's shuffled sample of it.
         size = 3 * frames * transition_bytes(self._collection.groups.values())
         require_memory(size, f"frames_per_batch: {frames:,} frames")
+        for learner in self.learners.values() if self.ranks.rank == 0 else ():
+            minibatches = math.ceil(run.config.iteration_frames / learner.minibatch_size)
+            accumulate = learner.stepper.accumulate if learner.stepper else 1
+            if isinstance(accumulate, int) and accumulate > minibatches:
+                _logger.warning(
+                    f"accumulate is {accumulate}, but an epoch has only {minibatches} minibatches "
+                    "and ends with an update. For larger updates, raise frames_per_batch."
+                )
 
     def _iterate(self, tally: Tally) -> None:
         batch = self._collect(tally)

@@ -22,11 +22,11 @@ from truestep.components.envs.batched import BatchedEnv
 from truestep.components.errors import SetupError
 from truestep.components.networks.actor import GroupPolicy
 from truestep.components.seeding import RandomStream
-from truestep.pipelines.checkpoints import find_checkpoint
 from truestep.pipelines.collection import Collection
 from truestep.pipelines.console import Console
 from truestep.pipelines.evaluation import Evaluator
 from truestep.pipelines.groups import prefixed
+from truestep.pipelines.init_from import take_weights
 from truestep.pipelines.launch import Interrupted
 from truestep.pipelines.learner import Learner
 from truestep.pipelines.origin import Origin
@@ -153,7 +153,8 @@ class Pipeline:
         return row
 
     def _start(self) -> None:
-        self._recorder.start(self.origin, self.progress.iterations, self.progress.frames)
+        progress = self.progress
+        self._recorder.start(self.origin, progress.iterations, progress.frames, not self.finished)
 
     def _advance(self) -> Row:
         began, progress, tally = time.perf_counter(), self.progress, Tally()
@@ -187,7 +188,8 @@ class Pipeline:
         if self._evaluator is not None and due(self.config.eval_every):
             returns = self._recorder.on_first_rank(self.evaluate)
             row |= {prefixed(name, "eval/return"): float(r.mean()) for name, r in returns.items()}
-            score = float(np.mean([returns[name] for name in steppers]))
+            # Of one group, since the returns of competing teams would cancel.
+            score = float(returns[next(iter(steppers))].mean())
             is_best = progress.best_score is None or score >= progress.best_score
             progress.best_score = score if is_best else progress.best_score
         row["seconds"] = progress.seconds = progress.seconds + time.perf_counter() - began
@@ -233,17 +235,10 @@ class Pipeline:
     def _start_from_other_runs(self) -> None:
         for name, learner in self.learners.items():
             path = learner.init_from or self.config.init_from
-            if path is None or Run.resuming.get():
-                continue
-            try:
-                saved = find_checkpoint(path)["learners"]
-                if name not in saved:
-                    raise SetupError(f"{path} has the groups {list(saved)}, but not {name!r}")
-                fresh = learner.load_weights(saved[name])
-            except SetupError as error:
-                raise SetupError(f"init_from: {error}") from error
-            if fresh and self.ranks.rank == 0:
-                _logger.warning(f"init_from: {path} has nothing that fits {' or '.join(fresh)}.")
+            if path is not None and not Run.resuming.get():
+                take_weights(
+                    learner, name, path, self.config.to_data(), announce=self.ranks.rank == 0
+                )
 
     def state_dict(self) -> dict[str, Any]:
         """Everything that the run's future depends on. Every rank must call it."""
@@ -277,6 +272,8 @@ class Pipeline:
             for name, value in self.config.to_data().items()
             if name in ("env_kwargs", "max_episode_steps")
         )
+        if not same_envs:
+            self.progress.best_score = None
         obstacle = None if same_envs else "their settings have changed"
         obstacle = obstacle if same_ranks else "the number of ranks has changed"
         self._random = RandomStream(fresh_seed)

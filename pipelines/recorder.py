@@ -44,7 +44,7 @@ class Recorder:
         """Go on writing to a folder that has been claimed already."""
         self._folder = folder if self._ranks.rank == 0 else None
 
-    def start(self, origin: Origin, iterations: int, frames: int) -> None:
+    def start(self, origin: Origin, iterations: int, frames: int, trains: bool) -> None:
         def open_folder() -> Path:
             if self._folder is None:
                 env = "custom" if "env" in origin.swapped else self._config.env.rpartition(":")[2]
@@ -54,7 +54,9 @@ class Recorder:
                 self._folder = RunFolder(path)
                 self._folder.claim()
                 refuse_existing_run(path)  # Another process may have begun and ended since.
-            self._folder.begin(origin, self._settings, iterations, frames)
+            # Settings under which nothing is trained must not label the run.
+            settings = self._settings if trains else self._folder.settings()
+            self._folder.begin(origin, settings, iterations, frames)
             Checkpoints(self._folder.path).set_aside_after(iterations)
             return self.path or self._folder.path
 

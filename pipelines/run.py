@@ -5,6 +5,7 @@ import logging
 import os
 from contextlib import ExitStack
 from contextvars import ContextVar
+from datetime import timedelta
 from types import TracebackType
 from typing import Self
 
@@ -81,16 +82,28 @@ class Run:
 
     def use_all_cores(self) -> None:
         """Take this rank's share of the cores, as convolutions should, unless `threads` is set."""
-        cores = os.environ.get("OMP_NUM_THREADS") or psutil.cpu_count(logical=False) or 1
+        cores = psutil.cpu_count(logical=False) or 1
         if hasattr(os, "sched_getaffinity"):
-            cores = min(int(cores), len(os.sched_getaffinity(0)))
-        share = int(cores) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            cores = min(cores, len(os.sched_getaffinity(0)))
+        share, limit = cores // _ranks_here(), int(os.environ.get("OMP_NUM_THREADS") or cores)
+        # torchrun sets the variable to 1 by itself.
+        share = share if _ranks_here() > 1 and limit == 1 else min(share, limit)
         self.threads = self.config.threads or max(1, share)
+
+
+def _ranks_here() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def _pick_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name.startswith("cuda") and _ranks_here() > (
+        torch.cuda.device_count() if name == "cuda" else 1
+    ):
+        raise SetupError(
+            "device: each rank needs a GPU of its own; use fewer ranks, or --device cpu"
+        )
     if name == "cuda" and "LOCAL_RANK" in os.environ:
         name = f"cuda:{os.environ['LOCAL_RANK']}"
     try:
@@ -103,6 +116,8 @@ def _join_job(device: torch.device) -> Ranks:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        # The others wait while the first rank evaluates or saves, which may take long.
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(hours=2))
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
     return Ranks(dist.group.WORLD if dist.is_initialized() else None)

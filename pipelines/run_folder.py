@@ -14,6 +14,7 @@ from typing import IO, Any
 from filelock import BaseFileLock, FileLock, Timeout
 
 from truestep.components.errors import CheckpointError, SetupError
+from truestep.components.user_code import split_reference
 from truestep.pipelines.events import EventFile
 from truestep.pipelines.origin import Origin
 from truestep.pipelines.settings_file import read_settings, to_yaml
@@ -76,25 +77,38 @@ class RunFolder:
         self._events: EventFile | None = None
 
     def settings(self) -> dict[str, Any]:
-        self.origin()
-        return read_settings(self.path / "config.yaml")
+        record, settings = self._record(), read_settings(self.path / "config.yaml")
+        if reference := split_reference(str(settings.get("env"))):
+            settings["env"] = f"{self._relocated(reference[0], record)}:{reference[1]}"
+        return settings
 
     def origin(self) -> Origin:
+        record = self._record()
+        recipe = record["recipe"]
+        if recipe and recipe.endswith(".py"):
+            recipe = str(self._relocated(Path(recipe), record))
+        return Origin(recipe, tuple(record["swapped"]))
+
+    def _record(self) -> dict[str, Any]:
         for name in ("run.json", "config.yaml"):
             if not (self.path / name).is_file():
                 raise SetupError(f"{self.path} is not a run's folder: it has no {name}")
         record = read_settings(self.path / "run.json")
         require_known_format(record.get("format"), self.path)
-        return Origin(record["recipe"], tuple(record["swapped"]))
+        return record
+
+    def _relocated(self, file: Path, record: Mapping[str, Any]) -> Path:
+        """Where a file is now, if it has moved together with the run."""
+        moved = (self.path / os.path.relpath(file, record["folder"])).resolve()
+        return moved if moved.is_file() and not file.is_file() else file
 
     def rows(self) -> list[Row]:
-        return [json.loads(line) for line in self._lines()]
-
-    def _lines(self) -> list[bytes]:
-        """The log's whole lines. A killed run may leave half of one."""
-        log = self.path / "metrics.jsonl"
-        lines = log.read_bytes().splitlines(keepends=True) if log.exists() else []
-        return [line for line in lines if line.endswith(b"\n")]
+        """The log's whole rows. A killed run or a power cut may leave part of one."""
+        log, rows = self.path / "metrics.jsonl", []
+        for line in log.read_bytes().splitlines() if log.exists() else ():
+            with contextlib.suppress(ValueError):
+                rows.append(json.loads(line))
+        return rows
 
     def claim(self) -> None:
         """Become the folder's only writer, until `close` or the end of the process."""
@@ -112,11 +126,21 @@ class RunFolder:
         self, origin: Origin, settings: Mapping[str, Any], iterations: int, frames: int
     ) -> None:
         """Record what runs, and drop the rows that a resumed run is about to write again."""
-        record = {"format": FORMAT, "recipe": origin.recipe, "swapped": origin.swapped}
-        kept = [line for line in self._lines() if json.loads(line)["iteration"] <= iterations]
-        self.write("run.json", json.dumps(record).encode() + b"\n")
+        changes = []
+        if (self.path / "config.yaml").exists():
+            changes, before = self._record()["changes"], self.settings()
+            if replaced := {k: before.get(k) for k, v in settings.items() if before.get(k) != v}:
+                changes.append({"frames": frames, "before": to_yaml(replaced)})
+        record: dict[str, Any] = {
+            "format": FORMAT,
+            "recipe": origin.recipe,
+            "swapped": origin.swapped,
+        }
+        record |= {"folder": str(self.path), "changes": changes}
+        kept = (json.dumps(row) + "\n" for row in self.rows() if row["iteration"] <= iterations)
+        self.write("run.json", json.dumps(record, indent=2, ensure_ascii=False).encode() + b"\n")
         self.write("config.yaml", to_yaml(settings).encode())
-        self.write("metrics.jsonl", b"".join(kept))
+        self.write("metrics.jsonl", "".join(kept).encode())
         self._events = EventFile(self.path, first_step=frames + 1)
 
     def write(self, name: str, content: bytes) -> None:

@@ -50,6 +50,12 @@ def resume(
         raise SetupError(
             "run_dir: a resumed run stays in its folder; copy the folder to branch off"
         )
+    if changes.get("total_episodes") is not None:
+        changes.setdefault("total_frames", None)
+    for name in changes.keys() & {"env_kwargs", "groups"}:
+        changes[name] = _merged(
+            getattr(saved, name, {}), changes[name], 2 if name == "groups" else 1
+        )
     config = saved.replace(**changes, run_dir=folder.path).resolved()
     _refuse_fixed_changes(saved, config)
 
@@ -70,8 +76,16 @@ def resume(
     return pipeline
 
 
+def _merged(saved: Any, changes: Any, depth: int) -> Any:
+    if not (depth and isinstance(saved, dict) and isinstance(changes, dict)):
+        return changes
+    return saved | {key: _merged(saved.get(key), new, depth - 1) for key, new in changes.items()}
+
+
 def _load_latest(pipeline: Pipeline, folder: RunFolder) -> None:
     latest = Checkpoints(folder.path).latest_good()
+    if latest is None and (folder.path / "curves.png").exists():
+        raise SetupError(f"the checkpoints of {folder.path} are gone, so it cannot be resumed")
     if latest is None:
         pipeline._start_from_other_runs()
         note = f"{folder.path} has no checkpoint yet, so the run starts again from its beginning."
@@ -80,8 +94,16 @@ def _load_latest(pipeline: Pipeline, folder: RunFolder) -> None:
         note = f"Resuming from {latest[0]}, at {pipeline.progress.frames:,} frames."
         if pipeline.finished:
             note += " The run is complete; raise total_frames to train further."
+        elif _rate_has_run_out(pipeline):
+            note += " The schedule of lr has reached 0, so nothing is learnt without a new lr."
     if pipeline.ranks.rank == 0:
         _logger.warning(note)
+
+
+def _rate_has_run_out(pipeline: Pipeline) -> bool:
+    rate = pipeline.config.lr
+    stepper = next(one.stepper for one in pipeline.learners.values() if one.stepper)
+    return callable(rate) and stepper.clocks.evaluate(rate) == rate(10**15) == 0
 
 
 def evaluate(
@@ -163,7 +185,6 @@ def _exported_policy(pipeline: Pipeline, folder: RunFolder) -> Any:
 
 def _saved_config(folder: RunFolder, config_class: type[Settings] | None) -> Settings:
     config_class = config_class or _recipe_module(folder).Config
-    # The file holds every setting, so a preset could only add ones from a later release.
     return config_class(**folder.settings())
 
 
@@ -195,14 +216,15 @@ def _needs_python(folder: RunFolder, origin: Origin, function: str) -> SetupErro
 
 
 def _refuse_fixed_changes(saved: Any, changed: Any, prefix: str = "") -> None:
-    fixed = set(saved.fixed_settings)
     if (saved.inverse_dynamics_weight == 0) != (changed.inverse_dynamics_weight == 0):
         raise SetupError(
             f"{prefix}inverse_dynamics_weight: 0 leaves the loss out, and a resumed run cannot "
             "gain or lose one. Use a schedule that is 0, or start a new run with init_from."
         )
-    for name in sorted(fixed):
+    for name in sorted(saved.fixed_settings):
         before, after = getattr(saved, name), getattr(changed, name)
+        if name == "env":  # Its file may have moved.
+            before, after = (Path(env).name if ".py:" in env else env for env in (before, after))
         if before != after:
             raise SetupError(
                 f"{prefix}{name} cannot change on resume (the run has {before}, not {after})"

@@ -10,7 +10,7 @@ from truestep.pipelines.setting_types import mentioned_types
 from truestep.pipelines.settings import Settings
 from truestep.pipelines.settings_file import overlay
 
-_KINDS = ("uniform", "loguniform", "choice")
+_KINDS = ("uniform", "loguniform", "randint", "choice")
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,9 @@ class SearchSpace:
         cls, config_class: type[Settings], entries: Mapping[str, Any], given: Mapping[str, Any]
     ) -> "SearchSpace":
         """A file's entries with the settings `given` beside them, checked at each range's ends."""
-        dimensions = dict(_find_dimensions(entries))
+        # A setting that is given outright is not searched.
+        found = overlay(dict(_find_dimensions(entries)), given)
+        dimensions = {name: d for name, d in found.items() if isinstance(d, Dimension)}
         if not dimensions:
             raise SetupError(
                 "the space has nothing to search, such as lr: {loguniform: [1e-4, 1e-2]}"
@@ -40,11 +42,15 @@ class SearchSpace:
         if "run_dir" in {*entries, *given}:
             raise SetupError("run_dir: a sweep chooses its trials' folders; use --sweep-dir")
         space = cls(config_class, overlay(_without_dimensions(entries), given), dimensions)
-        first = {name: dimension.values[0] for name, dimension in dimensions.items()}
         for name, dimension in dimensions.items():
             for value in dimension.values:
-                space.config(first | {name: value}).resolved()
+                space.config(space.first | {name: value}).resolved()
         return space
+
+    @property
+    def first(self) -> dict[str, Any]:
+        """One valid sample."""
+        return {name: dimension.values[0] for name, dimension in self.dimensions.items()}
 
     def config(self, sample: Mapping[str, Any], **more: Any) -> Settings:
         sample = round_counts(self.config_class, sample)
@@ -55,7 +61,9 @@ def _is_distribution(value: Any) -> bool:
     if not isinstance(value, Mapping) or len(value) != 1:
         return False
     ((kind, _),) = value.items()
-    return bool(suggest(str(kind), _KINDS)) and str(kind).endswith(("form", "choice", "choices"))
+    return bool(suggest(str(kind), _KINDS)) and str(kind).endswith(
+        ("form", "int", "choice", "choices")
+    )
 
 
 def _find_dimensions(
@@ -85,6 +93,8 @@ def _dimension(name: str, kind: str, values: Any) -> Dimension:
         numbers = all(type(value) in (int, float) and math.isfinite(value) for value in values)
         if not (numbers and len(values) == 2 and values[0] < values[1]):
             raise SetupError(f"{name}: {kind} takes [low, high], but got {values}")
+        if kind == "randint" and not all(isinstance(value, int) for value in values):
+            raise SetupError(f"{name}: randint takes whole numbers, but got {values}")
         if kind == "loguniform" and values[0] <= 0:
             raise SetupError(f"{name}: loguniform needs positive ends, but got {values}")
     return Dimension(kind, values)

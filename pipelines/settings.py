@@ -163,11 +163,11 @@ class Settings(BaseModel):
 
     @field_validator("env_kwargs")
     @classmethod
-    def _refuse_ambiguous_words(cls, kwargs: dict[str, Any]) -> dict[str, Any]:
+    def _check_env_kwargs(cls, kwargs: dict[str, Any]) -> dict[str, Any]:
         for name, value in kwargs.items():
-            if isinstance(value, str) and value.lower() in ("yes", "no", "on", "off"):
-                raise SetupError(f"{name} is the text {value!r}; for a switch write true or false")
-        return kwargs
+            if isinstance(value, str) and value in ("yes", "no", "on", "off", "Yes", "No", "None"):
+                raise SetupError(f"{name} is the text {value!r}; write true, false or null")
+        return {name: _recordable(name, value) for name, value in kwargs.items()}
 
     @model_validator(mode="after")
     def _require_an_end(self) -> Self:
@@ -209,7 +209,7 @@ class Settings(BaseModel):
         if duration is None:
             raise SetupError(
                 f"{name}: the run's length in {value.clock} is not known beforehand, so the "
-                "schedule needs a duration"
+                "schedule needs a duration" + " (it is the preset's)" * (name in self._from_preset)
             )
         if value.warmup >= duration:
             raise SetupError(f"{name}: the warmup outlasts the run's {duration} {value.clock}")
@@ -237,10 +237,23 @@ class Settings(BaseModel):
 
     def to_data(self) -> dict[str, Any]:
         """Every setting but `run_dir`, as plain data."""
-        try:
-            return self.model_dump(mode="json", exclude={"run_dir"})
-        except ValueError as error:
-            raise SetupError(
-                f"the settings cannot be written to config.yaml ({error}). To give the environment "
-                "Python objects, pass build(config, env=factory)."
-            ) from None
+        data = self.model_dump(mode="json", exclude={"run_dir"})
+        return data | {"env_kwargs": copy.deepcopy(self.env_kwargs)}
+
+
+def _recordable(name: str, value: Any) -> Any:
+    """`value` as config.yaml will give it back, so that a resumed run gets the same environment."""
+    if isinstance(value, dict):
+        return {_recordable(name, k): _recordable(name, item) for k, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_recordable(name, item) for item in value)
+    if getattr(value, "shape", None) == ():
+        return value.item()
+    if isinstance(value, Path):
+        return str(value)
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    raise SetupError(
+        f"{name} is a {type(value).__name__}, which config.yaml cannot record. To give the "
+        "environment Python objects, pass build(config, env=factory)."
+    )

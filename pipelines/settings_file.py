@@ -7,21 +7,34 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.reader import ReaderError
 from ruamel.yaml.representer import SafeRepresenter
 
 from truestep.components.errors import SetupError
 
+# Some environments need a tuple where YAML would give back a list.
+_TUPLE = "tag:yaml.org,2002:python/tuple"
+
+
+class _Constructor(SafeConstructor):
+    pass
+
+
+_Constructor.add_constructor(_TUPLE, lambda self, node: tuple(self.construct_sequence(node, True)))
+
 
 def parse(text: str | bytes, source: str) -> Any:
     try:
-        return YAML(typ="safe", pure=True).load(text)
+        yaml = YAML(typ="safe", pure=True)
+        yaml.Constructor = _Constructor
+        return yaml.load(text)
     except ReaderError as error:
         raise SetupError(
             f"{source}: not UTF-8 text ({error.reason}, at byte {error.position}); save it as UTF-8"
         ) from None
-    except YAMLError as error:
+    except (ValueError, YAMLError) as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or " ".join(str(error).split())
         where = source if mark is None else f"{source}, line {mark.line + 1}"
@@ -47,6 +60,7 @@ class _Representer(SafeRepresenter):
 
 
 _Representer.add_representer(float, _Representer.represent_float)
+_Representer.add_representer(tuple, lambda self, data: self.represent_sequence(_TUPLE, data))
 
 
 def to_yaml(data: Mapping[str, Any]) -> str:

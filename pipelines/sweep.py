@@ -14,10 +14,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from truestep.components.errors import SetupError, missing_extra
+from truestep.pipelines.origin import load_recipe, recipe
 from truestep.pipelines.search_space import SearchSpace, round_counts
 from truestep.pipelines.settings_file import read_settings, to_yaml
 from truestep.pipelines.sweep_report import Trial, summarize
-from truestep.pipelines.trials import trainable
+from truestep.pipelines.trials import metric_key, trainable
 
 SEARCHERS = ("hyperopt", "optuna", "random", "grid")
 
@@ -46,8 +47,10 @@ class Sweep:
         for name, dimension in self.space.dimensions.items():
             if self.searcher == "grid" and dimension.kind != "choice":
                 raise SetupError(f"{name}: a grid needs a choice, not a {dimension.kind} range")
-        first = {name: dimension.values[0] for name, dimension in self.space.dimensions.items()}
-        if self.metric.endswith("eval/return") and not self.space.config(first).eval_episodes:
+        if (
+            self.metric.endswith("eval/return")
+            and not self.space.config(self.space.first).eval_episodes
+        ):
             raise SetupError(
                 "eval_episodes is 0, so there is no eval/return; give another --metric"
             )
@@ -58,6 +61,11 @@ class Sweep:
     def run(self, folder: Path, parallel: int, address: str | None = None, gpus: float = 0) -> str:
         """Run the trials, or those that an interrupted sweep in `folder` has left, and report."""
         folder = folder.expanduser().resolve()
+        if address is None:  # A cluster may have environments that this machine lacks.
+            with recipe(load_recipe(self.recipe).build)(
+                self.space.config(self.space.first)
+            ) as trial:
+                metric_key(trial, self.metric)
         with self._claim(folder), _ray(address, parallel):
             print(f"{self._planned} trials, {parallel} at a time, in {folder}", flush=True)
             results = self._tuner(folder, parallel, gpus).fit()
@@ -107,12 +115,16 @@ class Sweep:
 
         # Searchers see a choice as an index, since they turn lists into tuples and reject dicts.
         choose = tune.grid_search if self.searcher == "grid" else tune.choice
-        space = {
-            name: choose(list(range(len(d.values))))
-            if d.kind == "choice"
-            else getattr(tune, d.kind)(*d.values)
-            for name, d in dimensions.items()
-        }
+        space = {}
+        for name, dimension in dimensions.items():
+            if dimension.kind == "choice":
+                space[name] = choose(list(range(len(dimension.values))))
+            else:
+                low, high = dimension.values
+                # Ray's randint leaves out its upper end.
+                space[name] = getattr(tune, dimension.kind)(
+                    low, high + (dimension.kind == "randint")
+                )
         asha = tune.schedulers.ASHAScheduler(
             "progress", max_t=101, grace_period=20, reduction_factor=2
         )

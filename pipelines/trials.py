@@ -1,11 +1,11 @@
 """A recipe as a Ray Tune trainable."""
 
 import contextlib
-import statistics
+import math
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from truestep.components.errors import SetupError, suggest
 from truestep.pipelines.origin import load_recipe, recipe
@@ -14,6 +14,9 @@ from truestep.pipelines.search_space import round_counts
 from truestep.pipelines.settings import Settings
 from truestep.pipelines.settings_file import overlay
 
+if TYPE_CHECKING:
+    from truestep.pipelines.pipeline import Pipeline
+
 
 def trainable(
     name: str | ModuleType, /, *, metric: str = "eval/return", **settings: Any
@@ -21,7 +24,7 @@ def trainable(
     """A function for `ray.tune.Tuner`, whose `param_space` holds settings, nested or dotted.
 
     Each row of metrics that has `metric` is reported, with two more entries: "score", which is
-    that metric (for agent groups, its mean over them), and "progress", the percentage of the run
+    that metric, and "progress", the percentage of the run
     that is done. The run's folder is `run` in the trial's.
 
     Args:
@@ -62,20 +65,27 @@ def scored_rows(source: str, config: Settings, metric: str) -> Any:
     with resume(config.run_dir) if begun else recipe(load_recipe(source).build)(config) as pipeline:
         earlier = RunFolder(config.run_dir).rows()[: pipeline.progress.iterations]
         rows: Iterator[Row] = (row for part in (earlier, pipeline) for row in part)
-        row: Row = {}
-        scored = False
+        key, scored = metric_key(pipeline, metric), False
         for row in rows:
-            if (score := _score(row, metric)) is not None:
+            sporadic = key.endswith("eval/return") or "info/" in key
+            if key not in row and row["updates"] > 1 and not (sporadic or scored):
+                raise SetupError(f"the run logs no metric {key!r}{suggest(key, row)}")
+            if row.get(key) is not None and math.isfinite(row[key]):
                 scored = True
-                yield {**row, "score": score, "progress": _progress(row, config)}
+                yield {**row, "score": row[key], "progress": _progress(row, config)}
         if not scored:
-            raise SetupError(f"the run never logged the metric {metric!r}{suggest(metric, row)}")
+            raise SetupError(f"the run never had a value for the metric {key!r}")
 
 
-def _score(row: Mapping[str, Any], metric: str) -> float | None:
-    keys = [metric] if metric in row else [key for key in row if key.endswith(f"/{metric}")]
-    values = [row[key] for key in keys if row[key] is not None]
-    return statistics.fmean(values) if values else None
+def metric_key(pipeline: "Pipeline", metric: str) -> str:
+    """The metric's key in a row. Where one group learns, its name may be left out."""
+    groups = [name for name, learner in pipeline.learners.items() if learner.stepper]
+    whole_run = metric in ("episodes", "frames", "seconds", "train/length")
+    if groups == [""] or whole_run or metric.partition("/")[0] in pipeline.learners:
+        return metric
+    if len(groups) > 1:
+        raise SetupError(f"metric: several groups learn, so name one, as in {groups[0]}/{metric}")
+    return f"{groups[0]}/{metric}"
 
 
 def _progress(row: Mapping[str, Any], config: Settings) -> int:

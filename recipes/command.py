@@ -127,7 +127,8 @@ def _eval(argv: Sequence[str]) -> None:
 
     for group, returns in evaluate(options.pop("run"), **options).items():
         mean, low, high = estimate(returns, "mean")
-        outcome = f"mean return {mean:.5g}, 95% interval [{low:.5g}, {high:.5g}]"
+        outcome = f"mean return {mean:.5g}"
+        outcome += f", 95% interval [{low:.5g}, {high:.5g}]" if len(returns) > 1 else ""
         print(f"{group and f'{group}: '}{outcome}, over {len(returns)} episodes")
     if options["video"]:
         print(f"Wrote {options['video']}")

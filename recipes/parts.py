@@ -161,11 +161,10 @@ def with_auxiliary_losses(
         if getattr(config, "n_step", 1) > 1:
             inverse.set_keys(next_observation="successor")
         terms["inverse_dynamics"] = Term(inverse, config.inverse_dynamics_weight)
-    if extra is not None and not callable(extra):
-        raise SetupError(
-            "extra_losses must be a function of the actor: lambda actor: {'name': loss}"
-        )
-    for name, loss in extra(actor).items() if extra else ():
+    made = {} if extra is None else extra(actor) if callable(extra) else None
+    if not isinstance(made, Mapping):
+        raise SetupError("extra_losses must be a function like lambda actor: {'name': loss}")
+    for name, loss in made.items():
         if name in (*losses, *terms):
             raise SetupError(f"extra_losses: the name {name!r} is taken by one of the recipe's")
         term = terms[name] = loss if isinstance(loss, Term) else Term(loss)
@@ -179,8 +178,16 @@ def make_optimizer(
     config: Settings, parameters: Iterable[nn.Parameter], make: MakeOptimizer | None
 ) -> torch.optim.Optimizer:
     rate = config.lr(config.lr.warmup) if isinstance(config.lr, Schedule) else config.lr
+    if make is not None and not callable(make):
+        raise SetupError(
+            "optimizer: pass a class or function to call as optimizer(parameters, lr=)"
+        )
     optimizer = (make or _OPTIMIZERS[config.optimizer])(list(parameters), lr=rate)
-    if any(group["lr"] != rate for group in optimizer.param_groups):
+    rates = [
+        getattr(make, "keywords", {}).get("lr", rate),
+        *(g["lr"] for g in optimizer.param_groups),
+    ]
+    if any(own != rate for own in rates):
         raise SetupError(
             "optimizer: it sets a learning rate of its own, which the setting lr would replace. "
             "Set lr in the Config; for a group that needs another rate, give it an 'lr_scale'."

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import distributed as dist
+from torchrl.data import LazyTensorStorage, RandomSampler, TensorDictReplayBuffer
 
 from truestep.components import KLStop, Linear, Stepper
 from truestep.components.networks.normalizer import RunningMoments
@@ -97,6 +98,30 @@ def off_policy_on_ranks_equals_one_process(ranks):
         assert (weights(single) - weights(shared)).abs().max() < 1e-10
 
 
+def a_sampler_on_the_global_generator_draws_alike_everywhere(ranks):
+    class Prioritized(RandomSampler):
+        def sample(self, storage, batch_size):
+            index = torch.randint(len(storage), (batch_size,))
+            return index, {"priority_weight": index + 1.0}
+
+        def update_priority(self, index, priority, **options):
+            self.last = index, priority
+
+    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(99), sampler=Prioritized())
+    take(sac.build(sac.Config(**SMALL_OFF_POLICY, updates_per_frame=0.1), buffer=buffer), 2)
+    assert buffer.sampler.last[1].min() > 0
+    assert_same(*ranks.gather(buffer.sampler.last)[:2])
+
+
+def compiled_ranks_equal_eager_ones(ranks):
+    with mock.patch("torch._inductor.compile", lambda graph, *args: graph):
+        pipelines = [ppo.build(ppo.Config(**SMALL_PPO, compile=on)) for on in (False, True)]
+        for pipeline in pipelines:
+            take(pipeline, 2)
+    assert pipelines[1].learner.stepper.compiled["ppo"].graphs_made
+    assert (weights(pipelines[0]) - weights(pipelines[1])).abs().max() < 1e-10
+
+
 def replicas_are_identical_after_whole_runs(ranks):
     runs = [
         (
@@ -137,7 +162,7 @@ def all_ranks_stop_on_the_same_update(ranks):
     loss, stepper = uniform_ppo(process_group=ranks.group)
     KLStop(stepper, loss, 0.02)
     metrics = stepper.step(with_ratios([1.0454, 1.5162, 1.0454][ranks.rank]))
-    assert metrics["kl/approx"] == pytest.approx(
+    assert metrics["early_stop/kl"] == pytest.approx(
         (0.1 + 0.001 * (ranks.size - 1)) / ranks.size, rel=0.01
     )
     assert stepper.stop_requested
@@ -181,6 +206,8 @@ CHECKS = [
     unequal_shares_give_one_process_s_gradient,
     ppo_on_shares_equals_one_process,
     off_policy_on_ranks_equals_one_process,
+    a_sampler_on_the_global_generator_draws_alike_everywhere,
+    compiled_ranks_equal_eager_ones,
     replicas_are_identical_after_whole_runs,
     a_schedule_counts_every_rank_s_frames,
     all_ranks_stop_on_the_same_update,

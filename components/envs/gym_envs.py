@@ -31,6 +31,7 @@ class GymEnvs(BatchedEnv):
         make_env: Makes one environment.
         num_envs: How many to make.
         seed: Copy `i` is first reset with `seed + i`.
+        first_index: The number of the first copy, where other ranks have the earlier ones.
         name: What error messages call the environment.
         workers: Whether each copy runs in a process of its own.
         action_masks: Whether to pass on an `action_mask` from the info or the observation.
@@ -45,6 +46,7 @@ class GymEnvs(BatchedEnv):
         *,
         seed: int = 0,
         device: torch.device | str = "cpu",
+        first_index: int = 0,
         name: str = "the environment",
         workers: bool = False,
         action_masks: bool = True,
@@ -53,7 +55,7 @@ class GymEnvs(BatchedEnv):
         options = {"action_masks": action_masks, "replay": replay_episodes}
         makers = [
             partial(monitored, make_env, os.getpid(), label=f"{name} (copy {i})", **options)
-            for i in range(num_envs)
+            for i in range(first_index, first_index + num_envs)
         ]
         shared: dict[str, Any] = {"copy": False, "autoreset_mode": vector.AutoresetMode.DISABLED}
         self._vector: vector.SyncVectorEnv | vector.AsyncVectorEnv = (
@@ -61,7 +63,7 @@ class GymEnvs(BatchedEnv):
             if workers
             else vector.SyncVectorEnv(makers, **shared)
         )
-        self._name, self._workers = name, workers
+        self._name, self._workers, self._first_index = name, workers, first_index
         self._steps = [0]  # In a list, because setting a module's attribute is slow.
         try:
             observation_space = self._vector.single_observation_space
@@ -70,7 +72,7 @@ class GymEnvs(BatchedEnv):
             self._action_leaves = leaves(action_space, "action")
             # Only a reset shows whether there is an action mask. Its result is kept for later.
             with self._faults():
-                self._unused_reset: Any = self._vector.reset(seed=seed)
+                self._unused_reset: Any = self._vector.reset(seed=seed + first_index)
             agent = Spaces(observation_space, action_space, bool(self._unused_reset[1]))
             super().__init__({"": agent}, num_envs, device, self._call("time_limit")[0])
         except BaseException:
@@ -133,7 +135,7 @@ class GymEnvs(BatchedEnv):
             sizes, starts = (np.reshape(values, leaf.shape) for values in leaf.choices())
             good, cause = (array >= starts) & (array < starts + sizes), f"is not in {leaf.space}"
         if not good.all():
-            index = int(np.argwhere(~good)[0, 0])
+            index = self._first_index + int(np.argwhere(~good)[0, 0])
             raise EnvError(
                 f"{self._name} (copy {index}), step {self._steps[0]}: "
                 f"{leaf.describe('observation')} {cause}"
@@ -159,7 +161,9 @@ class GymEnvs(BatchedEnv):
             for process in processes:
                 process.join(1 / len(processes))
             dead = [
-                f"copy {i}, exit code {p.exitcode}" for i, p in enumerate(processes) if p.exitcode
+                f"copy {i}, exit code {p.exitcode}"
+                for i, p in enumerate(processes, self._first_index)
+                if p.exitcode
             ]
             cause = f"a worker process died ({'; '.join(dead) or error})"
             raise EnvError(f"{self._name}, step {self._steps[0]}: {cause}") from error

@@ -1,5 +1,6 @@
 """From an `env` setting to one Gymnasium environment."""
 
+import copy
 import importlib
 import importlib.util
 import inspect
@@ -11,7 +12,7 @@ import gymnasium
 from gymnasium import wrappers
 
 from truestep.components.errors import SetupError, missing_extra, suggest
-from truestep.components.user_code import load_object, split_reference
+from truestep.components.user_code import load_object, split_reference, user_code_failed
 
 Env = gymnasium.Env[Any, Any]
 
@@ -31,14 +32,14 @@ def make_gym_env(
     if isinstance(source, str):
         env = _make_registered(source, kwargs, max_episode_steps)
     else:
-        env = _call_factory(source, kwargs)
-        if max_episode_steps is not None:
-            env = wrappers.TimeLimit(env, max_episode_steps)
+        env = _limited(_call_factory(source, kwargs), max_episode_steps)
     if frame_stack is None and _find_wrapper(env, wrappers.AtariPreprocessing):
         frame_stack = (
             None if _find_wrapper(env, wrappers.FrameStackObservation) else _ATARI_FRAME_STACK
         )
     if frame_stack is not None and frame_stack > 1:
+        # The stack keeps what it is given, and some environments refill one array.
+        env = wrappers.TransformObservation(env, copy.deepcopy, env.observation_space)
         env = wrappers.FrameStackObservation(env, frame_stack)
     return env
 
@@ -48,6 +49,16 @@ def layers(env: Env) -> list[Env]:
     return [env, *layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
 
 
+def _limited(env: Env, max_episode_steps: int | None) -> Env:
+    if max_episode_steps is None:
+        return env
+    limits = [layer for layer in layers(env) if isinstance(layer, wrappers.TimeLimit)]
+    if not limits:
+        return wrappers.TimeLimit(env, max_episode_steps)
+    limits[0]._max_episode_steps = max_episode_steps
+    return env
+
+
 def _find_wrapper(env: Env, kind: type) -> bool:
     return any(isinstance(layer, kind) for layer in layers(env))
 
@@ -55,17 +66,25 @@ def _find_wrapper(env: Env, kind: type) -> bool:
 def _call_factory(factory: Callable[..., Env], kwargs: dict[str, Any]) -> Env:
     name = getattr(factory, "__name__", repr(factory))
     if not callable(factory):
-        raise SetupError(f"env must be a class or a function that makes environments, not {name}")
+        raise SetupError(
+            f"env must be a class or a function that makes a new environment, not {name}"
+        )
     try:
         inspect.signature(factory).bind(**kwargs)
     except TypeError as error:
         raise SetupError(f"env_kwargs do not fit {name}: {error}") from None
-    env = factory(**kwargs)
+    try:
+        env = factory(**kwargs)
+    except Exception as error:
+        raise user_code_failed(f"making {name}", error) from error
     if not isinstance(env, gymnasium.Env):
         raise SetupError(
             f"{name} gave a {type(env).__module__}.{type(env).__name__}, but this recipe needs a "
             "gymnasium.Env (VMAS scenarios train with the recipes mappo and ippo)"
         )
+    for required in ("observation_space", "action_space"):
+        if getattr(env, required, None) is None:
+            raise SetupError(f"{name} has no {required}")
     return env
 
 
@@ -84,16 +103,25 @@ def _make_registered(name: str, kwargs: dict[str, Any], max_episode_steps: int |
     return _make(name, kwargs, max_episode_steps)
 
 
+def _mujoco_warning(message: str) -> None:
+    """MuJoCo would print each warning for each copy, and write a log in the working directory."""
+    if "is deprecated" not in message:  # Said of Gymnasium's own models.
+        warnings.warn(f"MuJoCo: {message}", stacklevel=1)
+
+
 def _make(name: str, kwargs: dict[str, Any], max_episode_steps: int | None) -> Env:
     options: dict[str, Any] = {"max_episode_steps": max_episode_steps, **kwargs}
+    spec = gymnasium.registry.get(name)
+    family = "" if spec is None else str(spec.entry_point)
     try:
+        if "gymnasium.envs.mujoco" in family:
+            importlib.import_module("mujoco").set_mju_user_warning(_mujoco_warning)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*(is out of date|latest versioned|Swig)")
             return gymnasium.make(name, disable_env_checker=True, **options)
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
-        spec = gymnasium.registry.get(name)
         for extra in ("mujoco", "box2d"):
-            if spec is not None and f"gymnasium.envs.{extra}" in str(spec.entry_point):
+            if f"gymnasium.envs.{extra}" in family:
                 raise missing_extra(name, extra) from error
         raise SetupError(f"env {name!r} cannot be made: {error}") from error
     except gymnasium.error.DeprecatedEnv as error:
@@ -104,3 +132,5 @@ def _make(name: str, kwargs: dict[str, Any], max_episode_steps: int | None) -> E
     except TypeError as error:
         cause = str(error).partition(" was raised from")[0]
         raise SetupError(f"env_kwargs {kwargs} do not fit {name}: {cause}") from error
+    except Exception as error:
+        raise user_code_failed(f"making {name} with env_kwargs {kwargs}", error) from error

@@ -4,6 +4,7 @@ import copy
 import math
 import os
 import signal
+import weakref
 from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
@@ -14,11 +15,13 @@ from gymnasium import wrappers
 from gymnasium.utils.env_checker import data_equivalence
 
 from truestep.components.envs.gym_factory import Env, layers
-from truestep.components.envs.spaces import leaves, lookup, mask_size
-from truestep.components.errors import EnvError
+from truestep.components.envs.spaces import discrete_leaves, leaves, lookup, mask_size
+from truestep.components.errors import EnvError, SetupError
 
 # An episode longer than this is not recorded, so that memory stays flat where episodes never end.
 _LONGEST_REPLAY = 100_000
+
+_IN_USE: weakref.WeakValueDictionary[int, Env] = weakref.WeakValueDictionary()
 
 
 def monitored(make_env: Callable[[], Env], parent_pid: int, **options: Any) -> "Monitor":
@@ -27,11 +30,18 @@ def monitored(make_env: Callable[[], Env], parent_pid: int, **options: Any) -> "
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     env = make_env()
+    if id(env.unwrapped) in _IN_USE:
+        raise SetupError(
+            "env: the factory returned an environment that is already in use, but must make a new "
+            "one at each call. If there can be only one, set num_envs=1 and eval_episodes=0."
+        )
     try:
-        return Monitor(env, **options)
+        monitor = Monitor(env, **options)
     except BaseException:
         env.close()
         raise
+    _IN_USE[id(env.unwrapped)] = env.unwrapped
+    return monitor
 
 
 class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -88,11 +98,13 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
                 ) from None
             raise self._fault(f"step raised {type(error).__name__}: {error}") from error
         if not isinstance(reward, float):
-            if np.asarray(reward).size != 1 or reward is None:
+            if np.asarray(reward).size != 1 or np.asarray(reward).dtype.kind not in "biuf":
                 raise self._fault(f"the reward must be one number, but is {reward!r}")
             reward = float(np.asarray(reward).item())
         if not math.isfinite(reward):
             raise self._fault(f"the reward is {reward}")
+        if not isinstance(info, dict):
+            raise self._fault(f"info must be a dict, but is {info!r}")
         if info:
             self._tally("info", info)
         mask = self._check(observation, info, over=bool(terminated or truncated))
@@ -113,26 +125,42 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
         if not self._mask_size:
             return {}
         if isinstance(observation, Mapping) and "action_mask" in observation:
-            mask = _flatten(observation["action_mask"], newest=self._stacked)
+            mask = self._flat_mask(observation["action_mask"], newest=self._stacked)
         elif "action_mask" in info:
-            mask = _flatten(info["action_mask"])
+            mask = self._flat_mask(info["action_mask"], newest=False)
         elif self._masked and over:
             mask = np.ones(self._mask_size, bool)
         elif self._masked:
             raise self._fault("info has no action_mask, although it had one before")
         else:
             return {}
-        if len(mask) != self._mask_size:
-            raise self._fault(
-                f"action_mask has {len(mask)} flags, but {self.action_space} needs "
-                f"{self._mask_size}"
-            )
         if not self._masked and self._steps:
             raise self._fault("step gave an action_mask, but reset gave none")
         if not (over or mask.any()):
             raise self._fault("action_mask allows no action, although the episode is not over")
         self._masked = True
         return {"action_mask": mask}
+
+    def _flat_mask(self, mask: Any, newest: bool) -> np.ndarray[Any, Any]:
+        """One array in the order of the action space, whatever the order of a mask's own keys."""
+        pieces = [(mask, self._mask_size)]
+        if isinstance(mask, Mapping):
+            try:
+                parts = discrete_leaves(self.action_space)
+                pieces = [(lookup(mask, part.path), sum(part.choices()[0])) for part in parts]
+            except (LookupError, TypeError) as error:
+                raise self._fault(f"action_mask has no entry {error}") from None
+        flat = [_flatten(piece, newest) for piece, _ in pieces]
+        for flags, (_, size) in zip(flat, pieces, strict=True):
+            if len(flags) != size:
+                raise self._fault(f"action_mask has {len(flags)} flags where {size} are needed")
+            if ((flags != 0) & (flags != 1)).any():
+                raise self._fault(f"action_mask must be 1 if allowed and 0 if not, but is {flags}")
+        return np.concatenate(flat).astype(bool)
+
+    def close(self) -> None:
+        _IN_USE.pop(id(self.unwrapped), None)
+        super().close()
 
     def _tally(self, prefix: str, info: Mapping[Any, Any]) -> None:
         for key, value in info.items():
@@ -198,11 +226,9 @@ def _copied(action: Any) -> Any:
 
 
 def _flatten(mask: Any, newest: bool = False) -> np.ndarray[Any, Any]:
-    if isinstance(mask, Mapping):
-        mask = tuple(mask.values())
     if isinstance(mask, tuple | list) and not np.isscalar(mask[0]):
         return np.concatenate([_flatten(part, newest) for part in mask])
-    return np.asarray(mask[-1] if newest else mask, dtype=bool).ravel()
+    return np.asarray(mask[-1] if newest else mask).ravel()
 
 
 def _wrapper_state(layer: Env) -> Any:

@@ -19,6 +19,14 @@ Tree = Any
 LeafSpace = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 
 
+# TorchRL's specs cannot have entries of these names.
+_RESERVED = frozenset({"batch_size", "device", "dtype", "names", "shape", "space"})
+
+
+def _stored_name(name: object) -> str:
+    return f"{name}_" if name in _RESERVED else str(name)
+
+
 @dataclass(frozen=True)
 class Spaces:
     """What one agent sees and does.
@@ -50,7 +58,7 @@ class Leaf:
 
     @property
     def key(self) -> tuple[str, ...]:
-        return tuple(map(str, self.path))
+        return tuple(map(_stored_name, self.path))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -119,7 +127,9 @@ def nest(parts: Iterable[Leaf], values: Iterable[Any]) -> Tree:
 def unnest(space: Space[Any], tree: Tree) -> Any:
     """A stored value in the environment's own form, with its tuples and its own keys."""
     if isinstance(space, spaces.Dict):
-        return {name: unnest(part, tree.get(str(name), {})) for name, part in space.items()}
+        return {
+            name: unnest(part, tree.get(_stored_name(name), {})) for name, part in space.items()
+        }
     if isinstance(space, spaces.Tuple):
         return tuple(unnest(part, tree.get(str(i), {})) for i, part in enumerate(space))
     return tree
@@ -137,7 +147,10 @@ def select_entries(space: Space[Any], names: Iterable[str] | None) -> Space[Any]
     return spaces.Dict([(name, part) for name, part in entries.items() if name in names])
 
 
+def discrete_leaves(space: Space[Any]) -> list[Leaf]:
+    return [leaf for leaf in leaves(space) if not isinstance(leaf.space, spaces.Box)]
+
+
 def mask_size(action_space: Space[Any]) -> int:
     """The length of an action mask: one flag for each value of each discrete element."""
-    discrete = [leaf for leaf in leaves(action_space) if not isinstance(leaf.space, spaces.Box)]
-    return sum(sum(leaf.choices()[0]) for leaf in discrete)
+    return sum(sum(leaf.choices()[0]) for leaf in discrete_leaves(action_space))

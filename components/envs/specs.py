@@ -8,6 +8,7 @@ from gymnasium import Space, spaces
 from torchrl import data
 
 from truestep.components.envs.spaces import Leaf, Spaces, leaves, mask_size, nest
+from truestep.components.errors import SetupError
 
 
 def observation_dtype(leaf: Leaf) -> torch.dtype:
@@ -59,7 +60,7 @@ def _composite(tree: Any, batch: tuple[int, ...]) -> Any:
 
 
 def space_from_spec(spec: Any) -> Space[Any]:
-    """The space of an unbatched TorchRL spec. A one-hot spec becomes a Box of integer flags."""
+    """The space of an unbatched TorchRL spec."""
     if isinstance(spec, Space):
         return spec
     if isinstance(spec, data.Composite):
@@ -72,7 +73,7 @@ def space_from_spec(spec: Any) -> Space[Any]:
     if isinstance(spec, data.Categorical):
         return spaces.MultiDiscrete(np.full(shape, spec.n)) if shape else spaces.Discrete(spec.n)
     if isinstance(spec, data.OneHot):
-        return spaces.Box(0, 1, shape, np.int64)
+        raise SetupError("a one-hot spec inside a Composite is not supported; use a Categorical")
     if isinstance(spec, data.Bounded):
         low, high = (bound.cpu().numpy() for bound in (spec.space.low, spec.space.high))
         return spaces.Box(low, high, shape, low.dtype)

@@ -83,6 +83,8 @@ class VmasWorlds(BatchedEnv):
                 multidiscrete_actions=multidiscrete_actions,
             )
             infos = self._simulator.get_from_scenario(False, False, True, False)[0]
+        if not infos:
+            raise SetupError(f"the scenario {self._name} has no agent to train")
         self.scenario = self._simulator.scenario
         bundled = isinstance(scenario, str) and scenario in BATCHED_RESET_SCENARIOS
         self.batched_reset: bool = getattr(self.scenario, "batched_reset", bundled)
@@ -93,6 +95,7 @@ class VmasWorlds(BatchedEnv):
         self._total_steps = 0
         self._current: dict[str, Any] = {}
         self._info: dict[str, list[Tensor]] = defaultdict(list)
+        self._info_totals: dict[str, tuple[float, float]] = {}
 
     @contextlib.contextmanager
     def _own_random_stream(self) -> Iterator[None]:
@@ -182,24 +185,34 @@ class VmasWorlds(BatchedEnv):
             active = self._current[group].get("active")
             for position, agent in enumerate(members):
                 for key, value in infos[agent].items():
-                    if isinstance(value, Tensor) and value.numel() == len(self._steps):
+                    is_number = isinstance(value, Tensor) and value.numel() == len(self._steps)
+                    if is_number and key != "active":
                         value = value.reshape(-1)
                         kept = value if active is None else value[active[:, position, 0]]
                         self._info[f"{group}/info/{key}"].append(kept)
-        if self._total_steps % 1000 == 0 and max(map(len, self._info.values()), default=0) > 10**5:
-            self._info.clear()  # Nobody is reading it.
+        if self._total_steps % 100 == 0:
+            # Joined now and then, so that memory stays flat over a long batch.
+            self._info_totals = self.pop_info()
 
     def pop_info(self) -> dict[str, tuple[float, float]]:
-        info = {key: torch.cat(values) for key, values in self._info.items()}
+        totals, self._info_totals = self._info_totals, {}
+        for key, pieces in self._info.items():
+            values, (total, count) = torch.cat(pieces), totals.get(key, (0.0, 0))
+            totals[key] = total + float(values.sum(dtype=torch.float64)), count + len(values)
         self._info.clear()
-        return {key: (float(v.sum(dtype=torch.float64)), len(v)) for key, v in info.items()}
+        return totals
 
     def frame(self) -> np.ndarray[Any, Any]:
         with self._own_random_stream():
             return np.asarray(self._simulator.render(mode="rgb_array"))
 
     def save_simulators(self) -> Any:
-        own = {"random": self._random, "steps": self._steps, "observations": self._current}
+        own: dict[str, Any] = {
+            "random": self._random,
+            "steps": self._steps,
+            "observations": self._current,
+        }
+        own["total_steps"] = self._total_steps
         return {"scenario": save_scenario(self.scenario), **copy.deepcopy(own)}
 
     def restore_simulators(self, state: Any) -> dict[str, Any]:
@@ -208,6 +221,7 @@ class VmasWorlds(BatchedEnv):
         restore_scenario(self.scenario, state["scenario"])
         self._random[:] = state["random"]
         self._steps.copy_(state["steps"])
+        self._total_steps = state["total_steps"]
         self._current = copy.deepcopy(dict(state["observations"]))
         return self._current
 

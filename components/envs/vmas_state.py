@@ -2,8 +2,9 @@
 
 import contextlib
 import copy
+import random
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 from types import ModuleType
 from typing import Any
@@ -16,8 +17,19 @@ from truestep.components.envs.batched import NotRestored
 
 Path = tuple[str | int, ...]
 
-_VALUES = (Tensor, np.ndarray, bool, int, float, str, type(None))
-_NOT_STATE = (Enum, ModuleType, np.generic)
+_VALUES = (Tensor, np.ndarray, np.generic, bool, int, float, str, type(None))
+_NOT_STATE = (Enum, ModuleType)
+# These keep their state out of sight, so each has a way to read it and a way to set it.
+_OPAQUE: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], object]]] = {
+    np.random.Generator: (
+        lambda x: x.bit_generator.state,
+        lambda x, state: setattr(x.bit_generator, "state", state),
+    ),
+    np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
+    random.Random: (random.Random.getstate, random.Random.setstate),
+    torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
+    deque: (list, lambda x, items: [x.clear(), x.extend(items)]),
+}
 
 
 def _members(holder: Any) -> Iterable[tuple[Any, Any]]:
@@ -34,13 +46,14 @@ def _walk(root: Any) -> Iterator[tuple[Path, Any, Path | None]]:
     while pending:
         path, holder = pending.popleft()
         for key, value in _members(holder):
-            if isinstance(value, _VALUES):
+            if isinstance(value, _NOT_STATE):
+                continue
+            if isinstance(value, _VALUES) or type(value) in _OPAQUE:
                 yield (*path, key), value, None
             elif id(value) in first_seen:
                 yield (*path, key), value, first_seen[id(value)]
             elif isinstance(value, list | tuple | dict) or (
-                hasattr(value, "__dict__")
-                and not (callable(value) or isinstance(value, _NOT_STATE))
+                hasattr(value, "__dict__") and not callable(value)
             ):
                 first_seen[id(value)] = (*path, key)
                 pending.append(((*path, key), value))
@@ -92,9 +105,14 @@ class WorldRows:
 
 def save_scenario(scenario: Any) -> dict[str, Any]:
     members = list(_walk(state_root(scenario)))
-    values = [(path, value) for path, value, target in members if target is None]
-    links = [(path, target) for path, _, target in members if target is not None]
-    return {"values": copy.deepcopy(values), "links": links}
+    own = [(path, value) for path, value, target in members if target is None]
+    state = {
+        "values": [(path, value) for path, value in own if type(value) not in _OPAQUE],
+        "opaque": [(path, _OPAQUE[type(x)][0](x)) for path, x in own if type(x) in _OPAQUE],
+        "links": [(path, target) for path, _, target in members if target is not None],
+        "own": scenario.state_dict() if hasattr(scenario, "state_dict") else None,
+    }
+    return copy.deepcopy(state)
 
 
 def restore_scenario(scenario: Any, state: dict[str, Any]) -> None:
@@ -106,5 +124,10 @@ def restore_scenario(scenario: Any, state: dict[str, Any]) -> None:
         for holder, key, value in slots:
             on_device = value.to(scenario.world.device) if isinstance(value, Tensor) else value
             _set(holder, key, on_device)
+        for path, content in copy.deepcopy(state["opaque"]):
+            holder = _find(root, path)
+            _OPAQUE[type(holder)][1](holder, content)
     except (LookupError, TypeError) as error:
         raise NotRestored(f"the scenario's attributes have changed shape ({error!r})") from error
+    if state["own"] is not None:
+        scenario.load_state_dict(copy.deepcopy(state["own"]))

@@ -50,6 +50,8 @@ class Advantages:
 
     @torch.no_grad()
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
+        if batch.dim() == 1:  # The steps of a single environment.
+            return batch.update(self(batch.unsqueeze(0))[0])
         following = batch.get("next")
         reward = following.get("reward")
         done, terminated = (following.get(k).expand_as(reward) for k in ("done", "terminated"))

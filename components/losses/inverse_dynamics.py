@@ -76,8 +76,8 @@ class InverseDynamicsLoss(LossModule):
             self.head.extend([nn.ReLU(), *mlp(first, others, "relu")][:-1])
         like = next(encoder.parameters(), None)
         if like is not None:
-            self.head.to(like)
-            self.layout.to(like)
+            self.head.to(like.device, like.dtype)
+            self.layout.to(like.device, like.dtype)
 
     @property
     def in_keys(self) -> list[NestedKey]:

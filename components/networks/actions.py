@@ -12,6 +12,7 @@ from torch.distributions import Distribution
 
 from truestep.components.envs.spaces import Leaf, Tree, leaves, lookup, nest
 from truestep.components.envs.specs import action_dtype
+from truestep.components.errors import SetupError
 from truestep.components.networks.constants import Constants
 from truestep.components.networks.preprocessor import flatten_last
 
@@ -33,12 +34,13 @@ class ActionLayout(Constants):
         super().__init__()
         self.space = space
         parts = leaves(space, "action")
-        self._boxes: Any = nn.ModuleList(_Box(p) for p in parts if isinstance(p.space, spaces.Box))
+        boxes = [leaf for leaf in parts if isinstance(leaf.space, spaces.Box)]
+        self._boxes: Any = nn.ModuleList(map(_Box, boxes))
         self._discrete = [leaf for leaf in parts if not isinstance(leaf.space, spaces.Box)]
         self._discrete_forms = [(leaf.shape, action_dtype(leaf)) for leaf in self._discrete]
         self._discrete_sizes = [leaf.size for leaf in self._discrete]
-        self._box_sizes = [box.leaf.size for box in self._boxes]
-        self._order = [box.leaf for box in self._boxes] + self._discrete
+        self._box_sizes = [leaf.size for leaf in boxes]
+        self._order = boxes + self._discrete
         self.choices = [size for leaf in self._discrete for size in leaf.choices()[0]]
         low, high = (
             torch.tensor(
@@ -80,12 +82,12 @@ class ActionLayout(Constants):
         return torch.addcmul(self.center, values, self.radius)
 
     def values_of(self, action: Tree) -> Tensor:
-        parts = [flatten_last(lookup(action, b.leaf.key), len(b.shape)) for b in self._boxes]
+        parts = [_flat(action, box.leaf) for box in self._boxes]
         values = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
         return (_cast(values, self.center.dtype) - self.center) / self.radius
 
     def indices_of(self, action: Tree) -> Tensor:
-        parts = [flatten_last(lookup(action, p.key), len(p.shape)).long() for p in self._discrete]
+        parts = [_flat(action, leaf).long() for leaf in self._discrete]
         return torch.cat(parts, -1) - self._starts
 
     def logits_by_choice(self, logits: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -95,6 +97,14 @@ class ActionLayout(Constants):
         if self._equal_choices:
             return torch.unflatten(logits, -1, (len(self.choices), self.choices[0]))
         return logits[..., self._columns].masked_fill(self._padding, 2 * _FORBIDDEN)
+
+
+def _flat(action: Tree, leaf: Leaf) -> Tensor:
+    values, shape = lookup(action, leaf.key), leaf.shape
+    if values.shape[values.dim() - len(shape) :] != shape:
+        name = leaf.describe("action")
+        raise SetupError(f"{name} has shape {tuple(values.shape)}, which does not fit {leaf.space}")
+    return flatten_last(values, len(shape))
 
 
 # Acting is a few dozen tiny operations, so those that would change nothing are worth skipping.

@@ -61,7 +61,7 @@ def run_shared_encoder_once(loss: nn.Module, actor: Any, critic: Any) -> None:
 
     The features are computed inside the pass and never stored, so both gradients reach it.
     """
-    encoder: Any = getattr(actor, "encoder", None)
+    encoder = getattr(actor, "encoder", None)
     if encoder is None or encoder is not getattr(critic, "encoder", None):
         return
     if getattr(loss, "functional", False):
@@ -71,7 +71,7 @@ def run_shared_encoder_once(loss: nn.Module, actor: Any, critic: Any) -> None:
         network.in_keys = [*network.in_keys, SHARED_FEATURES]
 
     def add_features(_: nn.Module, args: tuple[TensorDictBase]) -> tuple[TensorDictBase]:
-        features: torch.Tensor = encoder(args[0].get("observation"))
+        features: torch.Tensor = actor.encoder(args[0].get("observation"))
         return (args[0].copy().set(SHARED_FEATURES, features),)
 
     loss.register_forward_pre_hook(add_features)

@@ -127,18 +127,23 @@ class _OneHot(Constants):
 
 def _layout(shape: tuple[int, ...]) -> tuple[bool, tuple[int, int, int]]:
     """Whether channels come last, and the shape with stacked frames merged into the channels."""
-    channels_last = len(shape) > 2 and shape[-1] < min(shape[-3], _SMALLEST_IMAGE + 1)
+    channels_last = False
+    if len(shape) > 2:
+        # Two equal neighbours are the height and the width. Otherwise channels are the fewest.
+        first, middle, last = shape[-3:]
+        channels_last = middle != last and (first == middle or last < first)
     height, width = shape[-3:-1] if channels_last else shape[-2:]
     return channels_last, (int(np.prod(shape)) // (height * width), height, width)
 
 
 def _is_image(leaf: Leaf) -> bool:
-    """A Box of bytes with 2 to 4 dimensions, or a bounded one with 3 or 4, at least 8 by 8."""
+    """A Box of bytes with 2 to 4 dimensions, or of pixel values with 3 or 4, at least 8 by 8."""
     assert isinstance(leaf.space, spaces.Box)
+    low, high = float(leaf.space.low.min()), float(leaf.space.high.max())
     if leaf.space.dtype == np.uint8:
         plausible = 2 <= len(leaf.shape) <= 4
     else:
-        plausible = 3 <= len(leaf.shape) <= 4 and leaf.space.is_bounded()
+        plausible = 3 <= len(leaf.shape) <= 4 and low >= -1 and high <= 255
     return plausible and min(_layout(leaf.shape)[1][1:]) >= _SMALLEST_IMAGE
 
 

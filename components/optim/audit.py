@@ -3,15 +3,18 @@
 import fnmatch
 import math
 import re
+import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
+from torchrl.objectives import LossModule
 
 from truestep.components.errors import AuditError
-from truestep.components.optim.term import Exemption, Term
+from truestep.components.optim.passes import total
+from truestep.components.optim.term import Exemption, Exemptions, Term, listed
 from truestep.components.tables import format_table
 
 
@@ -26,16 +29,18 @@ class GradientAudit:
         self,
         terms: Mapping[str, Term],
         optimizers: Iterable[torch.optim.Optimizer],
-        allow_unused: Sequence[Exemption] = (),
+        allow_unused: Exemptions = (),
     ) -> None:
         self._terms = {name: term for name, term in terms.items() if not term.metrics_only}
-        self._allow_unused = allow_unused
+        self._allow_unused = listed(allow_unused)
         self._names: dict[Tensor, str] = {}
         for name in self._terms:
             self._names = self._owned_by(name) | self._names
         held = Counter(p for o in optimizers for group in o.param_groups for p in group["params"])
         self._held = [parameter for parameter in held if parameter.requires_grad]
         self._norms: dict[str, dict[Tensor, float]] = {}
+        owned = (p for term in self._terms.values() for p in term.loss.parameters())
+        self._frozen = [parameter for parameter in owned if not parameter.requires_grad]
 
         self._refuse(
             [parameter for parameter, times in held.items() if times > 1],
@@ -45,11 +50,16 @@ class GradientAudit:
         for name in self._terms:
             self._check_held(name, self._owned_by(name))
 
+    def is_outdated(self) -> bool:
+        """Whether a parameter has been unfrozen, which calls for a new audit."""
+        return any(parameter.requires_grad for parameter in self._frozen)
+
     def has_seen(self, name: str) -> bool:
         return name in self._norms
 
-    def inspect(self, name: str, loss: Tensor) -> None:
-        """Judge the first value of the loss `name`. Its graph is left for the real backward."""
+    def inspect(self, name: str, losses: Mapping[str, Tensor]) -> None:
+        """Judge the first entries of the loss `name`. Their graph is left for the real backward."""
+        loss = total(losses)
         reached = list(_graph_leaves(loss))
         self._check_held(name, [p for p in reached if isinstance(p, nn.Parameter)])
         owned = self._owned_by(name)
@@ -60,12 +70,20 @@ class GradientAudit:
             "in Term(..., allow_unused=[...])",
             owned,
         )
+        # TorchRL's losses have constant entries by design, as with a fixed temperature.
+        for key in () if isinstance(self._terms[name].loss, LossModule) else losses:
+            if loss.requires_grad and not losses[key].requires_grad:
+                warnings.warn(
+                    f"the entry {key!r} of loss {name!r} is detached and trains nothing. If it "
+                    "is a metric, give it a name that does not start with 'loss'.",
+                    stacklevel=2,
+                )
         gradients = (
             torch.autograd.grad(loss, reached, retain_graph=True, materialize_grads=True)
             if reached
             else ()
         )
-        norms = {p: float(g.norm()) for p, g in zip(reached, gradients, strict=True)}
+        norms = {p: float(g.to_dense().norm()) for p, g in zip(reached, gradients, strict=True)}
         seen = {**self._norms, name: norms}
         if seen.keys() == self._terms.keys():
             orphans = [p for p in self._held if p not in self._names]
@@ -111,7 +129,7 @@ class GradientAudit:
         loss: str | None = None,
         names: Mapping[Tensor, str] | None = None,
     ) -> list[Tensor]:
-        exemptions = [*self._allow_unused, *(self._terms[loss].allow_unused if loss else ())]
+        exemptions = [*self._allow_unused, *listed(self._terms[loss].allow_unused if loss else ())]
         known = names or self._names
         return [
             p for p in parameters if not any(_covers(e, p, known.get(p, "")) for e in exemptions)

@@ -26,10 +26,12 @@ class Capture:
             results, then whether every branch that the function took would be taken again.
         state: The other tensors that the function read, such as buffers. They are inputs, so
             that changing one in place changes the result.
+        branches: Whether the function branched on a tensor.
     """
 
     graph: fx.GraphModule
     state: list[Tensor]
+    branches: bool
 
 
 class _BranchRecorder(TorchFunctionMode):
@@ -50,9 +52,10 @@ class _BranchRecorder(TorchFunctionMode):
 
 def capture(function: Callable[..., list[Tensor]], arguments: Sequence[Tensor]) -> Capture:
     """Run `function` once and record it."""
+    recorder = _BranchRecorder()
 
     def with_branches(*inputs: Tensor) -> list[Tensor]:
-        with _BranchRecorder() as recorder:
+        with recorder:
             results = function(*inputs)
         always = torch.ones((), dtype=torch.bool, device=results[0].device)
         return [*results, torch.stack([always, *recorder.conditions]).all()]
@@ -77,7 +80,7 @@ def capture(function: Callable[..., list[Tensor]], arguments: Sequence[Tensor]) 
         node.meta.clear()  # Its example values would clash with the compiler's own.
     graph.graph.set_codegen(fx.graph.CodeGen())
     graph.recompile()
-    return Capture(graph, state)
+    return Capture(graph, state, bool(recorder.conditions))
 
 
 def _host_random_state() -> tuple[Any, ...]:

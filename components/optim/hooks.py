@@ -51,6 +51,12 @@ class ScheduleHook:
         if attribute not in known:
             owner = type(target).__name__
             raise SetupError(f"{owner} has no {attribute!r} to schedule{suggest(attribute, known)}")
+        unscaled = {float(g[attribute]) for g in groups if f"{attribute}_scale" not in g}
+        if len(unscaled) > 1:
+            raise SetupError(
+                f"the optimizer's groups have different values of {attribute!r}, which one "
+                f"schedule would make equal. Schedule each group, or give it '{attribute}_scale'."
+            )
         if attribute == "entropy_coeff" and not getattr(target, "entropy_bonus", True):
             raise SetupError("entropy_coeff has no effect on a loss with entropy_bonus=False")
 
@@ -60,6 +66,12 @@ class ScheduleHook:
     def __call__(self) -> None:
         value = self.value = self.present_value()
         groups = self._groups()
+        if self.attribute == "lr" and groups and "initial_lr" in groups[0]:
+            # A torch.optim.lr_scheduler has taken charge of this optimizer.
+            if callable(self.schedule):
+                raise SetupError("lr has both a schedule and a torch lr_scheduler; keep only one")
+            self.value = float(groups[0]["lr"])
+            return
         for group in groups:
             scaled = value * group.get(f"{self.attribute}_scale", 1)
             if not _fill(group[self.attribute], scaled):
@@ -88,17 +100,19 @@ class KLStop:
     """Sets `stepper.stop_requested` after an update whose policy has drifted past `target_kl`.
 
     The drift is the mean of `(r - 1) - log r` over the valid elements of the whole window, on
-    all ranks, where r is PPO's probability ratio. It is reported as `kl/approx`.
+    all ranks, where r is PPO's probability ratio. It is reported as `early_stop/kl`.
     """
 
     def __init__(self, stepper: "Stepper", ppo: nn.Module, target_kl: float) -> None:
         self._stepper, self.target_kl = stepper, target_kl
         drift = _PolicyDrift(ppo)
-        stepper.terms["kl"] = Term(drift, count=drift.count, metrics_only=True)
+        if "early_stop" in stepper.terms:
+            raise SetupError("the stepper has a KLStop already, or a loss named 'early_stop'")
+        stepper.terms["early_stop"] = Term(drift, count=drift.count, metrics_only=True)
         stepper.after_update.append(self)
 
     def __call__(self) -> None:
-        if self._stepper.metrics.get("kl/approx", 0.0) > self.target_kl:
+        if self._stepper.metrics.get("early_stop/kl", 0.0) > self.target_kl:
             self._stepper.stop_requested = True
 
 
@@ -116,7 +130,7 @@ class _PolicyDrift(nn.Module):
         ppo = self._ppo()
         shape = batch.get(ppo.tensor_keys.advantage).shape[:-1]
         log_ratio = ppo._log_weight(batch, adv_shape=shape)[0]
-        return TensorDict(approx=ppo._reduce_loss(log_ratio.expm1() - log_ratio, batch))
+        return TensorDict(kl=ppo._reduce_loss(log_ratio.expm1() - log_ratio, batch))
 
 
 class Every:
@@ -145,4 +159,4 @@ class PriorityUpdate:
                 own = errors[share.start : share.stop].cpu() if share else None
                 errors = torch.cat([part for part in ranks.gather(own) if part is not None])
             if errors is not None:
-                self._buffer.update_priority(minibatch.get("index"), errors)
+                self._buffer.update_priority(minibatch.get("index").cpu(), errors.cpu())

@@ -1,6 +1,6 @@
 """Cutting a window into passes, and running one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,8 +55,8 @@ def plan_passes(
 
 def evaluate(
     name: str, term: Term, batch: TensorDictBase
-) -> tuple[Tensor | None, dict[str, Tensor]]:
-    """The sum of a loss's `loss*` entries, and all its entries detached."""
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The entries to optimise, and all the entries detached."""
     with torch.set_grad_enabled(not term.metrics_only):
         result = term.loss(batch)
         if not hasattr(result, "items"):
@@ -73,7 +73,7 @@ def evaluate(
         }
         detached = {key: value.detach() for key, value in outputs.items()}
         if term.metrics_only:
-            return None, detached
+            return {}, detached
         losses = {key: value for key, value in outputs.items() if key.startswith("loss")}
         if not losses:
             raise SetupError(
@@ -86,8 +86,12 @@ def evaluate(
                     f"the entry {key!r} of loss {name!r} must be a mean, but has shape "
                     f"{tuple(value.shape)}"
                 )
-        first, *rest = (value.reshape(()) for value in losses.values())
-        return sum(rest, first), detached
+        return losses, detached
+
+
+def total(losses: Mapping[str, Tensor]) -> Tensor:
+    first, *rest = (value.reshape(()) if value.dim() else value for value in losses.values())
+    return sum(rest, first)
 
 
 def reportable(term: Term, part: Pass, outputs: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -159,7 +159,9 @@ def schedule_from_dict(data: Mapping[str, Any]) -> Schedule:
     kind = fields.pop("kind", None)
     if not isinstance(kind, str) or kind not in _KINDS:
         found = "is missing" if kind is None else f"is {kind!r}"
-        hint = suggest(str(kind), _KINDS)
+        hint = "" if kind is None else suggest(str(kind), _KINDS)
+        if any(":" in str(name) for name in fields):
+            hint = "; YAML needs a space after each colon"
         raise SetupError(f"a schedule's kind is one of {', '.join(_KINDS)}, but {found}{hint}")
     known = _KINDS[kind].__dataclass_fields__
     for name in fields.keys() - known.keys():

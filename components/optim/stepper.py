@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from inspect import ismethod
 from typing import Any
 
@@ -25,10 +26,11 @@ from truestep.components.optim.passes import (
     keep_priorities,
     plan_passes,
     reportable,
+    total,
 )
 from truestep.components.optim.ranks import Ranks
 from truestep.components.optim.schedules import Clock, Schedule
-from truestep.components.optim.term import Exemption, Term, check_inputs, check_splittable
+from truestep.components.optim.term import Exemptions, Term, check_inputs, check_splittable, listed
 
 
 class Stepper:
@@ -71,11 +73,13 @@ class Stepper:
         replicated: bool = False,
         compile: bool = False,
         audit: bool = True,
-        allow_unused: Sequence[Exemption] = (),
+        allow_unused: Exemptions = (),
         max_skipped: int = 10,
     ) -> None:
         if not isinstance(losses, Mapping) or not losses:
             raise SetupError("losses must map names to losses, as in {'ppo': loss}")
+        if not isinstance(optimizer, Optimizer | Mapping):
+            raise SetupError("optimizer must be one, or several by name, as in {'actor': ...}")
         if not isinstance(accumulate, Schedule):
             _require_count("accumulate", accumulate)
         if micro_batch_size is not None:
@@ -106,8 +110,12 @@ class Stepper:
 
         for name, term in self.terms.items():
             check_splittable(name, term.loss)
-        optimizers = self.optimizers.values()
-        self.audit = GradientAudit(self.terms, optimizers, allow_unused) if audit else None
+        if all(term.every > 1 for term in self._trained().values()):
+            raise SetupError("at least one loss must take part in every update (every=1)")
+        self._new_audit = partial(
+            GradientAudit, self.terms, self.optimizers.values(), listed(allow_unused)
+        )
+        self.audit = self._new_audit() if audit else None
         self.compiled: dict[str, CompiledLoss] | None = {} if compile else None
         if compile:
             require_compiler()
@@ -142,7 +150,7 @@ class Stepper:
             if term.prepare is not None:
                 prepared = term.prepare(held)
                 held = prepared if isinstance(prepared, TensorDictBase) else held
-            check_inputs(name, term.loss, held)
+            check_inputs(name, term, held)
         if not self.window:
             self._window_size = max(1, round(self.clocks.evaluate(self.accumulate)))
         self.window.append(held)
@@ -166,12 +174,14 @@ class Stepper:
             return None
 
         _run(self.before_update)
+        if self.audit is not None and self.audit.is_outdated():
+            self.audit = self._new_audit()
         weights = {name: self.clocks.evaluate(self.terms[name].weight) for name in totals}
         outputs = WindowMetrics()
         self._clear_gradients()
-        for name, total in totals.items():
+        for name in totals:
             for part in passes[name]:
-                entries = self._backward(name, part, weights[name] * part.count / total)
+                entries = self._backward(name, part, weights[name] * part.count / totals[name])
                 outputs.add(name, entries, part.count)
         self.ranks.sum_gradients(self._parameters())
 
@@ -210,10 +220,10 @@ class Stepper:
                 self.compiled[name] = CompiledLoss(name, term, self._parameters(), hooks)
             outputs = self.compiled[name].backward(batch, scale)
         if outputs is None:
-            loss, outputs = evaluate(name, term, batch)
-            if audit is not None and loss is not None:
-                audit.inspect(name, loss)
-            if loss is not None and loss.requires_grad:
+            losses, outputs = evaluate(name, term, batch)
+            if audit is not None:
+                audit.inspect(name, losses)
+            if losses and (loss := total(losses)).requires_grad:
                 loss.backward(loss.new_full((), scale))
         keep_priorities(term, part, batch)
         return reportable(term, part, outputs)
@@ -270,8 +280,8 @@ class Stepper:
             parameter.grad = None
 
     def state_dict(self) -> dict[str, Any]:
-        """The losses, optimizers, hooks, clocks and open window, as tensors and plain data."""
-        return {
+        """A copy of the losses, optimizers, hooks, clocks and open window, as plain data."""
+        state = {
             "losses": {name: term.loss.state_dict() for name, term in self._trained().items()},
             "optimizers": {name: o.state_dict() for name, o in self.optimizers.items()},
             "hooks": [hook.state_dict() for hook in self._stateful_hooks()],
@@ -280,6 +290,7 @@ class Stepper:
             "window_size": self._window_size,
             "skipped": [self.skipped_updates, self._skipped_in_a_row],
         }
+        return copy.deepcopy(state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["losses"].keys() != self._trained().keys():
@@ -322,7 +333,14 @@ def _held(optimizer: Optimizer) -> list[nn.Parameter]:
 
 
 def _gradients(parameters: Sequence[nn.Parameter]) -> list[Tensor]:
-    return [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
+    found = []
+    for parameter in parameters:
+        gradient = parameter.grad
+        if gradient is not None and gradient.is_sparse:
+            parameter.grad = gradient.coalesce()
+            gradient = parameter.grad.values()
+        found += [] if gradient is None else [gradient]
+    return found
 
 
 def _norm(parameters: Sequence[nn.Parameter]) -> float:

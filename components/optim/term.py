@@ -1,19 +1,21 @@
 """A loss as the stepper sees it: its weight, its denominator, and what would spoil splitting."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass
+from numbers import Real
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
-from torchrl.objectives import A2CLoss, LossModule, PPOLoss
+from torchrl.objectives import A2CLoss, KLPENPPOLoss, LossModule, PPOLoss
 from torchrl.objectives.common import AUTO_LOSS_MASK_KEYS
 
 from truestep.components.errors import SetupError
 from truestep.components.optim.schedules import Schedule
 
 Exemption = nn.Module | nn.Parameter | str
+Exemptions = Exemption | Iterable[Exemption]
 
 _SPLIT_SENSITIVE_LAYERS = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd)
 
@@ -39,7 +41,7 @@ class Term:
     _: KW_ONLY
     count: Callable[[TensorDictBase], float | Tensor] | None = None
     prepare: Callable[[TensorDictBase], object] | None = None
-    allow_unused: Sequence[Exemption] = ()
+    allow_unused: Exemptions = ()
     every: int = 1
     metrics_only: bool = False
 
@@ -48,6 +50,19 @@ class Term:
             raise SetupError(f"a loss must be a torch.nn.Module, but got {self.loss!r}")
         if self.every < 1:
             raise SetupError(f"every must be at least 1, but got {self.every}")
+        if not isinstance(self.weight, Schedule | Real | Tensor):
+            raise SetupError(
+                f"weight must be a number or a schedule, but got {self.weight!r}. For a function, "
+                "use stepper.schedule(term, 'weight', function, clock=...)."
+            )
+        self.allow_unused = listed(self.allow_unused)
+
+
+def listed(exemptions: Exemptions) -> list[Exemption]:
+    """A lone name is not its letters, and a generator can be read more than once."""
+    return (
+        [exemptions] if isinstance(exemptions, nn.Module | nn.Parameter | str) else list(exemptions)
+    )
 
 
 def trainable_parameters(*modules: nn.Module | Term) -> list[nn.Parameter]:
@@ -115,13 +130,18 @@ def check_splittable(name: str, loss: nn.Module) -> None:
                 "by itself. Pass normalize_advantage=False and standardise once per collected "
                 "batch, with truestep.components.Advantages or GAE(average_gae=True)."
             )
+        if isinstance(module, KLPENPPOLoss):
+            raise SetupError(
+                f"loss {name!r} adapts its KL penalty on every micro-batch. Use ClipPPOLoss, with "
+                "KLStop if you want a limit on the divergence."
+            )
         if getattr(module, "value_norm", None) is not None:
             raise SetupError(
                 f"loss {name!r} has a value_norm, whose statistics move on every micro-batch. Pass "
                 "value_norm=None and scale the rewards: Advantages(normalize_rewards=True)."
             )
     reduction = getattr(loss, "reduction", "mean")
-    if isinstance(loss, LossModule) and reduction != "mean":
+    if reduction in ("sum", "none"):
         raise SetupError(f"loss {name!r} has reduction={reduction!r}; pass reduction='mean'")
     layers = {
         type(module).__name__
@@ -137,8 +157,16 @@ def check_splittable(name: str, loss: nn.Module) -> None:
         )
 
 
-def check_inputs(name: str, loss: nn.Module, batch: TensorDictBase) -> None:
-    """Refuse a batch for which the loss would quietly estimate advantages along shuffled rows."""
+def check_inputs(name: str, term: Term, batch: TensorDictBase) -> None:
+    """Catch batches on which a loss would quietly do something else than it seems to."""
+    loss = term.loss
+    if term.count is None and not isinstance(loss, LossModule) and "priority_weight" in batch:
+        warnings.warn(
+            f"the batch has priority weights, so loss {name!r} is taken to divide by their sum, as "
+            "TorchRL's losses do. If it takes a plain mean, pass Term(loss, count=len).",
+            stacklevel=3,
+        )
+    # Without it, these would estimate advantages along the shuffled rows.
     if isinstance(loss, PPOLoss | A2CLoss) and batch.get(loss.tensor_keys.advantage, None) is None:
         raise SetupError(
             f"loss {name!r} needs the key {loss.tensor_keys.advantage!r}. Run an advantage "

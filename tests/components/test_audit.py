@@ -131,3 +131,26 @@ def test_the_table_shows_unweighted_norms_by_loss_and_module():
     assert lines[-1] == ["decay.layer", "9", "-", f"{expected:.3g}"]
     assert lines[1][0] == "main.encoder"
     assert lines[1][-1] == "-"
+
+
+def test_a_lone_pattern_exempts_only_what_it_matches():
+    with pytest.raises(AuditError, match="encoder"):
+        stepper_of({"aux": Term(Head(nn.Linear(1, 3), detach=True), allow_unused="head*")}).step(
+            rows(1)
+        )
+
+
+def test_a_layer_unfrozen_later_is_audited_too():
+    loss = Head(nn.Linear(1, 3).requires_grad_(False))
+    stepper = stepper_of({"main": loss})
+    stepper.step(rows(1))
+    loss.encoder.requires_grad_(True)
+    with pytest.raises(AuditError, match=r"main\.encoder\.weight belong"):
+        stepper.step(rows(1))
+
+
+def test_a_detached_entry_draws_a_warning():
+    loss = Decay()
+    loss.register_forward_hook(lambda _, args, out: out.set("loss_extra", out["loss"].detach()))
+    with pytest.warns(UserWarning, match="'loss_extra'.* is detached"):
+        stepper_of({"main": loss}).step(rows(1))

@@ -13,6 +13,7 @@ from truestep.components import (
     GymEnvs,
     LeanCollector,
     Preprocessor,
+    SetupError,
     VmasWorlds,
 )
 from truestep.components.envs.gym_factory import make_gym_env
@@ -128,3 +129,59 @@ def test_an_env_that_edits_its_action_does_not_edit_the_batch():
 
     envs = GymEnvs(Greedy)
     assert LeanCollector(envs, policy_for(envs), 5).rollout()["action"].abs().max() <= 2
+
+
+def with_mask(mask):
+    class TwoActions(toys.Counter):
+        action_space = spaces.Dict({"move": spaces.Discrete(2), "fire": spaces.Discrete(2)})
+
+        def reset(self, **options):
+            return super().reset(**options)[0], {"action_mask": mask}
+
+        def step(self, action):
+            return *super().step(action)[:4], {"action_mask": mask}
+
+    return GymEnvs(TwoActions)
+
+
+def test_a_dict_of_masks_goes_by_its_keys():
+    envs = with_mask({"move": [1, 0], "fire": [0, 1]})
+    action = LeanCollector(envs, policy_for(envs), 20).rollout()["action"]
+    assert (action["move"].max(), action["fire"].min()) == (0, 1)
+
+
+def test_an_additive_mask_is_refused():
+    with pytest.raises(EnvError, match="must be 1 if allowed"):
+        with_mask([0, -np.inf, 0, 0])
+
+
+def test_stacked_frames_differ_although_the_env_refills_one_array():
+    class Refills(toys.Counter):
+        array = np.zeros(1, np.float32)
+
+        def step(self, action):
+            self.array[:], *rest = super().step(action)
+            return self.array, *rest
+
+    envs = GymEnvs(lambda: make_gym_env(Refills, frame_stack=3))
+    batch = LeanCollector(envs, policy_for(envs), 4).rollout()
+    assert batch["next", "observation"][0, -1, :, 0].tolist() == [2, 3, 4]
+
+
+def test_one_instance_cannot_serve_as_several():
+    env = toys.Counter()
+    with pytest.raises(SetupError, match="already in use"):
+        GymEnvs(lambda: env, 2)
+
+
+def test_max_episode_steps_replaces_a_factory_s_own_limit():
+    assert (
+        GymEnvs(lambda: make_gym_env(lambda: make_gym_env("Pendulum-v1"), None, 500)).time_limit
+        == 500
+    )
+
+
+def test_entries_may_have_names_that_torchrl_reserves():
+    space = spaces.Dict(shape=spaces.Discrete(2), device=spaces.Discrete(3))
+    envs = GymEnvs(lambda: toys.Sampler(space, space))
+    assert LeanCollector(envs, policy_for(envs), 3).rollout()["action", "shape_"].shape == (1, 3)

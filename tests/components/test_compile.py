@@ -1,6 +1,7 @@
 import pytest
 import torch
 from tensordict import TensorDict
+from torch._inductor import config as inductor_config
 
 from truestep.components import Linear, SetupError, Stepper
 from truestep.pipelines import resume
@@ -50,7 +51,7 @@ def test_ragged_accumulated_batches(float64, without_inductor):
     graphs = eager_and_compiled(
         ppo_inverse_dynamics, 4, **settings, inverse_dynamics_weight=Linear(1, 0)
     )
-    assert graphs == {"ppo": 2, "inverse_dynamics": 2, "kl": 2}
+    assert graphs == {"ppo": 2, "inverse_dynamics": 2, "early_stop": 2}
 
 
 @pytest.mark.parametrize("recipe", [sac, td3])
@@ -115,8 +116,28 @@ def test_a_loss_that_cannot_be_captured_stays_eager_and_says_so(without_inductor
     assert caplog.text.count("'main' runs without compilation") == 1
 
 
-def test_without_a_compiler_it_says_so(monkeypatch):
-    monkeypatch.setattr("torch._inductor.config.cpp.cxx", ("no-such-compiler",))
+def test_without_a_compiler_it_says_so():
     loss = MeanProduct()
-    with pytest.raises(SetupError, match=r"needs a C\+\+ compiler"):
+    with (
+        inductor_config.patch({"cpp.cxx": ("no-such-compiler",)}),
+        pytest.raises(SetupError, match=r"needs a C\+\+ compiler"),
+    ):
         Stepper({"main": loss}, torch.optim.SGD([loss.w]), compile=True)
+
+
+def test_a_scheduled_value_that_torch_takes_as_a_plain_number_is_not_frozen(without_inductor):
+    def schedule(stepper, loss):
+        stepper.schedule(loss, "beta", float, clock="updates")
+
+    found, _ = gradients(lambda m, x: torch.add(x, x, alpha=m.beta), [1] * 9, schedule)
+    assert found == list(range(1, 10))
+
+
+def test_state_that_cannot_be_watched_is_found_by_comparison(without_inductor, caplog):
+    passes = []
+
+    def count(stepper, loss):
+        stepper.after_update.append(lambda: passes.append(1))
+
+    assert gradients(lambda m, x: len(passes) * x, [1] * 9, count)[0] == list(range(9))
+    assert "depends on Python state" in caplog.text

@@ -15,6 +15,7 @@ from truestep.components import (
     InverseDynamicsLoss,
     LeanCollector,
     Preprocessor,
+    SetupError,
     Stepper,
     trainable_parameters,
 )
@@ -115,3 +116,8 @@ def test_alone_it_trains_its_head_and_the_shared_encoder():
     assert loss(held_out)["loss_inverse_dynamics"] < error / 10
     assert len(before) == 6
     assert not any(map(torch.equal, before, loss.parameters()))
+
+
+def test_actions_of_another_size_are_refused():
+    with pytest.raises(SetupError, match=r"has shape \(8, 3\)"):
+        constant(spaces.Box(-1, 1, (1,)), [0.0])(transitions(torch.zeros(8, 3)))

@@ -110,6 +110,8 @@ def test_discrete_observations_are_one_hot_from_their_start():
         ((3, 10, 12), lambda x: x),
         ((10, 12, 3), lambda x: x.permute(0, 3, 1, 2)),
         ((10, 12, 1), lambda x: x.permute(0, 3, 1, 2)),
+        ((16, 16, 12), lambda x: x.permute(0, 3, 1, 2)),
+        ((8, 8, 17), lambda x: x.permute(0, 3, 1, 2)),
         ((4, 10, 12, 3), lambda x: x.permute(0, 1, 4, 2, 3).flatten(1, 2)),
         ((4, 3, 10, 12), lambda x: x.flatten(1, 2)),
     ],
@@ -123,3 +125,7 @@ def test_images_in_any_layout(shape, to_channels_first):
 def test_an_encoder_of_the_wrong_size_is_refused():
     with pytest.raises(SetupError, match="cannot read inputs"):
         Encoder(Preprocessor(VECTOR), nn.Linear(3, 2))
+
+
+def test_a_cube_of_wide_ranging_floats_is_no_image():
+    assert not Preprocessor(spaces.Box(-1e6, 1e6, (3, 8, 8))).has_images

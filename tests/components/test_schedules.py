@@ -125,5 +125,28 @@ def test_kl_is_the_masked_mean_over_the_whole_window(target_kl, stops):
     stepper.step(with_ratios(2, 50, 1, 1).set(("collector", "mask"), mask))
     metrics = stepper.step(with_ratios(0.5).set(("collector", "mask"), mask[:1]))
     # The two logarithms cancel, which is why a signed mean log-ratio would see no drift.
-    assert metrics["kl/approx"] == pytest.approx((1 - 0.5) / 4)
+    assert metrics["early_stop/kl"] == pytest.approx((1 - 0.5) / 4)
     assert stepper.stop_requested == stops
+
+
+def test_unequal_rates_are_not_flattened():
+    first, second = MeanProduct(), MeanProduct()
+    optimizer = torch.optim.SGD([{"params": [first.w]}, {"params": [second.w], "lr": 0.1}], 1.0)
+    stepper = Stepper({"a": first, "b": second}, optimizer)
+    with pytest.raises(SetupError, match="lr_scale"):
+        stepper.schedule(optimizer, "lr", 0.5)
+    optimizer.param_groups[1]["lr_scale"] = 0.1
+    stepper.schedule(optimizer, "lr", 0.5)
+    stepper.step(rows(1))
+    assert (first.w.item(), second.w.item()) == pytest.approx((0.5, 0.95))
+
+
+def test_a_torch_scheduler_takes_over_from_a_constant_and_not_from_a_schedule():
+    constant, decaying = scheduled(1.0), scheduled(Exponential(1, 1, clock="updates"))
+    for stepper in (constant, decaying):
+        stepper.after_update.append(
+            torch.optim.lr_scheduler.ExponentialLR(stepper.optimizers[""], 0.5)
+        )
+    assert [constant.step(rows(1))["lr"] for _ in range(3)] == [1, 0.5, 0.25]
+    with pytest.raises(SetupError, match="keep only one"):
+        decaying.step(rows(1))

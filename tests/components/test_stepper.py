@@ -4,8 +4,10 @@ import sys
 import pytest
 import torch
 from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
 from torch import nn
-from torchrl.objectives import ClipPPOLoss, MAPPOLoss
+from torchrl.modules import ProbabilisticActor, ValueOperator
+from torchrl.objectives import ClipPPOLoss, KLPENPPOLoss, MAPPOLoss
 from torchrl.trainers import Trainer
 
 from truestep.components import (
@@ -280,3 +282,43 @@ def test_inside_torchrl_s_trainer():
     # Each batch makes a full window and a short one, at the rates 1 and 0.5.
     assert stepper.updates == 4
     assert loss.w == 1 - 2 * 1 - 2 * 0.5 * 10
+
+
+def test_an_adaptive_kl_penalty_is_refused():
+    logits = TensorDictModule(torch.nn.Linear(3, 2), ["observation"], ["logits"])
+    actor = ProbabilisticActor(
+        logits, ["logits"], distribution_class=torch.distributions.Categorical, return_log_prob=True
+    )
+    loss = KLPENPPOLoss(actor, ValueOperator(torch.nn.Linear(3, 1)))
+    with pytest.raises(SetupError, match="adapts its KL penalty"):
+        Stepper({"ppo": loss}, torch.optim.SGD(trainable_parameters(loss)))
+
+
+def test_a_plain_loss_is_told_that_priority_weights_count():
+    with pytest.warns(UserWarning, match="count=len"):
+        make()[1].step(rows(1).set("priority_weight", torch.ones(1)))
+
+
+def test_losses_that_are_never_due_are_refused():
+    loss = MeanProduct()
+    with pytest.raises(SetupError, match="every=1"):
+        Stepper({"main": Term(loss, every=2)}, torch.optim.SGD([loss.w]))
+
+
+def test_a_state_dict_is_a_snapshot():
+    loss, stepper = make()
+    state = stepper.state_dict()
+    stepper.step(rows(5))
+    stepper.load_state_dict(state)
+    assert loss.w == 1
+
+
+def test_sparse_gradients_are_clipped():
+    loss = MeanProduct()
+    loss.w.requires_grad_(False)
+    loss.table = nn.Embedding.from_pretrained(torch.zeros(3, 1), freeze=False, sparse=True)
+    loss.forward = lambda batch: TensorDict(loss=8 * loss.table(batch["x"].long()).mean())
+    Stepper({"main": loss}, torch.optim.SGD([loss.table.weight], 1.0), max_grad_norm=2).step(
+        rows(1, 1)
+    )
+    assert loss.table.weight.flatten().tolist() == pytest.approx([0, -2, 0])

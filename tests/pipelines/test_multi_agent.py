@@ -36,6 +36,7 @@ def test_every_bundled_scenario_trains_and_is_restored_exactly(scenario):
         "frames_per_batch": 4,
         "max_episode_steps": 3,
         "epochs": 1,
+        "entropy_coeff": 0.01,  # In pollock, every reward and observation is zero.
     }
     original, restored = build(**settings), build(**settings)
     before = weights(original)
@@ -107,7 +108,9 @@ def test_a_time_limit_bootstraps_and_a_real_end_does_not(ends, target):
 
 def test_an_inactive_agent_s_return_ends_at_its_last_active_step():
     kwargs = {"constant_reward": 1.0, "drop_at": 2, "late_reward": 7.0}
-    rows, row, pipeline = first_rows(env_kwargs=kwargs, gamma=0.9, normalize_rewards=False)
+    rows, row, pipeline = first_rows(
+        env_kwargs=kwargs, gamma=0.9, normalize_rewards=False, normalize_observations=True
+    )
     assert rows["value_target"][rows["observation"][:, 2, 2] == 1, 2].tolist() == [[1.0]] * 4
     assert row["agents/train/return"] == pytest.approx((10 + 10 + 2) / 3)
     assert pipeline.learner.actor.encoder.preprocessor.normalizer.moments.count == 4 * 22

@@ -228,3 +228,41 @@ def test_unbounded_actions_train_with_ppo_and_are_refused_by_sac():
 def test_discrete_actions_are_refused_by_name():
     with pytest.raises(SetupError, match=r"the action space is Discrete\(2\)"):
         build(td3, env="CartPole-v1")
+
+
+def demonstrations(rows=10, action=1.0):
+    following = {
+        "observation": torch.ones(rows, 3),
+        "reward": torch.ones(rows),
+        "terminated": torch.zeros(rows),
+    }
+    return TensorDict(
+        {
+            "observation": torch.ones(rows, 3),
+            "action": torch.full((rows, 1), action),
+            "next": following,
+        },
+        rows,
+    )
+
+
+@pytest.mark.parametrize(
+    ("shown", "message"),
+    [
+        (demonstrations(action=50.0), "do not all lie in"),
+        (demonstrations(action=torch.nan), "NaN"),
+        (demonstrations(201), "room for 200"),
+    ],
+)
+def test_bad_demonstrations_are_refused(shown, message):
+    with pytest.raises(SetupError, match=message):
+        build(buffer_size=200).add_demonstrations(shown)
+
+
+def test_a_filled_list_buffer_keeps_its_discount_and_is_saved():
+    buffer = TensorDictReplayBuffer()
+    buffer.extend(demonstrations())
+    pipeline = build(parts={"buffer": buffer}, n_step=3, total_frames=25, frames_per_iteration=25)
+    pipeline.run()
+    saved = pipeline.state_dict()["loop"]["buffer"]["rows"]
+    assert saved["steps_to_next_obs"][:12, 0].tolist() == [1] * 10 + [3] * 2

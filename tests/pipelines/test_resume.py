@@ -1,4 +1,6 @@
+import collections
 import errno
+import json
 import os
 import random
 import shutil
@@ -7,12 +9,14 @@ import subprocess
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from truestep.components import CheckpointError, EnvError, Exponential, SetupError
 from truestep.pipelines import evaluate, resume
 from truestep.pipelines.checkpoints import Checkpoints, find_checkpoint, read_checkpoint
+from truestep.pipelines.run_folder import RunFolder
 from truestep.recipes import a2c, mappo, ppo, ppo_inverse_dynamics, sac, td3
 
 import scenarios
@@ -311,3 +315,70 @@ def test_runs_stored_in_format_1_open_whole(recipe, caplog):
     pipeline.run()
     assert read_rows("run")[:-1] == before
     assert len(next(iter(evaluate("run", 1).values()))) == 1
+
+
+def test_env_kwargs_come_back_exactly():
+    kwargs = {"pay": {0: 5}, "cap": float("inf"), "size": (2, [3])}
+    config = ppo.Config(**SMALL_PPO, env_kwargs=kwargs, total_frames=64, run_dir="run")
+    ppo.build(config, env=lambda **_: toys.Counter()).run()
+    assert RunFolder("run").settings()["env_kwargs"] == kwargs
+
+
+def test_changes_to_groups_are_merged_and_recorded():
+    groups = {"agent": {"frozen": True}, "adversary": {"gamma": 0.5}}
+    mappo.build(
+        mappo.Config(**SMALL_VMAS, env="simple_tag", groups=groups, total_frames=64, run_dir="run")
+    ).run()
+    resume("run", lr=0.5).run()
+    assert RunFolder("run").settings()["lr"] == 1e-3
+    resume("run", groups={"adversary": {"lr": 0.25}}, total_frames=128).run()
+    assert RunFolder("run").settings()["groups"] == groups | {
+        "adversary": {"gamma": 0.5, "lr": 0.25}
+    }
+    (change,) = json.loads(Path("run/run.json").read_text())["changes"]
+    assert change["frames"] == 64
+    assert "total_frames: 64" in change["before"]
+
+
+def test_a_finished_run_without_its_checkpoints_keeps_its_log():
+    start().run()
+    Path("run/curves.png").touch()
+    shutil.rmtree("run/checkpoints")
+    with pytest.raises(SetupError, match="are gone"):
+        resume("run")
+    assert len(read_rows("run")) == 6
+
+
+def test_a_moved_project_resumes():
+    Path("old").mkdir()
+    shutil.copy(toys.__file__, "old/envs.py")
+    start("old/run", env="old/envs.py:SavedDrift", total_frames=64).run()
+    Path("old").rename("new")
+    assert resume("new/run", total_frames=128).run()["iteration"] == 2
+
+
+def test_init_from_refuses_weights_that_would_mean_something_else():
+    start("first", activation="relu", total_frames=64).run()
+    with pytest.raises(SetupError, match="trained with activation: relu, not tanh"):
+        start(init_from="first")
+
+
+def test_a_scenario_s_generators_and_queues_are_restored():
+    class Remembers(scenarios.Gather):
+        def make_world(self, *args, **kwargs):
+            self.rng, self.history = np.random.default_rng(0), collections.deque(maxlen=3)
+            self.role = signal.SIGINT  # An IntEnum.
+            return super().make_world(*args, **kwargs)
+
+        def reward(self, agent):
+            self.history.append(self.rng.normal())
+            return super().reward(agent) + self.history[0]
+
+    def build(config):
+        return mappo.build(config, env=Remembers)
+
+    for name, iterations in (("whole", 6), ("broken", 3)):
+        with build(mappo.Config(**SMALL_VMAS | CHECKPOINTED, run_dir=name)) as pipeline:
+            take(pipeline, iterations)
+    resume("broken", build=build).run()
+    assert_same_run("whole", "broken")

@@ -1,5 +1,6 @@
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 import imageio.v2 as imageio
@@ -79,6 +80,8 @@ def test_the_command_the_script_and_python_make_the_same_run_folder():
         (["ppo", "--env", "missing.py:Env"], "there is no file"),
         (["ppo", "--env", toys.path("Countr")], "did you mean 'Counter'"),
         (["ppo", "--env-kwargs", "{gravity: 3}"], "unexpected keyword argument 'gravity'"),
+        (["ppo", "--env=FrozenLake-v1", "--env-kwargs.map_name=9x9"], "raised KeyError: '9x9'"),
+        (["ppo", "--lr", "{kind:linear,start:1}"], "a space after each colon"),
         (["ppo", "--config", "missing.yaml"], "cannot read missing.yaml"),
         (["ppo", "--device", "abacus"], "device: 'abacus'"),
         (["ppo", "--init-from", "nowhere"], "init_from"),
@@ -133,6 +136,8 @@ def test_a_copy_is_the_real_recipe(recipe, small, no_export):
 def test_an_optimizer_s_own_rate_is_not_silently_replaced():
     with pytest.raises(SetupError, match="Set lr in the Config"):
         ppo.build(ppo.Config(), optimizer=lambda parameters, lr: torch.optim.SGD(parameters, 0.5))
+    with pytest.raises(SetupError, match="Set lr in the Config"):
+        ppo.build(ppo.Config(), optimizer=partial(torch.optim.SGD, lr=0.5))
 
 
 def test_eval_with_other_env_kwargs(capsys, no_export):
@@ -177,3 +182,12 @@ def test_compare_groups_seeds_and_labels_what_differs(capsys, no_export):
         "env_kwargs.length=4 3 128 4 [4, 4] 5 [4, 7]",
     ]
     assert imageio.imread("plots/compare.png").std() > 0
+
+
+def test_compare_shows_what_differs_between_recipes(capsys, no_export):
+    main(["mappo", *flags(SMALL_VMAS), "--total-frames=64", "--run-dir=runs/a"])
+    main(["ippo", *flags(SMALL_VMAS), "--total-frames=64", "--run-dir=runs/b", "--lr=0.1"])
+    capsys.readouterr()
+    main(["compare", "runs"])
+    labels = [line.split("  ")[0] for line in capsys.readouterr().out.splitlines()[1:3]]
+    assert labels == ["mappo", "ippo lr=0.1"]

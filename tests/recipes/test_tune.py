@@ -9,6 +9,7 @@ import pytest
 from truestep.components import SetupError
 from truestep.pipelines.search_space import SearchSpace, round_counts
 from truestep.pipelines.settings_file import read_settings
+from truestep.pipelines.trials import metric_key
 from truestep.recipes import mappo, ppo
 from truestep.recipes.command import main
 
@@ -103,7 +104,7 @@ def test_a_copied_recipe_with_an_extra_loss_is_resumed_evaluated_and_tuned(loopb
 
 
 def test_a_grid_survives_a_failing_trial_and_an_interruption(loopback_only):
-    Path("space.yaml").write_text("env: {choice: [Missing-v0, CartPole-v1, Acrobot-v1]}")
+    Path("space.yaml").write_text("env: {choice: [CartPole-v1, Missing-v0, Acrobot-v1]}")
     settings = flags(SMALL_PPO | {"total_frames": 640, "checkpoint_every": 64})
     command = [
         *loopback_only,
@@ -128,3 +129,19 @@ def test_a_grid_survives_a_failing_trial_and_an_interruption(loopback_only):
     assert [trial[1] for trial in table[1:4]] == ["finished", "finished", "failed"]
     assert float(table[1][3]) < float(table[2][3])
     assert "not a Gymnasium environment" in result.stdout
+
+
+def test_a_setting_given_outright_is_not_searched():
+    entries = {"gamma": {"uniform": [0.9, 1]}, "epochs": {"randint": [1, 3]}}
+    space = SearchSpace.parse(ppo.Config, entries, {"gamma": 0.5})
+    assert (list(space.dimensions), space.config(space.first).gamma) == (["epochs"], 0.5)
+
+
+def test_competing_teams_are_never_averaged_into_one_score():
+    def key(**groups):
+        with mappo.build(mappo.Config(env="simple_tag", num_envs=1, groups=groups)) as pipeline:
+            return metric_key(pipeline, "eval/return")
+
+    assert key(adversary={"frozen": True}) == "agent/eval/return"
+    with pytest.raises(SetupError, match="name one, as in adversary/eval/return"):
+        key()
