@@ -18,8 +18,15 @@ from truestep.components.tables import format_table
 
 HERE = Path(__file__).resolve().parent
 PEERS = {
-    "baselines": ["stable-baselines3", "sbx-rl", "mujoco", "imageio"],
-    "benchmarl": ["benchmarl", "vmas==1.5.2"],
+    "baselines": [
+        "stable-baselines3==2.9.2",
+        "sbx-rl==0.28.0",
+        "jax==0.10.2",
+        "gymnasium==1.4.0",
+        "mujoco==4.2.0",
+        "imageio",
+    ],
+    "benchmarl": ["benchmarl==1.5.2", "vmas==1.5.2"],
 }
 # The label, the environment, and the script with its first arguments.
 CONTENDERS = {
@@ -36,7 +43,7 @@ _VMAS = ["BenchMARL", "Truestep", "Truestep --compile", "simulator alone"]
 ENTRANTS = {
     "A": [*_GYMNASIUM, "plain TorchRL", "simulator alone"],
     "B": [*_GYMNASIUM, "plain TorchRL", "simulator alone"],
-    "C": _GYMNASIUM,
+    "C": [*_GYMNASIUM, "simulator alone"],
     "D": _VMAS,
     "E": _VMAS,
 }
@@ -63,7 +70,13 @@ class Contender:
         environment, script, variant = CONTENDERS[label]
         command = [python_of(environment), HERE / "contenders" / script, workload, variant]
         # An empty cache, so that start-up includes the whole of compiling.
-        variables = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_CACHE_DIR": scratch}
+        variables = {
+            "OMP_NUM_THREADS": "1",
+            "CUDA_VISIBLE_DEVICES": "",
+            "TQDM_DISABLE": "1",
+            "PYTHONWARNINGS": "ignore",
+            "TORCHINDUCTOR_CACHE_DIR": scratch,
+        }
         began = time.perf_counter()
         self.process = subprocess.Popen(
             command,
@@ -103,7 +116,9 @@ def race(workload: str, rounds: int, seconds: float, only: list[str] | None) -> 
                 contender.process.kill()
                 contender.process.wait()
     reference = statistics.median(contenders[0].rates)
-    rows = [[f"Workload {workload}", "frames/s", "range", "ratio", "start-up s", "peak MiB"]]
+    rows = [
+        [f"Workload {workload}", "frames/s", "range", f"x {labels[0]}", "start-up s", "peak MiB"]
+    ]
     for one in contenders:
         rate, spread = statistics.median(one.rates), f"{min(one.rates):,.0f}-{max(one.rates):,.0f}"
         cells = f"{rate:,.0f}", spread, f"{rate / reference:.2f}", f"{one.start_up:.0f}"

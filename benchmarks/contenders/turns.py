@@ -1,38 +1,12 @@
-"""The workloads, and a contender's side of taking turns. Only the standard library is used."""
+"""A contender's side of taking turns. Only the standard library is used."""
 
 import json
 import resource
 import sys
 import time
 
-_PPO = {"algorithm": "ppo", "envs": 16, "batch": 2048, "minibatch": 256, "epochs": 4, "warm": 4096}
-_MAPPO = {
-    "algorithm": "mappo",
-    "envs": 600,
-    "batch": 60_000,
-    "minibatch": 4000,
-    "epochs": 4,
-    "warm": 60_000,
-}
-WORKLOADS = {
-    "A": _PPO | {"env": "CartPole-v1", "hidden": [64, 64]},
-    "B": _PPO | {"env": "HalfCheetah-v5", "hidden": [64, 64]},
-    "C": {
-        "algorithm": "sac",
-        "env": "Pendulum-v1",
-        "hidden": [256, 256],
-        "minibatch": 256,
-        "warm": 150,
-    },
-    "D": _MAPPO
-    | {
-        "env": "balance",
-        "hidden": [64, 64],
-        "kwargs": {"n_agents": 4, "random_package_pos_on_line": True, "package_mass": 5},
-    },
-    "E": _MAPPO
-    | {"env": "navigation", "hidden": [64, 64], "kwargs": {"n_agents": 3, "shared_rew": False}},
-}
+from workloads import WORKLOADS
+
 WORKLOAD, VARIANT = WORKLOADS[sys.argv[1]], sys.argv[2]
 
 

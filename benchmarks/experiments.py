@@ -1,0 +1,82 @@
+"""What returns.py runs. Unless an experiment says otherwise, it has the defaults and presets."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from contenders.workloads import WORKLOADS, truestep_settings
+
+
+@dataclass
+class Experiment:
+    recipe: str
+    settings: dict
+    seeds: int = 3
+    target: float | None = None
+    stop_at_target: bool = False
+    metric: str = "eval/return"
+    ranks: int = 1
+
+
+# The settings of TorchRL's multi-agent PPO tutorial.
+_TUTORIAL = {
+    "env": "navigation",
+    "env_kwargs": {"n_agents": 3, "shared_rew": True},
+    "total_frames": 60_000,
+    "num_envs": 60,
+    "max_episode_steps": 100,
+    "frames_per_batch": 6000,
+    "epochs": 30,
+    "minibatch_size": 400,
+    "lr": 3e-4,
+    "gamma": 0.99,
+    "gae_lambda": 0.9,
+    "entropy_coeff": 1e-4,
+    "max_grad_norm": 1.0,
+    "hidden_sizes": (256, 256),
+    "eval_episodes": 0,
+}
+_PENDULUM = {"env": "Pendulum-v1"}
+_NOISY = {"env": f"{Path(__file__).resolve().with_name('noisy_cartpole.py')}:NoisyCartPole"}
+_BOTH_PPO = ("ppo", "ppo_inverse_dynamics")
+_MILLION = {"total_frames": 1_020_000, "lr": 1e-3}
+
+
+def _reference(recipe: str, env: str, episodes: int) -> Experiment:
+    settings = {"env": env, "eval_every": 0, "eval_episodes": episodes, "compile": True}
+    return Experiment(recipe, settings)
+
+
+def _team(recipe: str, seeds: int = 3, target: float | None = None, **settings) -> Experiment:
+    settings |= {"eval_episodes": 0}
+    return Experiment(recipe, settings, seeds, target, metric="agents/train/return")
+
+
+EXPERIMENTS = {
+    "ppo-acrobot": _reference("ppo", "Acrobot-v1", 100),
+    "ppo-lunarlander": _reference("ppo", "LunarLander-v3", 100),
+    "ppo-halfcheetah": _reference("ppo", "HalfCheetah-v5", 20),
+    "ppo-hopper": _reference("ppo", "Hopper-v5", 20),
+    "sac-pendulum": Experiment("sac", _PENDULUM | {"eval_episodes": 100}, 3, -200),
+    **{
+        name: experiment
+        for key, workload in WORKLOADS.items()
+        if workload["algorithm"] == "mappo"
+        for name, experiment in {
+            f"mappo-{workload['env']}-1m": _team("mappo", **truestep_settings(workload) | _MILLION),
+            f"benchmarl-{workload['env']}-1m": _team("benchmarl", workload=key, **_MILLION),
+        }.items()
+    },
+    **{f"{r}-cartpole": Experiment(r, {}, 5, 475) for r in _BOTH_PPO},
+    **{f"{r}-pendulum": Experiment(r, _PENDULUM, 5, -250) for r in _BOTH_PPO},
+    **{f"{r}-noise": Experiment(r, _NOISY, 5) for r in _BOTH_PPO},
+    "ppo-taxi": Experiment("ppo", {"env": "Taxi-v4", "eval_episodes": 50}, 3, 5),
+    "a2c-cartpole": Experiment("a2c", {}, 5, 475, True),
+    **{f"{r}-pendulum": Experiment(r, _PENDULUM, 3, -200, True) for r in ("td3", "ddpg")},
+    "sac-pendulum-16-envs": Experiment("sac", _PENDULUM | {"num_envs": 16}, 3, -200, True),
+    "sac-pendulum-2-ranks": Experiment("sac", _PENDULUM, 3, -200, True, ranks=2),
+    "mappo-tutorial": _team("mappo", 3, 2.6, **_TUTORIAL),
+    "mappo-balance": _team("mappo", 5, env="balance"),
+    "mappo-balance-inverse": _team("mappo", 5, env="balance", inverse_dynamics_weight=0.1),
+    "ippo-balance": _team("ippo", env="balance"),
+    **{f"{r}-simple_spread": _team(r, env="simple_spread") for r in ("mappo", "ippo")},
+}
