@@ -1,6 +1,7 @@
 """Each page's Python examples run, in order. One that begins with `# file: NAME` is saved there."""
 
 import re
+import runpy
 import shlex
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ from truestep.recipes.command import _RECIPES
 
 from helpers import ROOT, run_process
 
-PAGES = {page.stem: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+PAGES = {page.stem: page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 
 
 def blocks(page, language):
@@ -57,3 +58,15 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", file.read_text("utf-8"), re.M)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_settings_reference_is_current():
+    written = runpy.run_path(ROOT / "docs" / "write_settings.py")["page"]()
+    assert PAGES["settings"].read_text("utf-8") == written, "run docs/write_settings.py"
+
+
+def test_the_map_from_other_libraries_names_real_settings():
+    settings = {name for config in _RECIPES.values() for name in config.model_fields}
+    named = re.findall(r"^\| `(\w+)` \|", PAGES["other-libraries"].read_text("utf-8"), re.M)
+    assert len(named) > 20
+    assert set(named) <= settings
