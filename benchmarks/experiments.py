@@ -38,6 +38,8 @@ _TUTORIAL = {
 _PENDULUM = {"env": "Pendulum-v1"}
 _NOISY = {"env": f"{Path(__file__).resolve().with_name('noisy_cartpole.py')}:NoisyCartPole"}
 _BOTH_PPO = ("ppo", "ppo_inverse_dynamics")
+_BALANCE = {"env": "balance", "total_frames": 180_000}
+_SPREAD = {"env": "simple_spread", "total_frames": 180_000}
 _MILLION = {"total_frames": 1_020_000, "lr": 1e-3}
 
 
@@ -67,7 +69,7 @@ EXPERIMENTS = {
         }.items()
     },
     **{f"{r}-cartpole": Experiment(r, {}, 5, 475) for r in _BOTH_PPO},
-    **{f"{r}-pendulum": Experiment(r, _PENDULUM, 5, -250) for r in _BOTH_PPO},
+    **{f"{r}-pendulum": Experiment(r, _PENDULUM, 5, -250, True) for r in _BOTH_PPO},
     **{f"{r}-noise": Experiment(r, _NOISY, 5) for r in _BOTH_PPO},
     "ppo-taxi": Experiment("ppo", {"env": "Taxi-v4", "eval_episodes": 50}, 3, 5),
     "a2c-cartpole": Experiment("a2c", {}, 5, 475, True),
@@ -75,8 +77,8 @@ EXPERIMENTS = {
     "sac-pendulum-16-envs": Experiment("sac", _PENDULUM | {"num_envs": 16}, 3, -200, True),
     "sac-pendulum-2-ranks": Experiment("sac", _PENDULUM, 3, -200, True, ranks=2),
     "mappo-tutorial": _team("mappo", 3, 2.6, **_TUTORIAL),
-    "mappo-balance": _team("mappo", 5, env="balance"),
-    "mappo-balance-inverse": _team("mappo", 5, env="balance", inverse_dynamics_weight=0.1),
-    "ippo-balance": _team("ippo", env="balance"),
-    **{f"{r}-simple_spread": _team(r, env="simple_spread") for r in ("mappo", "ippo")},
+    "mappo-balance": _team("mappo", 5, **_BALANCE),
+    "mappo-balance-inverse": _team("mappo", 5, **_BALANCE, inverse_dynamics_weight=0.1),
+    "ippo-balance": _team("ippo", **_BALANCE),
+    **{f"{r}-simple_spread": _team(r, **_SPREAD) for r in ("mappo", "ippo")},
 }

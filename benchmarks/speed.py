@@ -1,11 +1,13 @@
 """Frames per second beside other libraries, on one core: python benchmarks/speed.py [A B ...]
 
-Each contender is a process that trains for a few seconds whenever its turn comes, so that a noisy
-machine slows them all alike. The peers are installed in environments of their own.
+Each contender is a process that trains briefly whenever its turn comes, so that a noisy machine
+slows them all alike. A ratio is the median of each round's. The peers are installed in environments
+of their own.
 """
 
 import argparse
 import json
+import operator
 import os
 import statistics
 import subprocess
@@ -115,13 +117,13 @@ def race(workload: str, rounds: int, seconds: float, only: list[str] | None) -> 
             for contender in contenders:
                 contender.process.kill()
                 contender.process.wait()
-    reference = statistics.median(contenders[0].rates)
     rows = [
         [f"Workload {workload}", "frames/s", "range", f"x {labels[0]}", "start-up s", "peak MiB"]
     ]
     for one in contenders:
         rate, spread = statistics.median(one.rates), f"{min(one.rates):,.0f}-{max(one.rates):,.0f}"
-        cells = f"{rate:,.0f}", spread, f"{rate / reference:.2f}", f"{one.start_up:.0f}"
+        ratio = statistics.median(map(operator.truediv, one.rates, contenders[0].rates))
+        cells = f"{rate:,.0f}", spread, f"{ratio:.2f}", f"{one.start_up:.0f}"
         rows.append([one.label, *cells, f"{one.peak:,.0f}"])
     return format_table(rows)
 
@@ -129,11 +131,12 @@ def race(workload: str, rounds: int, seconds: float, only: list[str] | None) -> 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(ENTRANTS))
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=2.5, help="of each turn")
+    parser.add_argument("--rounds", type=int, help="by default 21, or 5 where turns are long")
+    parser.add_argument("--seconds", type=float, default=0.5, help="the least that a turn lasts")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS)
     options = parser.parse_args()
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     for name in options.workloads:
-        print(race(name, options.rounds, options.seconds, options.only), end="\n\n", flush=True)
+        rounds = options.rounds or (5 if ENTRANTS[name] is _VMAS else 21)
+        print(race(name, rounds, options.seconds, options.only), end="\n\n", flush=True)

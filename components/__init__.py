@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from truestep.components.optim.stepper import Stepper
     from truestep.components.optim.term import Term, trainable_parameters
     from truestep.components.optim.trainer import TrainerStepper
+    from truestep.components.storage import RowStorage
 else:
     __getattr__ = lazy_exports(
         __name__,
@@ -58,6 +59,7 @@ else:
             "optim.stepper": "Stepper",
             "optim.term": "Term trainable_parameters",
             "optim.trainer": "TrainerStepper",
+            "storage": "RowStorage",
         },
     )
 
@@ -86,6 +88,7 @@ __all__ = [
     "PriorityUpdate",
     "QValue",
     "RowNoise",
+    "RowStorage",
     "Schedule",
     "ScheduleHook",
     "SetupError",

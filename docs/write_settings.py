@@ -8,7 +8,7 @@ from truestep.recipes.command import _RECIPES
 
 INTRODUCTION = """# Settings
 
-Each is a flag (`--num-envs 16`), a key of a `--config` file, and an argument of the recipe's `Config`.
+Each is a flag (`--num-envs 16`), a key of a `--config` file, and an argument of `Config`.
 [Runs](runs.md#settings) says how they combine. A resumed run cannot change those marked *fixed*.
 
 <!-- Written by write_settings.py. Edit the declarations instead. -->

@@ -1,13 +1,22 @@
-"""Refusing at once what cannot fit in memory. The estimates are lower bounds."""
+"""Refusing at once what cannot fit in memory, by lower bounds, and reusing what does."""
 
 import itertools
 from collections.abc import Iterable, Sequence
 
 import psutil
+import torch
 
 from truestep.components.envs.spaces import Spaces, leaves
 from truestep.components.envs.specs import action_dtype, observation_dtype
 from truestep.components.errors import SetupError
+
+
+def keep_freed_memory() -> None:
+    """Spare each update the page faults of getting its activations' memory back from the system.
+
+    glibc keeps up to twice the largest block that it has seen freed, for blocks below 32 MiB.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8)
 
 
 def require_memory(size: int, what: str, advice: str = "") -> None:

@@ -18,7 +18,7 @@ from truestep.components.errors import SetupError
 from truestep.components.optim.ranks import Ranks
 from truestep.components.seeding import RandomStream, derive_seed
 from truestep.pipelines.env_sources import EnvSource
-from truestep.pipelines.memory import network_bytes, require_memory
+from truestep.pipelines.memory import keep_freed_memory, network_bytes, require_memory
 from truestep.pipelines.settings import Settings
 
 
@@ -49,6 +49,7 @@ class Run:
     def __enter__(self) -> Self:
         self._seeded.enter_context(RandomStream(self.seed("networks")).active())
         torch.set_num_threads(self.threads)
+        keep_freed_memory()
         return self
 
     def __exit__(

@@ -4,10 +4,17 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 from torch import nn
-from torchrl.data import LazyTensorStorage, ReplayBuffer, SamplerWithoutReplacement
+from torchrl.data import ReplayBuffer, SamplerWithoutReplacement
 from torchrl.objectives import ClipPPOLoss
 
-from truestep.components import GroupPolicy, KLStop, Spaces, make_collector, trainable_parameters
+from truestep.components import (
+    GroupPolicy,
+    KLStop,
+    RowStorage,
+    Spaces,
+    make_collector,
+    trainable_parameters,
+)
 from truestep.pipelines import Learner, OnPolicyPipeline, Run, main, recipe
 from truestep.pipelines.env_sources import vmas_source
 from truestep.pipelines.groups import by_group
@@ -65,7 +72,7 @@ def _learner(
 
     advantage = parts.make_advantages(run, config, value)
     buffer = ReplayBuffer(
-        storage=LazyTensorStorage(run.local_frames(config.frames_per_batch), device=run.device),
+        storage=RowStorage(run.local_frames(config.frames_per_batch), device=run.device),
         sampler=SamplerWithoutReplacement(),
     )
 

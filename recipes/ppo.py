@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from torchrl.data import LazyTensorStorage, ReplayBuffer, SamplerWithoutReplacement
+from torchrl.data import ReplayBuffer, SamplerWithoutReplacement
 from torchrl.objectives import ClipPPOLoss
 
 from truestep.components import (
     KLStop,
+    RowStorage,
     make_collector,
     run_shared_encoder_once,
     trainable_parameters,
@@ -39,7 +40,7 @@ def build(
         collector = make_collector(envs, actor, frames)
         advantage = parts.make_advantages(run, config, value)
         buffer = ReplayBuffer(
-            storage=LazyTensorStorage(frames, device=run.device),
+            storage=RowStorage(frames, device=run.device),
             sampler=SamplerWithoutReplacement(),
         )
 

@@ -10,11 +10,12 @@ from benchmarl.experiment import Callback, Experiment, ExperimentConfig
 from benchmarl.models import MlpConfig
 
 
-def train(workload: dict, frames: int, lr: float, seed: int, after_iteration: Callable) -> None:
-    class BetweenIterations(Callback):
-        def on_train_end(self, training_td, group) -> None:
-            after_iteration(self.experiment, time.perf_counter() - began)
+class BetweenIterations(Callback):
+    def on_train_end(self, training_td, group) -> None:
+        self.report()
 
+
+def train(workload: dict, frames: int, lr: float, seed: int, after_iteration: Callable) -> None:
     config, model = ExperimentConfig.get_from_yaml(), MlpConfig.get_from_yaml()
     config.on_policy_n_envs_per_worker = workload["envs"]
     config.on_policy_collected_frames_per_batch = workload["batch"]
@@ -27,6 +28,9 @@ def train(workload: dict, frames: int, lr: float, seed: int, after_iteration: Ca
     task = VmasTask[workload["env"].upper()].get_from_yaml()
     assert workload["kwargs"].items() <= task.config.items(), task.config
     algorithm = MappoConfig.get_from_yaml()
-    experiment = Experiment(task, algorithm, model, seed, config, model, [BetweenIterations()])
+    callback = BetweenIterations()
+    experiment = Experiment(task, algorithm, model, seed, config, model, [callback])
     began = time.perf_counter()
+    # Only now, because the experiment pickles its callbacks when it is made.
+    callback.report = lambda: after_iteration(experiment, time.perf_counter() - began)
     experiment.run()

@@ -64,15 +64,16 @@ class LeanCollector(BaseCollector):
         env, steps = self.env, self.frames_per_batch // self._num_envs
         current = env.restart() if self._current is None else self._current
         stored: dict[str, Any] = {}
-        slots: list[tuple[Tensor, ...]] = []
+        columns: list[Tensor] = []
         for step in range(steps):
             acted = self.policy.act(current, self._deterministic)
             following = env.advance(acted)
             frame = {**_merge(current, acted), "next": following}
-            if not slots:
+            if not columns:
                 stored = _allocate(frame, steps)
-                slots = [tensor.unbind(1) for tensor in _tensors(stored)]
-            torch._foreach_copy_([slot[step] for slot in slots], _tensors(frame))
+                columns = _tensors(stored)
+            # Views made ahead for all steps would live long enough to set off full GC passes.
+            torch._foreach_copy_([column.select(1, step) for column in columns], _tensors(frame))
             done = following["done"]
             current = env.restart(done[:, 0]) if done.any() else _like(current, following)
         self._current = current

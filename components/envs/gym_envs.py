@@ -22,6 +22,25 @@ from truestep.components.envs.specs import observation_dtype
 from truestep.components.errors import EnvError, TruestepError
 
 
+class _InProcess(vector.SyncVectorEnv):
+    """Steps in half the overhead, since `Monitor` has made the results uniform."""
+
+    def step(self, actions: Any) -> Any:
+        steps = zip(self.envs, vector.utils.iterate(self.action_space, actions), strict=True)
+        results = [env.step(action) for env, action in steps]
+        observations, rewards, terminated, truncated, masks = zip(*results, strict=True)
+        self._env_obs[:] = observations  # Where a reset of some finds those of the others.
+        space, batch = self.single_observation_space, self._observations
+        info: dict[str, Any] = {}
+        if isinstance(space, spaces.Box) and space.dtype == getattr(observations[0], "dtype", None):
+            batch = np.array(observations)
+        else:
+            batch = vector.utils.concatenate(space, observations, batch)
+        for index, mask in enumerate(masks) if any(masks) else ():
+            info = self._add_info(info, mask, index)
+        return batch, np.array(rewards), np.array(terminated), np.array(truncated), info
+
+
 class GymEnvs(BatchedEnv):
     """Copies of a Gymnasium environment, stepped together.
 
@@ -61,7 +80,7 @@ class GymEnvs(BatchedEnv):
         self._vector: vector.SyncVectorEnv | vector.AsyncVectorEnv = (
             vector.AsyncVectorEnv(makers, shared_memory=False, context="spawn", **shared)
             if workers
-            else vector.SyncVectorEnv(makers, **shared)
+            else _InProcess(makers, **shared)
         )
         self._name, self._workers, self._first_index = name, workers, first_index
         self._steps = [0]  # In a list, because setting a module's attribute is slow.

@@ -21,6 +21,8 @@ from truestep.components.errors import EnvError, SetupError
 # An episode longer than this is not recorded, so that memory stays flat where episodes never end.
 _LONGEST_REPLAY = 100_000
 
+_NUMBERS = (float, int, np.floating, np.integer, np.bool_, Real)
+
 _IN_USE: weakref.WeakValueDictionary[int, Env] = weakref.WeakValueDictionary()
 
 
@@ -53,12 +55,13 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._leaves = [(p, p.shape) for p in leaves(env.observation_space, "observation")]
         self._mask_size = mask_size(env.action_space) if action_masks else 0
         self._masked = False
+        self._plain_shape = self._leaves[0][1] if not self._leaves[0][0].path else None
         self._stacked = any(isinstance(x, wrappers.FrameStackObservation) for x in layers(env))
         self._has_state = env.has_wrapper_attr("state_dict")
         own_simulator = type(env.unwrapped).__module__.startswith("gymnasium.envs.")
         self._replays = not self._has_state and (own_simulator if replay is None else replay)
         self._steps = 0
-        self._info: dict[str, list[float]] = {}
+        self._info: dict[tuple[str, Any], list[float]] = {}
         self._start: dict[str, Any] = {}
         self._actions: list[Any] | None = None
         self._observation: Any = None
@@ -80,6 +83,7 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
             raise self._fault(f"reset raised {type(error).__name__}: {error}") from error
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise self._fault("reset must return (observation, info), as Gymnasium defines it")
+        self._observation = result[0]
         return result[0], self._check(*result, over=False)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -107,12 +111,15 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
             raise self._fault(f"info must be a dict, but is {info!r}")
         if info:
             self._tally("info", info)
-        mask = self._check(observation, info, over=bool(terminated or truncated))
+        self._observation, mask = observation, {}
+        # Most steps give one array of the right shape and no mask, which leaves nothing to check.
+        plain = type(observation) is np.ndarray and observation.shape == self._plain_shape
+        if not plain or self._masked or "action_mask" in info:
+            mask = self._check(observation, info, over=bool(terminated or truncated))
         return observation, reward, bool(terminated), bool(truncated), mask
 
     def _check(self, observation: Any, info: dict[str, Any], over: bool) -> dict[str, Any]:
         """Check an observation's structure, and return the only info passed on: the mask."""
-        self._observation = observation
         for leaf, shape in self._leaves:
             try:
                 value = lookup(observation, leaf.path) if leaf.path else observation
@@ -164,8 +171,10 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def _tally(self, prefix: str, info: Mapping[Any, Any]) -> None:
         for key, value in info.items():
-            if isinstance(value, float | int | np.bool_ | Real):
-                tally = self._info.setdefault(f"{prefix}/{key}", [0.0, 0])
+            if isinstance(value, _NUMBERS):
+                tally = self._info.get((prefix, key)) or self._info.setdefault(
+                    (prefix, key), [0, 0]
+                )
                 tally[0] += float(value)
                 tally[1] += 1
             elif isinstance(value, dict):
@@ -173,7 +182,7 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def pop_info(self) -> dict[str, list[float]]:
         info, self._info = self._info, {}
-        return info
+        return {f"{prefix}/{key}": tally for (prefix, key), tally in info.items()}
 
     def _fault(self, cause: str) -> EnvError:
         return EnvError(f"{self._label}, step {self._steps}: {cause}")

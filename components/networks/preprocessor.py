@@ -94,8 +94,10 @@ class Preprocessor(Constants):
             self.normalizer.update(numbers.reshape(-1, numbers.shape[-1]), ranks)
 
     def _flat_numbers(self, observation: Tree) -> Tensor:
-        parts = [flatten_last(lookup(observation, key), dims) for key, dims in self._numbers]
-        parts = [part.to(self._like.dtype) for part in parts]
+        dtype, parts = self._like.dtype, []
+        for key, dims in self._numbers:
+            part = flatten_last(lookup(observation, key), dims)
+            parts.append(part if part.dtype == dtype else part.to(dtype))
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 

@@ -24,6 +24,7 @@ from truestep.components.optim.passes import (
     Pass,
     evaluate,
     keep_priorities,
+    own_copy,
     plan_passes,
     reportable,
     total,
@@ -145,7 +146,7 @@ class Stepper:
             raise SetupError("the minibatch has no batch_size, so its rows cannot be counted")
         if self.audit is not None:
             refuse_autograd_graph(minibatch)
-        held = (minibatch.detach() if self.audit is None else minibatch).clone()
+        held = own_copy(minibatch.detach() if self.audit is None else minibatch)
         for name, term in self.terms.items() if len(held) else ():
             if term.prepare is not None:
                 prepared = term.prepare(held)

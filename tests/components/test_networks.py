@@ -20,6 +20,7 @@ from truestep.components import (
     SquashedGaussianActor,
 )
 from truestep.components.networks.actions import ActionDistribution, ActionLayout
+from truestep.components.networks.encoder import mlp
 from truestep.components.networks.normalizer import RunningMoments
 
 VECTOR = spaces.Box(-1, 1, (1,))
@@ -129,3 +130,13 @@ def test_an_encoder_of_the_wrong_size_is_refused():
 
 def test_a_cube_of_wide_ranging_floats_is_no_image():
     assert not Preprocessor(spaces.Box(-1e6, 1e6, (3, 8, 8))).has_images
+
+
+def test_a_large_batch_gets_the_tanh_of_a_small_one(monkeypatch):
+    network = mlp(3, [64])
+    monkeypatch.setattr(network[1], "_is_slow", True)
+    inputs = (torch.randn(2000, 3) * torch.logspace(-4, 3, 2000)[:, None]).requires_grad_()
+    found, expected = network(inputs), network[0](inputs).tanh()
+    torch.testing.assert_close(found, expected, atol=3e-7, rtol=0)
+    slopes = [torch.autograd.grad(output.sum(), inputs)[0] for output in (found, expected)]
+    torch.testing.assert_close(*slopes)
