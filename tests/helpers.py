@@ -23,6 +23,7 @@ from truestep.components import (
     trainable_parameters,
 )
 from truestep.pipelines.checkpoints import find_checkpoint
+from truestep.recipes import ppo
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -34,6 +35,7 @@ SMALL_ON_POLICY = SMALL | {"num_envs": 4, "frames_per_batch": 64, "minibatch_siz
 SMALL_PPO = SMALL_ON_POLICY | {"epochs": 2}
 SMALL_OFF_POLICY = SMALL | {"warmup_frames": 20, "frames_per_iteration": 20, "minibatch_size": 16}
 SMALL_VMAS = SMALL_PPO | {"max_episode_steps": 10}
+CHECKPOINTED = {"total_frames": 64 * 6, "checkpoint_every": 128, "eval_every": 192}
 
 
 class MeanProduct(nn.Module):
@@ -51,6 +53,10 @@ def rows(*values):
     return TensorDict(
         x=torch.tensor(values, dtype=torch.get_default_dtype()), batch_size=len(values)
     )
+
+
+def start(run_dir="run", recipe=ppo, **settings):
+    return recipe.build(recipe.Config(**SMALL_PPO | CHECKPOINTED | settings, run_dir=run_dir))
 
 
 def take(pipeline, iterations):

@@ -18,6 +18,7 @@ from truestep.components.errors import NonFiniteGradientError, SetupError
 from truestep.components.optim.audit import GradientAudit, refuse_autograd_graph
 from truestep.components.optim.clocks import Clocks
 from truestep.components.optim.compiled import CompiledLoss, require_compiler
+from truestep.components.optim.gradients import clip, gradient_norm, held_by
 from truestep.components.optim.hooks import ScheduleHook
 from truestep.components.optim.metrics import WindowMetrics
 from truestep.components.optim.passes import (
@@ -186,16 +187,16 @@ class Stepper:
                 outputs.add(name, entries, part.count)
         self.ranks.sum_gradients(self._parameters())
 
-        norms = {name: _norm(_held(optimizer)) for name, optimizer in self.optimizers.items()}
+        norms = {
+            name: gradient_norm(held_by(optimizer)) for name, optimizer in self.optimizers.items()
+        }
         self.metrics = self._report(outputs.combine(self.ranks), weights, norms)
         if not math.isfinite(self.metrics["grad_norm"]):
             self._skip({name: passes[name] for name in totals})
             return self.metrics
         for name, optimizer in self.optimizers.items():
-            # The formula of clip_grad_norm_, which would compute the norm again.
-            factor = (self.max_grad_norm or math.inf) / (norms[name] + 1e-6)
-            if factor < 1 and (gradients := _gradients(_held(optimizer))):
-                torch._foreach_mul_(gradients, factor)
+            if self.max_grad_norm is not None:
+                clip(held_by(optimizer), norms[name], self.max_grad_norm)
             optimizer.step()
         self.clocks.updates += 1
         self._skipped_in_a_row = 0
@@ -263,7 +264,7 @@ class Stepper:
         for name, parts in passes.items():
             for part in parts:
                 self._backward(name, part, 1.0)
-            if not math.isfinite(_norm(self._parameters())):
+            if not math.isfinite(gradient_norm(self._parameters())):
                 culprits.add(name)
             self._clear_gradients()
         names = sorted(set().union(*self.ranks.gather(culprits)) or passes)
@@ -274,7 +275,7 @@ class Stepper:
         )
 
     def _parameters(self) -> list[nn.Parameter]:
-        return [p for optimizer in self.optimizers.values() for p in _held(optimizer)]
+        return [p for optimizer in self.optimizers.values() for p in held_by(optimizer)]
 
     def _clear_gradients(self) -> None:
         for parameter in self._parameters():
@@ -327,26 +328,6 @@ class Stepper:
 def _run(hooks: Sequence[Any]) -> None:
     for hook in hooks:
         (hook if callable(hook) else hook.step)()
-
-
-def _held(optimizer: Optimizer) -> list[nn.Parameter]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _gradients(parameters: Sequence[nn.Parameter]) -> list[Tensor]:
-    found = []
-    for parameter in parameters:
-        gradient = parameter.grad
-        if gradient is not None and gradient.is_sparse:
-            parameter.grad = gradient.coalesce()
-            gradient = parameter.grad.values()
-        found += [] if gradient is None else [gradient]
-    return found
-
-
-def _norm(parameters: Sequence[nn.Parameter]) -> float:
-    gradients = _gradients(parameters)
-    return math.hypot(*torch.stack(torch._foreach_norm(gradients)).tolist()) if gradients else 0.0
 
 
 def _require_count(name: str, value: object) -> None:

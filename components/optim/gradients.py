@@ -1,0 +1,35 @@
+"""Measuring and clipping the gradients of some parameters, dense or sparse."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+
+def held_by(optimizer: Optimizer) -> list[nn.Parameter]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def gradient_norm(parameters: Sequence[nn.Parameter]) -> float:
+    gradients = _gradients(parameters)
+    return math.hypot(*torch.stack(torch._foreach_norm(gradients)).tolist()) if gradients else 0.0
+
+
+def clip(parameters: Sequence[nn.Parameter], norm: float, limit: float) -> None:
+    """As `clip_grad_norm_` does, which would compute the norm again."""
+    factor = limit / (norm + 1e-6)
+    if factor < 1 and (gradients := _gradients(parameters)):
+        torch._foreach_mul_(gradients, factor)
+
+
+def _gradients(parameters: Sequence[nn.Parameter]) -> list[Tensor]:
+    found = []
+    for parameter in parameters:
+        gradient = parameter.grad
+        if gradient is not None and gradient.is_sparse:
+            parameter.grad = gradient.coalesce()
+            gradient = parameter.grad.values()
+        found += [] if gradient is None else [gradient]
+    return found
