@@ -20,20 +20,31 @@ from truestep.pipelines.compare import estimate
 from experiments import EXPERIMENTS, Experiment
 from speed import HERE, python_of
 
+COLUMNS = [
+    "experiment",
+    "last return: mean [95%]",
+    "by seed",
+    "training: last tenth",
+    "training: whole run",
+    "first reached",
+    "seconds",
+]
+
 
 def rows_of(folder: Path) -> list[dict]:
     file = folder / "metrics.jsonl"
     return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
 
 
-def scores(experiment: Experiment, folder: Path) -> dict[int, float]:
-    found = {row["frames"]: row.get(experiment.metric) for row in rows_of(folder)}
+def scores(folder: Path, metric: str) -> dict[int, float]:
+    found = {row["frames"]: row.get(metric) for row in rows_of(folder)}
     return {frames: score for frames, score in found.items() if score is not None}
 
 
 def reached_at(experiment: Experiment, folder: Path) -> int | None:
     target = float("inf") if experiment.target is None else experiment.target
-    return next((at for at, score in scores(experiment, folder).items() if score >= target), None)
+    found = scores(folder, experiment.metric)
+    return next((frames for frames, score in found.items() if score >= target), None)
 
 
 def is_done(experiment: Experiment, folder: Path) -> bool:
@@ -61,15 +72,23 @@ def train_benchmarl(experiment: Experiment, seed: int, folder: Path) -> None:
     subprocess.run(command, cwd=folder, env=variables, check=True)
 
 
+def with_interval(values: list[float]) -> str:
+    return "{:.4g} [{:.4g}, {:.4g}]".format(*estimate(values, "mean"))
+
+
 def summary(name: str, folders: list[Path]) -> list[str]:
     experiment = EXPERIMENTS[name]
-    last = [list(scores(experiment, folder).values())[-1] for folder in folders]
+    last = [list(scores(folder, experiment.metric).values())[-1] for folder in folders]
+    in_training = experiment.metric.replace("eval/", "train/")
+    curves = [list(scores(folder, in_training).values()) for folder in folders]
     reached = (reached_at(experiment, folder) for folder in folders)
     at = " ".join("-" if frames is None else f"{frames / 1000:.0f}k" for frames in reached)
     return [
         name,
-        "{:.4g} [{:.4g}, {:.4g}]".format(*estimate(last, "mean")),
+        with_interval(last),
         " ".join(f"{score:.4g}" for score in last),
+        with_interval([statistics.mean(curve[-len(curve) // 10 :]) for curve in curves]),
+        with_interval([statistics.mean(curve) for curve in curves]),
         "-" if experiment.target is None else f"{experiment.target:g} at {at}",
         f"{statistics.median(rows_of(folder)[-1]['seconds'] for folder in folders):.0f}",
     ]
@@ -81,7 +100,7 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, default=Path("runs/returns"))
     parser.add_argument("--as-rank", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    table = [["experiment", "last return: mean [95%]", "by seed", "first reached", "seconds"]]
+    table = [COLUMNS]
     for name in options.names:
         experiment = EXPERIMENTS[name]
         folders = [options.out / name / f"seed-{seed}" for seed in range(experiment.seeds)]
