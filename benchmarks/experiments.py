@@ -70,7 +70,7 @@ EXPERIMENTS = {
     },
     **{f"{r}-cartpole": Experiment(r, {}, 5, 475) for r in _BOTH_PPO},
     **{f"{r}-pendulum": Experiment(r, _PENDULUM, 5, -250, True) for r in _BOTH_PPO},
-    **{f"{r}-noise": Experiment(r, _NOISY, 5) for r in _BOTH_PPO},
+    **{f"{r}-noise": Experiment(r, _NOISY | {"total_frames": 50_000}, 5) for r in _BOTH_PPO},
     "ppo-taxi": Experiment("ppo", {"env": "Taxi-v4", "eval_episodes": 50}, 3, 5),
     "a2c-cartpole": Experiment("a2c", {}, 5, 475, True),
     **{f"{r}-pendulum": Experiment(r, _PENDULUM, 3, -200, True) for r in ("td3", "ddpg")},

@@ -13,7 +13,8 @@ Taxi-v4:
   lr: 3.0e-3
   entropy_coeff: 0.01
 
-# From here on, discounts, lambdas and entropy weights start from those of RL Baselines3 Zoo.
+# From here on, discounts, lambdas and entropy weights start from those of RL Baselines3 Zoo, but
+# Hopper keeps the defaults.
 # Minibatches are larger and rates higher than there, which takes less time.
 Acrobot-v1:
   total_frames: 500_000
@@ -46,9 +47,8 @@ HalfCheetah-v5:
   lr: {kind: linear, start: 3.0e-4, end: 0}
 Hopper-v5:
   total_frames: 1_000_000
-  num_envs: 16
-  frames_per_batch: 4000
+  num_envs: 8
+  frames_per_batch: 2000
   minibatch_size: 250
-  gamma: 0.995
-  gae_lambda: 0.97
-  lr: {kind: linear, start: 7.0e-4, end: 0}
+  initial_std: 1.0
+  lr: {kind: linear, start: 5.0e-4, end: 0}
