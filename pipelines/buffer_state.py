@@ -8,6 +8,8 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 _ROWS_PER_WRITE = 10_000
+# C++ objects in the state of TorchRL's prioritised samplers. Each one's own state is an array.
+_TREES = ("_sum_tree", "_min_tree")
 
 
 def stored_rows(buffer: Any) -> TensorDictBase:
@@ -20,7 +22,7 @@ def save_buffer_state(buffer: Any) -> dict[str, Any]:
     return {
         "length": len(buffer),
         "rows": rows,
-        "sampler": buffer.sampler.state_dict(),
+        "sampler": _sampler_state(buffer.sampler),
         "writer": buffer.writer.state_dict(),
         "generator": buffer._rng.get_state(),
     }
@@ -36,6 +38,20 @@ def load_buffer_state(buffer: Any, state: Mapping[str, Any]) -> None:
     rows = TensorDict(state["rows"], [state["length"]])
     for start in range(0, len(rows), _ROWS_PER_WRITE):
         buffer.extend(rows[start : start + _ROWS_PER_WRITE].exclude("index"))
-    buffer.sampler.load_state_dict(state["sampler"])
+    _load_sampler(buffer.sampler, state["sampler"])
     buffer.writer.load_state_dict(state["writer"])
     buffer._rng.set_state(state["generator"].clone())
+
+
+def _sampler_state(sampler: Any) -> dict[str, Any]:
+    state: dict[str, Any] = sampler.state_dict()
+    return state | {name: state[name].__getstate__() for name in _TREES if name in state}
+
+
+def _load_sampler(sampler: Any, saved: Mapping[str, Any]) -> None:
+    state = dict(saved)
+    for name in state.keys() & _TREES:
+        kind: Any = type(getattr(sampler, name))
+        state[name] = kind.__new__(kind)
+        state[name].__setstate__(saved[name])
+    sampler.load_state_dict(state)

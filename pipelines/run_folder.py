@@ -92,7 +92,9 @@ class RunFolder:
     def _record(self) -> dict[str, Any]:
         for name in ("run.json", "config.yaml"):
             if not (self.path / name).is_file():
-                raise SetupError(f"{self.path} is not a run's folder: it has no {name}")
+                inside = sorted(str(file.parent) for file in self.path.glob("*/run.json"))
+                hint = f". Name one of the runs in it: {', '.join(inside)}" if inside else ""
+                raise SetupError(f"{self.path} is not a run's folder: it has no {name}{hint}")
         record = read_settings(self.path / "run.json")
         require_known_format(record.get("format"), self.path)
         return record

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torchrl.data import LazyTensorStorage, TensorDictPrioritizedReplayBuffer
 
 from truestep.components import Exponential, SetupError
 from truestep.pipelines import resume
@@ -258,3 +259,28 @@ def test_a_scenario_s_generators_and_queues_are_restored():
             take(pipeline, iterations)
     resume("broken", build=build).run()
     assert_same_run("whole", "broken")
+
+
+def test_a_prioritised_buffer_resumes_with_its_priorities():
+    pytest.importorskip("torchrl._torchrl", exc_type=ImportError)
+
+    def build(run_dir):
+        storage = LazyTensorStorage(500)
+        buffer = TensorDictPrioritizedReplayBuffer(alpha=0.6, beta=0.4, storage=storage)
+        return sac.build(sac.Config(**SAC, run_dir=run_dir), buffer=buffer)
+
+    whole = build("whole")
+    rows = list(whole)
+    with build("broken") as broken:
+        take(broken, len(rows) - 1)
+    resumed = build("resumed")
+    resumed.load_state_dict(find_checkpoint(Path("broken")))
+    assert resumed.progress.frames == 200
+    resumed.run()
+    assert_same(weights(resumed), weights(whole))
+
+
+def test_a_folder_of_runs_names_the_runs_in_it():
+    ppo.build(ppo.Config(**SMALL_PPO | {"total_frames": 64}, run_dir="both/seed-0")).run()
+    with pytest.raises(SetupError, match=r"runs in it: .*both/seed-0"):
+        resume("both")
