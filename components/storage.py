@@ -20,9 +20,10 @@ class RowStorage(LazyTensorStorage):
 
 
 def _rows(value: Any, index: Tensor) -> Any:
-    if isinstance(value, Tensor):
+    if type(value) is Tensor:
         return value.index_select(0, index.to(value.device))
     if type(value) is not TensorDict:
         return value[index]
     entries = {key: _rows(entry, index) for key, entry in value.items()}
-    return TensorDict(entries, (len(index), *value.shape[1:]), device=value.device)
+    shape = (len(index), *value.shape[1:])
+    return TensorDict(entries, shape, value.device, names=value._maybe_names())

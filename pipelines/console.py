@@ -50,6 +50,8 @@ class Console:
         if config._from_preset:
             names = ", ".join(config._from_preset)
             self._say(f"The preset for {config.env} sets {names} (--no-preset turns it off)")
+        if config.compile:
+            self._say("The first updates compile the losses, which can take a minute")
         self._describe_schedules(config, "")
         for group, changes in getattr(config, "groups", {}).items():
             own = config.for_group(group)  # type: ignore[attr-defined]
@@ -64,9 +66,8 @@ class Console:
                 # The last update sees the clock as it stood before that update's own tick.
                 tick = {"frames": config.iteration_frames, "episodes": 0}.get(value.clock, 1)
                 last = 1000 if length is None else (length - 1) // tick * tick if tick else length
-                values = ", ".join(
-                    f"{value(n):.4g} at {n:,}" for n in (0, (last + tick) // 2, last)
-                )
+                points = sorted({0, min((last + tick) // 2, last), last})
+                values = ", ".join(f"{value(n):.4g} at {n:,}" for n in points)
                 self._say(f"Schedule for {prefixed(group, name)}, by {value.clock}: {values}")
 
     def show(self, row: Row) -> None:

@@ -55,7 +55,7 @@ def build(
         for name in ("clip_epsilon", "entropy_coeff", "critic_coeff"):
             stepper.schedule(ppo, name, getattr(config, name))
         if config.target_kl is not None:
-            KLStop(stepper, ppo, config.target_kl)
+            KLStop(stepper, ppo, config.target_kl)  # It hooks itself into the stepper.
 
         learner = Learner(
             actor=actor,

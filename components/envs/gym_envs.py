@@ -30,12 +30,11 @@ class _InProcess(vector.SyncVectorEnv):
         results = [env.step(action) for env, action in steps]
         observations, rewards, terminated, truncated, masks = zip(*results, strict=True)
         self._env_obs[:] = observations  # Where a reset of some finds those of the others.
-        space, batch = self.single_observation_space, self._observations
+        space = self.single_observation_space
         info: dict[str, Any] = {}
-        if isinstance(space, spaces.Box) and space.dtype == getattr(observations[0], "dtype", None):
-            batch = np.array(observations)
-        else:
-            batch = vector.utils.concatenate(space, observations, batch)
+        batch = np.array(observations) if isinstance(space, spaces.Box) else None
+        if batch is None or batch.dtype != space.dtype:
+            batch = vector.utils.concatenate(space, observations, self._observations)
         for index, mask in enumerate(masks) if any(masks) else ():
             info = self._add_info(info, mask, index)
         return batch, np.array(rewards), np.array(terminated), np.array(truncated), info

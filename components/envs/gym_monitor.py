@@ -61,7 +61,7 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
         own_simulator = type(env.unwrapped).__module__.startswith("gymnasium.envs.")
         self._replays = not self._has_state and (own_simulator if replay is None else replay)
         self._steps = 0
-        self._info: dict[tuple[str, Any], list[float]] = {}
+        self._info: dict[str, list[float]] = {}
         self._start: dict[str, Any] = {}
         self._actions: list[Any] | None = None
         self._observation: Any = None
@@ -172,9 +172,7 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
     def _tally(self, prefix: str, info: Mapping[Any, Any]) -> None:
         for key, value in info.items():
             if isinstance(value, _NUMBERS):
-                tally = self._info.get((prefix, key)) or self._info.setdefault(
-                    (prefix, key), [0, 0]
-                )
+                tally = self._info.setdefault(f"{prefix}/{key}", [0, 0])
                 tally[0] += float(value)
                 tally[1] += 1
             elif isinstance(value, dict):
@@ -182,7 +180,7 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def pop_info(self) -> dict[str, list[float]]:
         info, self._info = self._info, {}
-        return {f"{prefix}/{key}": tally for (prefix, key), tally in info.items()}
+        return info
 
     def _fault(self, cause: str) -> EnvError:
         return EnvError(f"{self._label}, step {self._steps}: {cause}")

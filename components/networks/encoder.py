@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,23 +16,7 @@ from truestep.components.networks.preprocessor import Preprocessor
 Network = nn.Module | Callable[[Any], nn.Module]
 """A module, or a function that makes one from the space of its preprocessed input."""
 
-
-class _Tanh(nn.Tanh):
-    """Without MKL, a large batch's tanh is more than twice as fast through the sigmoid."""
-
-    _is_slow = not torch.backends.mkl.is_available()
-
-    def forward(self, input: Tensor) -> Tensor:
-        eager = self._is_slow and not torch.compiler.is_compiling()
-        if eager and input.is_cpu and input.numel() > 2**16:
-            return (2 * input).sigmoid_().mul(2).sub_(1)
-        return input.tanh()
-
-
-_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
-    "tanh": _Tanh,
-    "relu": partial(nn.ReLU, inplace=True),
-}
+_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"tanh": nn.Tanh, "relu": nn.ReLU}
 
 
 class Encoder(nn.Module):

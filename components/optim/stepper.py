@@ -86,8 +86,7 @@ class Stepper:
             _require_count("accumulate", accumulate)
         if micro_batch_size is not None:
             _require_count("micro_batch_size", micro_batch_size)
-        if max_grad_norm is not None and not max_grad_norm > 0:
-            raise SetupError(f"max_grad_norm must be positive or None, but got {max_grad_norm}")
+        _require_norm(max_grad_norm)
         self.terms = {n: x if isinstance(x, Term) else Term(x) for n, x in losses.items()}
         self.optimizers = dict(optimizer) if isinstance(optimizer, Mapping) else {"": optimizer}
         self.accumulate = accumulate
@@ -176,6 +175,7 @@ class Stepper:
             return None
 
         _run(self.before_update)
+        _require_norm(self.max_grad_norm)  # A hook may have set it.
         if self.audit is not None and self.audit.is_outdated():
             self.audit = self._new_audit()
         weights = {name: self.clocks.evaluate(self.terms[name].weight) for name in totals}
@@ -333,3 +333,8 @@ def _run(hooks: Sequence[Any]) -> None:
 def _require_count(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or value < 1:
         raise SetupError(f"{name} must be a whole number of at least 1, but got {value!r}")
+
+
+def _require_norm(value: float | None) -> None:
+    if value is not None and not value > 0:
+        raise SetupError(f"max_grad_norm must be positive or None, but got {value}")

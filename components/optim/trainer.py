@@ -14,16 +14,12 @@ class TrainerStepper(OptimizationStepper):
     """Pass this as `Trainer(optimization_stepper=...)`.
 
     `Trainer` fires its own `post_optim` hooks on every minibatch, so put schedulers and target
-    updates on the stepper instead. The `frames` clock follows the trainer.
-
-    Args:
-        stepper: The stepper to drive.
-        flush_each_epoch: Whether an epoch's short last window is an update of its own.
+    updates on the stepper instead. The `frames` clock follows the trainer, and an epoch's short
+    last window is an update of its own.
     """
 
-    def __init__(self, stepper: Stepper, *, flush_each_epoch: bool = True) -> None:
+    def __init__(self, stepper: Stepper) -> None:
         self.stepper = stepper
-        self._flush_each_epoch = flush_each_epoch
         self._attached: Trainer | None = None
 
     def step(self, trainer: Trainer, sub_batch: TensorDictBase) -> TensorDictBase:
@@ -44,8 +40,7 @@ class TrainerStepper(OptimizationStepper):
             clocks.iterations = (clocks.iterations or 0) + 1
 
         trainer.register_op("post_steps", finish_iteration)
-        if self._flush_each_epoch:
-            trainer.register_op("post_epoch", self.stepper.flush)
+        trainer.register_op("post_epoch", self.stepper.flush)
 
     def state_dict(self) -> dict[str, Any]:
         return self.stepper.state_dict()

@@ -185,3 +185,22 @@ def test_entries_may_have_names_that_torchrl_reserves():
     space = spaces.Dict(shape=spaces.Discrete(2), device=spaces.Discrete(3))
     envs = GymEnvs(lambda: toys.Sampler(space, space))
     assert LeanCollector(envs, policy_for(envs), 3).rollout()["action", "shape_"].shape == (1, 3)
+
+
+def test_fractions_are_not_cast_to_bytes_whichever_copy_returns_them():
+    class Bytes(toys.Counter):
+        def __init__(self):
+            super().__init__()
+            self.observation_space = spaces.Box(0, 255, (1,), np.uint8)
+            self.value = next(values)
+
+        def reset(self, **options):
+            return np.zeros(1, np.uint8), super().reset(**options)[1]
+
+        def step(self, action):
+            return self.value, *super().step(action)[1:]
+
+    values = iter([np.ones(1, np.uint8), np.array([300.7])])
+    envs = GymEnvs(Bytes, 2)
+    with pytest.raises(EnvError, match="uint8"):
+        LeanCollector(envs, policy_for(envs), 4).rollout()

@@ -132,11 +132,9 @@ def test_a_cube_of_wide_ranging_floats_is_no_image():
     assert not Preprocessor(spaces.Box(-1e6, 1e6, (3, 8, 8))).has_images
 
 
-def test_a_large_batch_gets_the_tanh_of_a_small_one(monkeypatch):
-    network = mlp(3, [64])
-    monkeypatch.setattr(network[1], "_is_slow", True)
-    inputs = (torch.randn(2000, 3) * torch.logspace(-4, 3, 2000)[:, None]).requires_grad_()
-    found, expected = network(inputs), network[0](inputs).tanh()
-    torch.testing.assert_close(found, expected, atol=3e-7, rtol=0)
-    slopes = [torch.autograd.grad(output.sum(), inputs)[0] for output in (found, expected)]
-    torch.testing.assert_close(*slopes)
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
+def test_a_layer_can_be_given_a_backward_hook(activation):
+    network, seen = mlp(3, [4], activation), []
+    network[0].register_full_backward_hook(lambda _, __, outputs: seen.append(outputs[0].shape))
+    network(torch.ones(2, 3, requires_grad=True)).sum().backward()
+    assert seen == [(2, 4)]

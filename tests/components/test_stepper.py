@@ -322,3 +322,11 @@ def test_sparse_gradients_are_clipped():
         rows(1, 1)
     )
     assert loss.table.weight.flatten().tolist() == pytest.approx([0, -2, 0])
+
+
+def test_a_schedule_cannot_clip_the_gradient_to_nothing():
+    _, stepper = make()
+    stepper.schedule(stepper, "max_grad_norm", Linear(1.0, 0.0, duration=1, clock="updates"))
+    stepper.step(rows(1))
+    with pytest.raises(SetupError, match="max_grad_norm must be positive"):
+        stepper.step(rows(1))

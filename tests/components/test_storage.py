@@ -22,3 +22,9 @@ def test_rows_that_were_never_written_cannot_be_read():
     buffer.extend(TensorDict(x=torch.ones(5), batch_size=[5]))
     with pytest.raises(IndexError):
         buffer.storage.get(torch.tensor([5]))
+
+
+def test_rows_keep_the_names_of_their_dimensions():
+    buffer = ReplayBuffer(storage=RowStorage(8))
+    buffer.extend(TensorDict(x=torch.ones(5, 3), batch_size=[5, 3], names=[None, "time"]))
+    assert buffer.storage.get(torch.tensor([4, 1])).names == [None, "time"]
