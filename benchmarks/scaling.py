@@ -2,13 +2,14 @@
 
 import argparse
 import itertools
-import json
+import operator
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from unittest import mock
 
 import psutil
 import torch
@@ -102,26 +103,31 @@ def envs_and_agents() -> None:
 
 
 def ranks() -> None:
-    """SAC with 256x256 networks and minibatches of 1,024, on one rank and on two."""
-    rates = {1: [], 2: []}
-    for count in (1, 2, 1, 2):
-        torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={count}"]
-        command = [sys.executable, *torchrun, __file__, "--as-rank"]
-        output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-        rates[count] += json.loads(output)
-    one, two = (statistics.median(found) for found in rates.values())
-    print(f"one rank {one:.1f} frames/s, two {two:.1f}, ratio {two / one:.2f}")
+    """SAC with 256x256 networks and minibatches of 1,024, on one rank and on two, in turns."""
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
+    subprocess.run([sys.executable, *torchrun, __file__, "--as-rank"], check=True)
 
 
 def as_rank() -> None:
     rank = int(os.environ["RANK"])
     os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[rank]})
-    config = sac.Config(**QUIET, minibatch_size=1024, warmup_frames=25, frames_per_iteration=25)
-    with sac.build(config) as pipeline:
-        take(pipeline, 2)
-        rates = [1 / take(pipeline, 1) for _ in range(8)]
+    config = sac.Config(**QUIET, minibatch_size=1024, warmup_frames=10, frames_per_iteration=10)
+    with mock.patch.dict(os.environ, WORLD_SIZE="1"):
+        alone = sac.build(config)
+    together, ones, twos = sac.build(config), [], []
+    with alone, together:
+        for turn in range(42):
+            # The cores take turns at training alone, since one may be slower than the other.
+            if turn % 2 == rank:
+                ones.append(take(alone, 1))
+            together.ranks.gather(None)
+            twos.append(take(together, 1))
+        ones = [cost for pair in zip(*together.ranks.gather(ones), strict=True) for cost in pair]
+    ones, twos = ones[4:], twos[4:]
+    ratio = statistics.median(map(operator.truediv, ones, twos))
     if rank == 0:
-        print(json.dumps(rates))
+        one, two = (statistics.median(costs) * 1000 for costs in (ones, twos))
+        print(f"one rank {one:.0f} ms per update, two {two:.0f} ms, ratio {ratio:.2f}")
 
 
 MEASUREMENTS = {

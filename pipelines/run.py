@@ -3,7 +3,8 @@
 import atexit
 import logging
 import os
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from datetime import timedelta
 from types import TracebackType
@@ -113,12 +114,28 @@ def _pick_device(name: str) -> torch.device:
         raise SetupError(f"device: {name!r} cannot be used: {str(error).splitlines()[0]}") from None
 
 
+@contextmanager
+def _new_threads_do_not_preempt() -> Iterator[None]:
+    """Threads inherit Linux's scheduling policy.
+
+    With every core busy, gloo's threads take about half as long over a collective if one that
+    wakes up leaves the core to the one that woke it.
+    """
+    with ExitStack() as stack:
+        with suppress(AttributeError, OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
+
+
 def _join_job(device: torch.device) -> Ranks:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
         if device.type == "cuda":
             torch.cuda.set_device(device)
         # The others wait while the first rank evaluates or saves, which may take long.
         backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, timeout=timedelta(hours=2))
+        with _new_threads_do_not_preempt():
+            dist.init_process_group(backend, timeout=timedelta(hours=2))
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
     return Ranks(dist.group.WORLD if dist.is_initialized() else None)
