@@ -47,3 +47,11 @@ def truestep_settings(workload: dict) -> dict:
         "frames_per_batch": workload["batch"],
         "epochs": workload["epochs"],
     }
+
+
+def timed_settings(workload: dict) -> dict:
+    """Without normalisation, which the peers do not do by default."""
+    settings = {"lr": 3e-4, "total_frames": 10**9, "normalize_observations": False}
+    if workload["algorithm"] != "sac":
+        settings["normalize_rewards"] = False
+    return truestep_settings(workload) | settings
