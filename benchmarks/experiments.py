@@ -57,6 +57,9 @@ EXPERIMENTS = {
     "ppo-acrobot": _reference("ppo", "Acrobot-v1", 100),
     "ppo-lunarlander": _reference("ppo", "LunarLander-v3", 100),
     "ppo-halfcheetah": _reference("ppo", "HalfCheetah-v5", 20),
+    "baselines-halfcheetah": Experiment(
+        "baselines", {"env": "HalfCheetah-v5", "eval_episodes": 20}, seeds=1
+    ),
     "ppo-hopper": _reference("ppo", "Hopper-v5", 20),
     "sac-pendulum": Experiment("sac", _PENDULUM | {"eval_episodes": 100}, 3, -200),
     **{

@@ -16,9 +16,10 @@ from pathlib import Path
 from truestep.components.tables import format_table
 from truestep.pipelines import resume
 from truestep.pipelines.compare import estimate
+from truestep.recipes import ppo
 
 from experiments import EXPERIMENTS, Experiment
-from speed import HERE, python_of
+from speed import HERE, PEERS, python_of
 
 COLUMNS = [
     "experiment",
@@ -49,7 +50,7 @@ def reached_at(experiment: Experiment, folder: Path) -> int | None:
 
 def is_done(experiment: Experiment, folder: Path) -> bool:
     reached = experiment.stop_at_target and reached_at(experiment, folder)
-    last_file = "metrics.jsonl" if experiment.recipe == "benchmarl" else "curves.png"
+    last_file = "metrics.jsonl" if experiment.recipe in PEERS else "curves.png"
     return bool(reached) or (folder / last_file).exists()
 
 
@@ -63,12 +64,15 @@ def train(experiment: Experiment, seed: int, folder: Path) -> None:
                 break
 
 
-def train_benchmarl(experiment: Experiment, seed: int, folder: Path) -> None:
+def train_peer(experiment: Experiment, seed: int, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    arguments = [str(experiment.settings[key]) for key in ("workload", "total_frames", "lr")]
-    script = HERE / "contenders" / "learn_benchmarl.py"
+    if experiment.recipe == "benchmarl":
+        arguments = [*(experiment.settings[k] for k in ("workload", "total_frames", "lr")), seed]
+    else:
+        arguments = [json.dumps(ppo.Config(**experiment.settings, seed=seed).resolved().to_data())]
+    script = HERE / "contenders" / f"learn_{experiment.recipe}.py"
     variables = os.environ | {"OMP_NUM_THREADS": "1", "TQDM_DISABLE": "1"}
-    command = [python_of("benchmarl"), script, *arguments, str(seed)]
+    command = [python_of(experiment.recipe), script, *map(str, arguments)]
     subprocess.run(command, cwd=folder, env=variables, check=True)
 
 
@@ -114,8 +118,8 @@ if __name__ == "__main__":
                 torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={experiment.ranks}"]
                 script = [__file__, name, f"--out={options.out}", f"--as-rank={seed}"]
                 subprocess.run([sys.executable, *torchrun, *script], check=True)
-            elif experiment.recipe == "benchmarl":
-                train_benchmarl(experiment, seed, folder)
+            elif experiment.recipe in PEERS:
+                train_peer(experiment, seed, folder)
             else:
                 train(experiment, seed, folder)
         table.append(summary(name, folders))

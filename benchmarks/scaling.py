@@ -94,7 +94,9 @@ def envs_and_agents() -> None:
         for n in (16, 160)
     }
     for agents in (3, 30):
-        kwargs = {"n_agents": agents, "collisions": False}
+        # VMAS would search for ever for room for 30 agents and their goals in the default area.
+        area = {"world_spawning_x": 4, "world_spawning_y": 4}
+        kwargs = {"n_agents": agents, "collisions": False, **area}
         variants[f"MAPPO, {agents} agents"] = mappo.Config(**QUIET, env_kwargs=kwargs, epochs=4)
     for label, config in variants.items():
         with (ppo if label.startswith("PPO") else mappo).build(config) as pipeline:
