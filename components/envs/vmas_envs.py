@@ -259,10 +259,14 @@ def _make_simulator(name: str, scenario: Any, kwargs: dict[str, Any], **options:
         raise SetupError(f"env_kwargs are for the scenario, but {key!r} is one of VMAS's own{hint}")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        warnings.filterwarnings("error", message="Scenario kwargs")
+        warnings.filterwarnings("error", message="Scenario kwargs|.* iterations to spawn")
         try:
             return Environment(scenario, **options, **kwargs)
         except UserWarning as warning:
+            if "iterations to spawn" in str(warning):  # VMAS would go on trying for ever.
+                raise SetupError(
+                    f"the scenario {name} finds no room for its entities with env_kwargs {kwargs}"
+                ) from None
             unused = str(warning).removeprefix("Scenario kwargs: ").partition(" passed but")[0]
             raise SetupError(f"the scenario {name} does not use the env_kwargs {unused}") from None
         except (AssertionError, TypeError) as error:

@@ -98,6 +98,7 @@ def test_each_agent_gets_its_own_action_when_groups_interleave():
         ("navigaton", {}, "did you mean 'navigation'"),
         ("navigation", {"n_agent": 3}, "does not use the env_kwargs {'n_agent': 3}"),
         ("navigation", {"max_steps": 3}, "use max_episode_steps"),
+        ("navigation", {"world_spawning_x": 0, "world_spawning_y": 0}, "finds no room"),
     ],
 )
 def test_mistakes_are_named(scenario, kwargs, message):
