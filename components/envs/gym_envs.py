@@ -32,7 +32,7 @@ class _InProcess(vector.SyncVectorEnv):
         self._env_obs[:] = observations  # Where a reset of some finds those of the others.
         space = self.single_observation_space
         info: dict[str, Any] = {}
-        batch = np.array(observations) if isinstance(space, spaces.Box) else None
+        batch: Any = np.array(observations) if isinstance(space, spaces.Box) else None
         if batch is None or batch.dtype != space.dtype:
             batch = vector.utils.concatenate(space, observations, self._observations)
         for index, mask in enumerate(masks) if any(masks) else ():
