@@ -16,7 +16,7 @@ from truestep.components.networks.preprocessor import Preprocessor
 Network = nn.Module | Callable[[Any], nn.Module]
 """A module, or a function that makes one from the space of its preprocessed input."""
 
-_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"tanh": nn.Tanh, "relu": nn.ReLU}
+_ACTIVATIONS: dict[str, type[nn.Module]] = {"tanh": nn.Tanh, "relu": nn.ReLU}
 
 
 class Encoder(nn.Module):

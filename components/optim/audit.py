@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torchrl.objectives import LossModule
 
 from truestep.components.errors import AuditError
+from truestep.components.optim.gradients import held_by
 from truestep.components.optim.passes import total
 from truestep.components.optim.term import Exemption, Exemptions, Term, listed
 from truestep.components.tables import format_table
@@ -36,7 +37,7 @@ class GradientAudit:
         self._names: dict[Tensor, str] = {}
         for name in self._terms:
             self._names = self._owned_by(name) | self._names
-        held = Counter(p for o in optimizers for group in o.param_groups for p in group["params"])
+        held = Counter(p for optimizer in optimizers for p in held_by(optimizer))
         self._held = [parameter for parameter in held if parameter.requires_grad]
         self._norms: dict[str, dict[Tensor, float]] = {}
         owned = (p for term in self._terms.values() for p in term.loss.parameters())

@@ -281,6 +281,6 @@ def test_a_prioritised_buffer_resumes_with_its_priorities():
 
 
 def test_a_folder_of_runs_names_the_runs_in_it():
-    ppo.build(ppo.Config(**SMALL_PPO | {"total_frames": 64}, run_dir="both/seed-0")).run()
+    start("both/seed-0", total_frames=64).run()
     with pytest.raises(SetupError, match=r"runs in it: .*both/seed-0"):
         resume("both")
