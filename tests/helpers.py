@@ -1,6 +1,7 @@
 import itertools
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -93,6 +94,29 @@ def assert_same(first, second, where="state"):
 def run_process(*command, timeout=200):
     command = [str(word) for word in command]
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=ENVIRONMENT)
+
+
+def code_blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+
+
+def run_examples(page, request):
+    """Run a page's Python examples in order. One that begins with `# file: NAME` is saved there."""
+    script = ""
+    for block in code_blocks(page, "python"):
+        if file := re.match(r"# file: (\S+)", block):
+            Path(file[1]).write_text(block)
+        else:
+            script += block
+    if "from ray" in script:
+        Path("example.py").write_text(script)
+        prefix = request.getfixturevalue("loopback_only")
+        result = run_process(*prefix, sys.executable, "example.py", timeout=400)
+        assert result.returncode == 0, result.stderr
+    else:
+        if "export.load" not in script:
+            request.getfixturevalue("no_export")
+        exec(compile(script, page.name, "exec"), {"__name__": "__main__"})
 
 
 def torchrun(ranks, *command):

@@ -1,42 +1,33 @@
-"""Each page's Python examples run, in order. One that begins with `# file: NAME` is saved there."""
+"""The manual's examples run, its links lead somewhere, and its generated pages are current."""
 
 import re
 import runpy
 import shlex
-import sys
-from pathlib import Path
 
 import pytest
 
 from truestep.pipelines.launch import parse_runs
 from truestep.recipes.command import _RECIPES
 
-from helpers import ROOT, run_process
+from helpers import ROOT, code_blocks, run_examples
 
 PAGES = {page.stem: page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 
 
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text("utf-8"), re.M | re.S)
+    return code_blocks(PAGES[page], language)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.slow] if page == "tuning" else [])
+        for page in PAGES
+        if blocks(page, "python")
+    ],
+)
 def test_the_examples_run(page, request):
-    script = ""
-    for block in blocks(page, "python"):
-        if file := re.match(r"# file: (\S+)", block):
-            Path(file[1]).write_text(block)
-        else:
-            script += block
-    if "from ray" in script:
-        Path("example.py").write_text(script)
-        prefix = request.getfixturevalue("loopback_only")
-        result = run_process(*prefix, sys.executable, "example.py", timeout=400)
-        assert result.returncode == 0, result.stderr
-    else:
-        if "export.load" not in script:
-            request.getfixturevalue("no_export")
-        exec(compile(script, page, "exec"), {"__name__": "__main__"})
+    run_examples(PAGES[page], request)
 
 
 def test_the_training_commands_have_valid_settings():

@@ -1,0 +1,47 @@
+env: simple_tag
+env_kwargs: {}
+max_episode_steps: 20
+seed: 0
+num_envs: 2
+total_frames: 160
+total_episodes: null
+init_from: null
+preset: true
+device: auto
+threads: null
+compile: false
+hidden_sizes: [8]
+activation: tanh
+normalize_observations: false
+gamma: 0.99
+optimizer: adam
+lr: 0.001
+max_grad_norm: 1.0
+minibatch_size: 8
+micro_batch_size: null
+accumulate: 1
+inverse_dynamics_weight: 0.0
+eval_episodes: 2
+eval_every: 64
+eval_max_steps: 10000
+checkpoint_every: 64
+keep_checkpoints: 3
+frames_per_batch: 32
+gae_lambda: 0.9
+entropy_coeff: 0.01
+critic_coeff: 0.5
+standardize_advantages: batch
+normalize_rewards: true
+initial_std: 1.0
+squash_actions: true
+epochs: 2
+clip_epsilon: 0.2
+target_kl: 0.5
+continuous_actions: true
+multidiscrete_actions: false
+share_parameters: true
+centralized_critic: true
+frozen: false
+groups:
+  agent: {frozen: true}
+  adversary: {share_parameters: false, lr: 0.003}

@@ -1,0 +1,73 @@
+"""Advantage actor-critic (Mnih et al., 2016) on a Gymnasium environment."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torchrl.data import ReplayBuffer, SamplerWithoutReplacement
+from torchrl.objectives import A2CLoss
+
+from truestep.components import (
+    RowStorage,
+    make_collector,
+    run_shared_encoder_once,
+    trainable_parameters,
+)
+from truestep.pipelines import Learner, OnPolicyPipeline, Run, main, recipe
+from truestep.pipelines.env_sources import gymnasium_source
+from truestep.recipes import parts
+from truestep.recipes.settings import A2CConfig as Config
+
+__all__ = ["Config", "build"]
+
+
+@recipe
+def build(
+    config: Config,
+    *,
+    env: Callable[..., Any] | None = None,
+    encoder: parts.Network | None = None,
+    critic: parts.Network | None = None,
+    optimizer: parts.MakeOptimizer | None = None,
+    extra_losses: parts.ExtraLosses | None = None,
+) -> OnPolicyPipeline:
+    with Run(config) as run:
+        envs = run.open_envs(gymnasium_source(config, env))
+        actor = parts.make_actor(run, config, envs.spaces, encoder)
+        value = parts.make_critic(run, config, actor, critic)
+
+        frames = run.local_frames(config.frames_per_batch)
+        collector = make_collector(envs, actor, frames)
+        advantage = parts.make_advantages(run, config, value)
+        buffer = ReplayBuffer(
+            storage=RowStorage(frames, device=run.device),
+            sampler=SamplerWithoutReplacement(),
+        )
+
+        a2c = A2CLoss(actor, value, loss_critic_type="l2", functional=False)
+        run_shared_encoder_once(a2c, actor, value)
+        losses = parts.with_auxiliary_losses(run, config, {"a2c": a2c}, actor, extra_losses)
+
+        parameters = trainable_parameters(*losses.values())
+        stepper = parts.make_stepper(
+            run,
+            config,
+            losses,
+            parts.make_optimizer(config, parameters, optimizer),
+            accumulate=config.accumulate or config.minibatches_per_rollout,
+        )
+        for name in ("entropy_coeff", "critic_coeff"):
+            stepper.schedule(a2c, name, getattr(config, name))
+
+        learner = Learner(
+            actor=actor,
+            critic=value,
+            advantage=advantage,
+            buffer=buffer,
+            stepper=stepper,
+            minibatch_size=config.minibatch_size,
+        )
+        return OnPolicyPipeline(run, collector, learner)
+
+
+if __name__ == "__main__":
+    main(Config, build)

@@ -1,0 +1,18 @@
+"""Independent PPO (de Witt et al., 2020): MAPPO with a critic for what each agent sees."""
+
+from typing import Any
+
+from truestep.pipelines import OnPolicyPipeline, main, recipe
+from truestep.recipes import mappo
+from truestep.recipes.settings import IPPOConfig as Config
+
+__all__ = ["Config", "build"]
+
+
+@recipe
+def build(config: Config, **parts: Any) -> OnPolicyPipeline:
+    return mappo.build(config, **parts)
+
+
+if __name__ == "__main__":
+    main(Config, build)

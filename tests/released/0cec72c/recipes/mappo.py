@@ -1,0 +1,104 @@
+"""Multi-agent PPO (Yu et al., 2022) on a VMAS scenario, with one learner for each agent group."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias, TypeVar
+
+from torch import nn
+from torchrl.data import ReplayBuffer, SamplerWithoutReplacement
+from torchrl.objectives import ClipPPOLoss
+
+from truestep.components import (
+    GroupPolicy,
+    KLStop,
+    RowStorage,
+    Spaces,
+    make_collector,
+    trainable_parameters,
+)
+from truestep.pipelines import Learner, OnPolicyPipeline, Run, main, recipe
+from truestep.pipelines.env_sources import vmas_source
+from truestep.pipelines.groups import by_group
+from truestep.recipes import parts
+from truestep.recipes.settings import MAPPOConfig as Config
+
+__all__ = ["Config", "build"]
+
+T = TypeVar("T")
+PerGroup: TypeAlias = T | dict[str, T] | None
+"""One part for all groups, or parts by group name."""
+
+
+@recipe
+def build(
+    config: Config,
+    *,
+    env: Callable[[], Any] | None = None,
+    actor: PerGroup[Callable[[Spaces], nn.Module]] = None,
+    encoder: PerGroup[parts.Network] = None,
+    critic: PerGroup[parts.Network] = None,
+    optimizer: PerGroup[parts.MakeOptimizer] = None,
+    extra_losses: PerGroup[parts.ExtraLosses] = None,
+) -> OnPolicyPipeline:
+    with Run(config) as run:
+        envs = run.open_envs(vmas_source(config, env))
+        swaps = by_group(
+            envs.groups,
+            groups=config.groups,
+            actor=actor,
+            encoder=encoder,
+            critic=critic,
+            optimizer=optimizer,
+            extra_losses=extra_losses,
+        )
+        learners = {
+            name: _learner(run, config.for_group(name), envs.groups, name, swaps[name])
+            for name in envs.groups
+        }
+        policy = GroupPolicy({name: learner.actor for name, learner in learners.items()})
+        collector = make_collector(envs, policy, run.local_frames(config.frames_per_batch))
+        return OnPolicyPipeline(run, collector, learners)
+
+
+def _learner(
+    run: Run, config: Config, groups: Mapping[str, Spaces], name: str, swaps: Mapping[str, Any]
+) -> Learner:
+    if swaps["actor"] is None:
+        actor = parts.make_actor(run, config, groups[name], swaps["encoder"])
+    else:
+        actor = swaps["actor"](groups[name]).to(run.device)
+    if config.frozen:
+        return Learner(actor=actor, init_from=config.init_from)
+    value = parts.make_group_critic(run, config, groups, name, swaps["critic"])
+
+    advantage = parts.make_advantages(run, config, value)
+    buffer = ReplayBuffer(
+        storage=RowStorage(run.local_frames(config.frames_per_batch), device=run.device),
+        sampler=SamplerWithoutReplacement(),
+    )
+
+    ppo = ClipPPOLoss(actor, value, **parts.PPO_OPTIONS)
+    losses = parts.with_auxiliary_losses(run, config, {"ppo": ppo}, actor, swaps["extra_losses"])
+
+    parameters = trainable_parameters(*losses.values())
+    stepper = parts.make_stepper(
+        run, config, losses, parts.make_optimizer(config, parameters, swaps["optimizer"])
+    )
+    for setting in ("clip_epsilon", "entropy_coeff", "critic_coeff"):
+        stepper.schedule(ppo, setting, getattr(config, setting))
+    if config.target_kl is not None:
+        KLStop(stepper, ppo, config.target_kl)
+
+    return Learner(
+        actor=actor,
+        critic=value,
+        advantage=advantage,
+        buffer=buffer,
+        stepper=stepper,
+        minibatch_size=config.minibatch_size,
+        epochs=config.epochs,
+        init_from=config.init_from,
+    )
+
+
+if __name__ == "__main__":
+    main(Config, build)

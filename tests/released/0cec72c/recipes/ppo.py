@@ -1,0 +1,73 @@
+"""Proximal policy optimisation (Schulman et al., 2017) on a Gymnasium environment."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torchrl.data import ReplayBuffer, SamplerWithoutReplacement
+from torchrl.objectives import ClipPPOLoss
+
+from truestep.components import (
+    KLStop,
+    RowStorage,
+    make_collector,
+    run_shared_encoder_once,
+    trainable_parameters,
+)
+from truestep.pipelines import Learner, OnPolicyPipeline, Run, main, recipe
+from truestep.pipelines.env_sources import gymnasium_source
+from truestep.recipes import parts
+from truestep.recipes.settings import PPOConfig as Config
+
+__all__ = ["Config", "build"]
+
+
+@recipe
+def build(
+    config: Config,
+    *,
+    env: Callable[..., Any] | None = None,
+    encoder: parts.Network | None = None,
+    critic: parts.Network | None = None,
+    optimizer: parts.MakeOptimizer | None = None,
+    extra_losses: parts.ExtraLosses | None = None,
+) -> OnPolicyPipeline:
+    with Run(config) as run:
+        envs = run.open_envs(gymnasium_source(config, env))
+        actor = parts.make_actor(run, config, envs.spaces, encoder)
+        value = parts.make_critic(run, config, actor, critic)
+
+        frames = run.local_frames(config.frames_per_batch)
+        collector = make_collector(envs, actor, frames)
+        advantage = parts.make_advantages(run, config, value)
+        buffer = ReplayBuffer(
+            storage=RowStorage(frames, device=run.device),
+            sampler=SamplerWithoutReplacement(),
+        )
+
+        ppo = ClipPPOLoss(actor, value, **parts.PPO_OPTIONS)
+        run_shared_encoder_once(ppo, actor, value)
+        losses = parts.with_auxiliary_losses(run, config, {"ppo": ppo}, actor, extra_losses)
+
+        parameters = trainable_parameters(*losses.values())
+        stepper = parts.make_stepper(
+            run, config, losses, parts.make_optimizer(config, parameters, optimizer)
+        )
+        for name in ("clip_epsilon", "entropy_coeff", "critic_coeff"):
+            stepper.schedule(ppo, name, getattr(config, name))
+        if config.target_kl is not None:
+            KLStop(stepper, ppo, config.target_kl)  # It hooks itself into the stepper.
+
+        learner = Learner(
+            actor=actor,
+            critic=value,
+            advantage=advantage,
+            buffer=buffer,
+            stepper=stepper,
+            minibatch_size=config.minibatch_size,
+            epochs=config.epochs,
+        )
+        return OnPolicyPipeline(run, collector, learner)
+
+
+if __name__ == "__main__":
+    main(Config, build)
