@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses auto --dist loadgroup
 
-.PHONY: demo test lint
+.PHONY: demo test test-all lint
 
 demo: .venv/installed
 	$(BIN)/truestep ppo-inverse-dynamics --env CartPole-v1 --total-frames 100000 \
@@ -10,7 +11,10 @@ demo: .venv/installed
 	    --lr '{kind: exponential, start: 3.0e-3, rate: 0.03, clock: iterations}'
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses auto --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-all: .venv/installed-dev
+	$(PYTEST)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

@@ -15,7 +15,8 @@ from pathlib import Path
 
 from truestep.components.tables import format_table
 from truestep.pipelines import resume
-from truestep.pipelines.compare import estimate
+from truestep.pipelines.records.compare import estimate
+from truestep.pipelines.records.run_folder import RunFolder
 from truestep.recipes import ppo
 
 from experiments import EXPERIMENTS, Experiment
@@ -50,8 +51,10 @@ def reached_at(experiment: Experiment, folder: Path) -> int | None:
 
 def is_done(experiment: Experiment, folder: Path) -> bool:
     reached = experiment.stop_at_target and reached_at(experiment, folder)
-    last_file = "metrics.jsonl" if experiment.recipe in PEERS else "curves.png"
-    return bool(reached) or (folder / last_file).exists()
+    if experiment.recipe in PEERS:
+        return (folder / "metrics.jsonl").exists()
+    begun = (folder / "config.yaml").exists()
+    return bool(reached) or (begun and RunFolder(folder).status() == "finished")
 
 
 def train(experiment: Experiment, seed: int, folder: Path) -> None:

@@ -28,6 +28,14 @@ class CheckpointError(TruestepError, RuntimeError):
     """A checkpoint cannot be written or read."""
 
 
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run, after it was saved."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__("the run was saved and can be resumed")
+        self.signal_number = signal_number
+
+
 def suggest(name: str, valid: Iterable[str]) -> str:
     """The end of a message that offers the nearest valid name, if one is near."""
     nearest = difflib.get_close_matches(name, list(valid), n=1)

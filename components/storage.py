@@ -7,6 +7,8 @@ from tensordict import TensorDict
 from torch import Tensor
 from torchrl.data import LazyTensorStorage
 
+from truestep.components import torchrl_internals
+
 
 class RowStorage(LazyTensorStorage):
     """A `LazyTensorStorage` that copies sampled rows whole; indexing copies number by number."""
@@ -26,4 +28,4 @@ def _rows(value: Any, index: Tensor) -> Any:
         return value[index]
     entries = {key: _rows(entry, index) for key, entry in value.items()}
     shape = (len(index), *value.shape[1:])
-    return TensorDict(entries, shape, value.device, names=value._maybe_names())
+    return TensorDict(entries, shape, value.device, names=torchrl_internals.dimension_names(value))

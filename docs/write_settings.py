@@ -4,7 +4,9 @@ import json
 from collections import defaultdict
 from pathlib import Path
 
-from truestep.recipes.command import _RECIPES
+from truestep.recipes.catalog import RECIPES, settings_of
+
+_RECIPES = {name: settings_of(name) for name in RECIPES}
 
 INTRODUCTION = """# Settings
 

@@ -1,44 +1,10 @@
-"""The two training loops, and what surrounds a run."""
+"""The two training loops, and what surrounds a run. `__init__.pyi` lists the exports."""
 
-from typing import TYPE_CHECKING
+from pathlib import Path
 
-from truestep.components.lazy import lazy_exports
+import lazy_loader
 
-if TYPE_CHECKING:
-    from truestep.pipelines.launch import main
-    from truestep.pipelines.learner import Learner
-    from truestep.pipelines.off_policy import OffPolicyPipeline
-    from truestep.pipelines.on_policy import OnPolicyPipeline
-    from truestep.pipelines.origin import recipe
-    from truestep.pipelines.pipeline import Pipeline
-    from truestep.pipelines.run import Run
-    from truestep.pipelines.saved_runs import evaluate, resume
-    from truestep.pipelines.trials import trainable
-else:
-    __getattr__ = lazy_exports(
-        __name__,
-        {
-            "launch": "main",
-            "learner": "Learner",
-            "off_policy": "OffPolicyPipeline",
-            "on_policy": "OnPolicyPipeline",
-            "origin": "recipe",
-            "pipeline": "Pipeline",
-            "run": "Run",
-            "saved_runs": "evaluate resume",
-            "trials": "trainable",
-        },
-    )
+# Importing torch takes seconds, so each name is imported when it is first used.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
-__all__ = [
-    "Learner",
-    "OffPolicyPipeline",
-    "OnPolicyPipeline",
-    "Pipeline",
-    "Run",
-    "evaluate",
-    "main",
-    "recipe",
-    "resume",
-    "trainable",
-]
+__path__.append(str(Path(__file__).with_name("_released")))

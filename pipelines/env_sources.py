@@ -2,30 +2,35 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
+from torchrl.envs import EnvBase
 
 from truestep.components.envs.batched import BatchedEnv
 from truestep.components.envs.gym_envs import GymEnvs
 from truestep.components.envs.gym_factory import Env, make_gym_env
-from truestep.pipelines.loop_settings import GymnasiumSettings, VmasSettings
-from truestep.pipelines.memory import require_memory
+from truestep.pipelines.capacity import require_memory
+from truestep.pipelines.settings.envs import GymnasiumEnvSettings, VmasEnvSettings
 
 # Lower bounds: a wrapped CartPole, and a Python process that has imported Gymnasium.
 _BYTES_PER_ENV, _BYTES_PER_WORKER = 5_000, 40_000_000
 
+Envs = TypeVar("Envs", bound=EnvBase, covariant=True)
 
-class EnvSource(Protocol):
+
+class EnvSource(Protocol[Envs]):
+    """Makes any TorchRL environment, for training and again for evaluation."""
+
     def __call__(
         self, members: range, seed: int, device: torch.device, render: bool = False
-    ) -> BatchedEnv:
+    ) -> Envs:
         """The environments with the indices `members`, of a batch that may span several ranks."""
 
 
 def gymnasium_source(
-    config: GymnasiumSettings, factory: Callable[..., Env] | None = None
-) -> EnvSource:
+    config: GymnasiumEnvSettings, factory: Callable[..., Env] | None = None
+) -> EnvSource[BatchedEnv]:
     """Environments made from `config.env`, or by `factory(**config.env_kwargs)`."""
 
     def make(members: range, seed: int, device: torch.device, render: bool = False) -> BatchedEnv:
@@ -48,7 +53,9 @@ def gymnasium_source(
     return make
 
 
-def vmas_source(config: VmasSettings, scenario: Callable[[], Any] | None = None) -> EnvSource:
+def vmas_source(
+    config: VmasEnvSettings, scenario: Callable[[], Any] | None = None
+) -> EnvSource[BatchedEnv]:
     """Worlds of the scenario `config.env`, or of the class `scenario`."""
 
     def make(members: range, seed: int, device: torch.device, render: bool = False) -> BatchedEnv:

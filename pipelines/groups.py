@@ -49,9 +49,10 @@ def _state(batch: TensorDictBase, groups: list[str]) -> Tensor:
     parts = []
     for group in groups:
         observation, active = batch.get((group, "observation")), batch.get((group, "active"), None)
-        for part in (
+        arrays = (
             [observation] if isinstance(observation, Tensor) else observation.values(True, True)
-        ):
+        )
+        for part in arrays:
             part = part.unsqueeze(-1).flatten(batch.dim() + 1)
             parts.append((part if active is None else part * active).flatten(-2))
     return torch.cat(parts, -1)
@@ -66,10 +67,10 @@ def by_group(names: Iterable[str], **parts: Any) -> dict[str, dict[str, Any]]:
     """Each group's parts, from arguments that give one part for all groups or a dict by group."""
     names = list(names)
     for argument, part in parts.items():
-        for name in part.keys() - set(names) if isinstance(part, dict) else ():
-            raise SetupError(
-                f"{argument}: there is no group {name!r}, only {names}{suggest(name, names)}"
-            )
+        unknown = [name for name in part if name not in names] if isinstance(part, dict) else []
+        if unknown:
+            hint = suggest(unknown[0], names)
+            raise SetupError(f"{argument}: there is no group {unknown[0]!r}, only {names}{hint}")
         if isinstance(part, nn.Module) and len(names) > 1:
             raise SetupError(
                 f"{argument}: groups cannot share one module; pass a function or a dict"

@@ -6,28 +6,19 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from truestep.components.errors import EnvError, SetupError, TruestepError
-from truestep.pipelines.flags import EPILOG, Parser, parse_settings
-from truestep.pipelines.origin import recipe
-from truestep.pipelines.settings import Settings
-
-if TYPE_CHECKING:
-    from truestep.pipelines.pipeline import Pipeline
-
-
-class Interrupted(KeyboardInterrupt):
-    """A signal stopped the run, after it was saved."""
-
-    def __init__(self, signal_number: int) -> None:
-        super().__init__("the run was saved and can be resumed")
-        self.signal_number = signal_number
+from truestep.components.errors import Interrupted as Interrupted
+from truestep.pipelines.records.origin import recipe
+from truestep.pipelines.records.run_folder import refuse_existing_run
+from truestep.pipelines.settings.base import RunSettings
+from truestep.pipelines.settings.flags import EPILOG, Parser, parse_settings
 
 
 def main(
-    config_class: type[Settings],
-    build: Callable[[Any], "Pipeline"],
+    config_class: type[RunSettings],
+    build: Callable[[Any], Any],
     argv: Sequence[str] | None = None,
 ) -> None:
     """Train with the settings on the command line."""
@@ -37,7 +28,9 @@ def main(
         train(configs, build)
 
 
-def parse_runs(prog: str, config_class: type[Settings], argv: Sequence[str]) -> list[Settings]:
+def parse_runs(
+    prog: str, config_class: type[RunSettings], argv: Sequence[str]
+) -> list[RunSettings]:
     """The settings of each run that the command line asks for."""
     parser = Parser(prog, config_class.__doc__, EPILOG)
     parser.add_argument(
@@ -54,9 +47,7 @@ def parse_runs(prog: str, config_class: type[Settings], argv: Sequence[str]) -> 
     return [config.replace(seed=s, run_dir=folder and folder / f"seed-{s}") for s in options.seeds]
 
 
-def train(configs: Sequence[Settings], build: Callable[[Any], "Pipeline"]) -> None:
-    from truestep.pipelines.run_folder import refuse_existing_run
-
+def train(configs: Sequence[RunSettings], build: Callable[[Any], Any]) -> None:
     if os.environ.get("RANK", "0") == "0":
         for config in configs[1:]:
             if config.run_dir is not None:

@@ -1,28 +1,39 @@
 """Everything that learns for one agent group."""
 
 import copy
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tensordict import TensorDictBase
 from torch import nn
 
-from truestep.components.errors import SetupError
+from truestep.components.losses.advantages import Advantages
+from truestep.components.named_state import (
+    Stateful,
+    default_name,
+    load_parts,
+    save_parts,
+    unused_name,
+)
 from truestep.components.networks.preprocessor import Preprocessor
 from truestep.components.optim.ranks import Ranks
 from truestep.components.optim.stepper import Stepper
+from truestep.pipelines.stages import Stage
 
 
 @dataclass(kw_only=True)
 class Learner:
-    """
+    """The networks, stages, buffer and stepper of one agent group, or of a single agent.
+
     Attributes:
         actor: The policy that is evaluated and exported.
         critic: Saved with the actor. Its normalisers are kept up to date, like the actor's.
-        advantage: Adds advantages and value targets to an `[envs, steps]` batch. On-policy only.
-        buffer: Any TorchRL replay buffer.
+        stages: Applied in order to each collected `[envs, steps]` batch, to give the rows that
+            the buffer stores. If there are none, the loop puts in its usual ones.
+        advantage: The stage that adds advantages and value targets. On-policy only.
+        buffer: Any TorchRL replay buffer. Off-policy learners all have the same one.
         stepper: None freezes the group: it acts and does not learn.
         minibatch_size: Rows per minibatch, over all ranks.
         epochs: Passes over each collected batch. On-policy only.
@@ -31,43 +42,67 @@ class Learner:
 
     actor: nn.Module
     critic: nn.Module | None = None
-    advantage: Callable[[TensorDictBase], TensorDictBase] | None = None
+    stages: list[Stage] = field(default_factory=list)
+    advantage: Stage | None = None
     buffer: Any = None
     stepper: Stepper | None = None
     minibatch_size: int = 256
     epochs: int = 1
     init_from: Path | None = None
 
-    def update_normalizers(self, rows: TensorDictBase, ranks: Ranks | None = None) -> None:
+    def __post_init__(self) -> None:
+        self.stages = list(self.stages)
+        if self.advantage is None:
+            estimators = [stage for stage in self.stages if isinstance(stage, Advantages)]
+            vars(self)["advantage"] = estimators[0] if estimators else None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # `advantage` stands for one of the stages, so assigning to it replaces that stage.
+        replaced = vars(self).get("advantage") if name == "advantage" else None
+        if replaced is not None:
+            swapped = [value if stage is replaced else stage for stage in self.stages]
+            self.stages = [stage for stage in swapped if stage is not None]
+        super().__setattr__(name, value)
+
+    def named_stages(self) -> dict[str, Stage]:
+        """The stages, by the names under which their state is saved."""
+        named: dict[str, Stage] = {}
+        for stage in self.stages:
+            name = "advantages" if stage is self.advantage else default_name(stage)
+            named[unused_name(name, named)] = stage
+        return named
+
+    def preprocessors(self) -> list[Preprocessor]:
+        """Those of the actor and the critic, each once."""
         modules = (m for network in self._networks().values() for m in network.modules())
-        for module in dict.fromkeys(modules):
-            if isinstance(module, Preprocessor):
-                module.update(rows, ranks)
+        return [module for module in dict.fromkeys(modules) if isinstance(module, Preprocessor)]
+
+    def update_normalizers(self, rows: TensorDictBase, ranks: Ranks | None = None) -> None:
+        for preprocessor in self.preprocessors():
+            preprocessor.update(rows, ranks)
 
     def _networks(self) -> dict[str, nn.Module]:
-        return {"actor": self.actor} | ({} if self.critic is None else {"critic": self.critic})
+        if self.critic is None:
+            return {"actor": self.actor}
+        return {"actor": self.actor, "critic": self.critic}
 
     def state_dict(self) -> dict[str, Any]:
-        state = copy.deepcopy({name: net.state_dict() for name, net in self._networks().items()})
-        return state | ({} if self.stepper is None else {"stepper": self.stepper.state_dict()})
+        """A copy of the networks and the stepper. The loop saves the stages and the buffer."""
+        state = copy.deepcopy(save_parts(self._networks()))
+        if self.stepper is not None:
+            state["stepper"] = self.stepper.state_dict()
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, network in self._networks().items():
-            if name in state:
-                _load(name, network, state[name])
-        if self.stepper is not None and "stepper" in state:
-            try:
-                self.stepper.load_state_dict(state["stepper"])
-            except (KeyError, RuntimeError, ValueError) as error:
-                raise SetupError(f"the saved losses and optimizers do not fit: {error}") from error
+        parts: dict[str, Stateful] = dict(self._networks())
+        if self.stepper is not None:
+            parts["stepper"] = self.stepper
+        load_parts(parts, state)
 
     def load_actor(self, state: Mapping[str, Any]) -> None:
-        _load("actor", self.actor, state["actor"])
+        load_parts({"actor": self.actor}, {"actor": state["actor"]})
 
 
-def _load(name: str, network: nn.Module, state: Mapping[str, Any]) -> None:
-    try:
-        network.load_state_dict(state)
-    except RuntimeError as error:
-        first = next(line.strip() for line in str(error).splitlines()[::-1] if line.strip())
-        raise SetupError(f"the saved {name} does not fit this one: {first}") from error
+def steppers_of(learners: Mapping[str, Learner]) -> dict[str, Stepper]:
+    """The steppers of the groups that learn, by group."""
+    return {name: one.stepper for name, one in learners.items() if one.stepper is not None}

@@ -3,24 +3,26 @@
 import atexit
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from datetime import timedelta
 from types import TracebackType
-from typing import Self
+from typing import Any, Self, TypeVar
 
 import psutil
 import torch
 from torch import distributed as dist
+from torchrl.envs import EnvBase
 
-from truestep.components.envs.batched import BatchedEnv
-from truestep.components.errors import SetupError
+from truestep.components.errors import SetupError, TruestepError
 from truestep.components.optim.ranks import Ranks
 from truestep.components.seeding import RandomStream, derive_seed
-from truestep.pipelines.env_sources import EnvSource
-from truestep.pipelines.memory import keep_freed_memory, network_bytes, require_memory
-from truestep.pipelines.settings import Settings
+from truestep.pipelines.capacity import keep_freed_memory, require_memory
+from truestep.pipelines.env_sources import Envs, EnvSource
+from truestep.pipelines.settings.base import RunSettings
+
+T = TypeVar("T")
 
 
 class Run:
@@ -34,17 +36,18 @@ class Run:
     resuming = ContextVar("resuming", default=False)
     """Set while a saved run is rebuilt, which needs nothing from its `init_from`."""
 
-    def __init__(self, config: Settings) -> None:
+    def __init__(self, config: RunSettings) -> None:
         self.config = config.resolved()
         self.device = _pick_device(config.device)
         self.ranks = _join_job(self.device)
-        self.source: EnvSource | None = None
+        self.source: EnvSource[Any] | None = None
         """What `open_envs` was given. Evaluation makes its environments from it too."""
         self.threads = config.threads or 1
         self._members = self.ranks.share(config.num_envs)
-        self._opened: list[BatchedEnv] = []
+        self._opened: list[EnvBase] = []
         self._seeded = ExitStack()
-        require_memory(network_bytes(config.hidden_sizes), f"hidden_sizes: {config.hidden_sizes}")
+        for name, size in config.memory_needs().items():
+            require_memory(size, f"{name}: {getattr(config, name)}")
         logging.getLogger("torchrl").setLevel(logging.WARNING)
 
     def __enter__(self) -> Self:
@@ -70,7 +73,7 @@ class Run:
         """Whether this rank only learns, because there are more ranks than environments."""
         return not self._members
 
-    def open_envs(self, source: EnvSource) -> BatchedEnv:
+    def open_envs(self, source: EnvSource[Envs]) -> Envs:
         """This rank's share of the environments. An idle rank gets one, only to read its spaces."""
         self.source = source
         with RandomStream(self.seed("env construction", self.ranks.rank)).active():
@@ -81,6 +84,19 @@ class Run:
     def local_frames(self, frames: int) -> int:
         """This rank's part of a number of frames that are spread evenly over the environments."""
         return frames // self.config.num_envs * max(len(self._members), 1)
+
+    def on_first_rank(self, action: Callable[[], T]) -> T:
+        """Do something once, and give every rank its result or its error."""
+        if self.ranks.size == 1:
+            return action()
+        try:
+            outcome: Any = action() if self.ranks.rank == 0 else None
+        except TruestepError as error:
+            outcome = error
+        outcome = self.ranks.gather(outcome)[0]
+        if isinstance(outcome, TruestepError):
+            raise outcome
+        return outcome  # type: ignore[no-any-return]
 
     def use_all_cores(self) -> None:
         """Take this rank's share of the cores, as convolutions should, unless `threads` is set."""
@@ -100,9 +116,8 @@ def _ranks_here() -> int:
 def _pick_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name.startswith("cuda") and _ranks_here() > (
-        torch.cuda.device_count() if name == "cuda" else 1
-    ):
+    gpus = torch.cuda.device_count() if name == "cuda" else 1
+    if name.startswith("cuda") and _ranks_here() > gpus:
         raise SetupError(
             "device: each rank needs a GPU of its own; use fewer ranks, or --device cpu"
         )

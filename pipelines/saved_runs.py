@@ -1,8 +1,8 @@
 """Resuming and evaluating a run from its folder."""
 
-import logging
 import os
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truestep.components.errors import SetupError
-from truestep.components.networks.actor import GroupPolicy
-from truestep.pipelines.checkpoints import BEST, Checkpoints, find_checkpoint
-from truestep.pipelines.export import ExportedPolicy, policy_file
-from truestep.pipelines.origin import Origin, load_recipe, recipe
-from truestep.pipelines.pipeline import Pipeline
+from truestep.components.networks.actor import joint_policy
+from truestep.components.notices import notice
+from truestep.components.optim.hooks import ScheduleHook
+from truestep.pipelines.evaluation.export import ExportedPolicy, policy_file
+from truestep.pipelines.evaluation.video import VideoWriter
+from truestep.pipelines.learner import steppers_of
+from truestep.pipelines.loops.pipeline import Pipeline
+from truestep.pipelines.records.checkpoints import BEST, Checkpoints, find_checkpoint
+from truestep.pipelines.records.origin import load_recipe, recipe
+from truestep.pipelines.records.run_folder import RunFolder
 from truestep.pipelines.run import Run
-from truestep.pipelines.run_folder import RunFolder
-from truestep.pipelines.settings import Settings
-from truestep.pipelines.video import VideoWriter
-
-_logger = logging.getLogger("truestep")
+from truestep.pipelines.settings.base import RunSettings
+from truestep.pipelines.settings.stored import as_stored, changed_on_resume
 
 Build = Callable[[Any], Pipeline]
 
@@ -30,7 +32,7 @@ def resume(
     /,
     *,
     build: Build | None = None,
-    config_class: type[Settings] | None = None,
+    config_class: type[RunSettings] | None = None,
     **changes: Any,
 ) -> Pipeline:
     """The pipeline of a run, as it was at its last good checkpoint.
@@ -42,68 +44,51 @@ def resume(
         changes: Settings that replace the saved ones.
     """
     folder = RunFolder(run_dir)
-    origin = folder.origin()
-    if build is None and origin.swapped:
-        raise _needs_python(folder, origin, "resume")
-    saved = _saved_config(folder, config_class)
+    if build is None and folder.origin().swapped:
+        raise _needs_python(folder, "resume")
     if "run_dir" in changes:
         raise SetupError(
             "run_dir: a resumed run stays in its folder; copy the folder to branch off"
         )
-    if changes.get("total_episodes") is not None:
-        changes.setdefault("total_frames", None)
-    for name in changes.keys() & {"env_kwargs", "groups"}:
-        changes[name] = _merged(
-            getattr(saved, name, {}), changes[name], 2 if name == "groups" else 1
-        )
-    config = saved.replace(**changes, run_dir=folder.path).resolved()
-    _refuse_fixed_changes(saved, config)
+    saved = _saved_config(folder, config_class)
+    config = changed_on_resume(saved, changes | {"run_dir": folder.path})
 
-    if os.environ.get("RANK", "0") == "0":
-        folder.claim()
-    try:
-        pipeline = _rebuild(folder, config, build)
-        pipeline._recorder.adopt(folder)
-    except BaseException:
-        folder.close()
-        raise
-    try:
-        pipeline.origin = origin
-        _load_latest(pipeline, folder)
-    except BaseException:
-        pipeline.close()
-        raise
+    with ExitStack() as on_failure:
+        on_failure.callback(folder.close)
+        if os.environ.get("RANK", "0") == "0":
+            folder.claim()
+        latest = Checkpoints(folder.path).latest_good()
+        if latest is None and folder.status() != "running":
+            raise SetupError(f"the checkpoints of {folder.path} are gone, so it cannot be resumed")
+        pipeline = _rebuild(folder, config, build, has_weights=latest is not None)
+        on_failure.callback(pipeline.close)
+        pipeline.continue_in(folder)
+        if latest is None:
+            notice(
+                f"{folder.path} has no checkpoint yet, so the run starts again from its beginning."
+            )
+        else:
+            pipeline.load_state_dict(latest[1])
+            notice(_describe_resuming(pipeline, latest[0]))
+        on_failure.pop_all()
     return pipeline
 
 
-def _merged(saved: Any, changes: Any, depth: int) -> Any:
-    if not (depth and isinstance(saved, dict) and isinstance(changes, dict)):
-        return changes
-    return saved | {key: _merged(saved.get(key), new, depth - 1) for key, new in changes.items()}
-
-
-def _load_latest(pipeline: Pipeline, folder: RunFolder) -> None:
-    latest = Checkpoints(folder.path).latest_good()
-    if latest is None and (folder.path / "curves.png").exists():
-        raise SetupError(f"the checkpoints of {folder.path} are gone, so it cannot be resumed")
-    if latest is None:
-        pipeline._start_from_other_runs()
-        note = f"{folder.path} has no checkpoint yet, so the run starts again from its beginning."
-    else:
-        pipeline.load_state_dict(latest[1])
-        note = f"Resuming from {latest[0]}, at {pipeline.progress.frames:,} frames."
-        if pipeline.finished:
-            note += " The run is complete; raise total_frames to train further."
-        elif _rate_has_run_out(pipeline):
-            note += " The schedule of lr has reached 0, so nothing is learnt without a new lr."
-    if pipeline.ranks.rank == 0:
-        _logger.warning(note)
+def _describe_resuming(pipeline: Pipeline, checkpoint: Path) -> str:
+    text = f"Resuming from {checkpoint}, at {pipeline.progress.frames:,} frames."
+    if pipeline.finished:
+        return f"{text} The run is complete; raise total_frames to train further."
+    if _rate_has_run_out(pipeline):
+        return f"{text} The schedule of lr has reached 0, so nothing is learnt without a new lr."
+    return text
 
 
 def _rate_has_run_out(pipeline: Pipeline) -> bool:
-    rate = pipeline.config.lr
-    stepper = next(one.stepper for one in pipeline.learners.values() if one.stepper)
-    return callable(rate) and stepper.clocks.evaluate(rate) == rate(10**15) == 0
+    for stepper in steppers_of(pipeline.learners).values():
+        hook = stepper.hooks.get("lr")
+        if isinstance(hook, ScheduleHook) and callable(hook.schedule):
+            return hook.present_value() == hook.schedule(10**15) == 0
+    return False
 
 
 def evaluate(
@@ -116,7 +101,7 @@ def evaluate(
     seed: int | None = None,
     video: str | Path | None = None,
     build: Build | None = None,
-    config_class: type[Settings] | None = None,
+    config_class: type[RunSettings] | None = None,
 ) -> dict[str, NDArray[np.float64]]:
     """The returns of a saved policy's episodes, by group ("" for a single agent).
 
@@ -134,10 +119,10 @@ def evaluate(
     if episodes < 1:
         raise SetupError(f"episodes must be at least 1, but got {episodes}")
     folder = RunFolder(run_dir)
-    origin = folder.origin()
-    exported = build is None and bool({"actor", "encoder"} & set(origin.swapped))
-    if build is None and ("env" in origin.swapped or (exported and best)):
-        raise _needs_python(folder, origin, "evaluate")
+    swapped = folder.origin().swapped
+    exported = build is None and ("actor" in swapped or "encoder" in swapped)
+    if build is None and ("env" in swapped or (exported and best)):
+        raise _needs_python(folder, "evaluate")
     writer = None if video is None else VideoWriter(Path(video).expanduser())
     saved = _saved_config(folder, config_class)
     config = saved.replace(
@@ -147,45 +132,38 @@ def evaluate(
         compile=False,
         device="cpu" if exported else "auto",
     )
-    with _rebuild(folder, config, build) as pipeline:
-        policy = (
-            _exported_policy(pipeline, folder)
-            if exported
-            else _saved_policy(pipeline, folder, best)
-        )
+    with _rebuild(folder, config, build, has_weights=True) as pipeline:
+        if exported:
+            policy = _exported_policy(pipeline, folder)
+        else:
+            pipeline.load_policy_state(_checkpoint(folder, best))
+            policy = pipeline.policy
         if writer is not None:
             writer.record(pipeline.make_evaluator(1, render=True), policy)
-        evaluator = pipeline.make_evaluator(min(episodes, saved.num_envs))
-        try:
+        with pipeline.make_evaluator(min(episodes, saved.num_envs)) as evaluator:
             return evaluator(policy, episodes)
-        finally:
-            evaluator.close()
 
 
-def _saved_policy(pipeline: Pipeline, folder: RunFolder, best: bool) -> Any:
+def _checkpoint(folder: RunFolder, best: bool) -> dict[str, Any]:
+    if not best:
+        return find_checkpoint(folder.path)
     file = Checkpoints(folder.path).path / BEST
-    if best and not file.exists():
+    if not file.exists():
         raise SetupError(f"{folder.path} has no best checkpoint, because it was never evaluated")
-    saved = find_checkpoint(file if best else folder.path)["learners"]
-    for name, learner in pipeline.learners.items():
-        if name not in saved:
-            raise SetupError(f"the run has the groups {list(saved)}, but not {name!r}")
-        learner.load_actor(saved[name])
-    return pipeline.policy
+    return find_checkpoint(file)
 
 
 def _exported_policy(pipeline: Pipeline, folder: RunFolder) -> Any:
     policies = {}
-    for name, spaces in pipeline._collection.groups.items():
+    for name, spaces in pipeline.spaces.items():
         if not (folder.path / policy_file(name)).exists():
-            raise _needs_python(folder, folder.origin(), "evaluate")
+            raise _needs_python(folder, "evaluate")
         policies[name] = ExportedPolicy(folder.path / policy_file(name), spaces)
-    return policies[""] if "" in policies else GroupPolicy(policies)
+    return joint_policy(policies)
 
 
-def _saved_config(folder: RunFolder, config_class: type[Settings] | None) -> Settings:
-    config_class = config_class or _recipe_module(folder).Config
-    return config_class(**folder.settings())
+def _saved_config(folder: RunFolder, config_class: type[RunSettings] | None) -> RunSettings:
+    return as_stored(config_class or _recipe_module(folder).Config, folder.settings())
 
 
 def _recipe_module(folder: RunFolder) -> Any:
@@ -198,36 +176,21 @@ def _recipe_module(folder: RunFolder) -> Any:
     return load_recipe(name)
 
 
-def _rebuild(folder: RunFolder, config: Settings, build: Build | None) -> Pipeline:
-    token = Run.resuming.set(True)
+def _rebuild(
+    folder: RunFolder, config: RunSettings, build: Build | None, has_weights: bool
+) -> Pipeline:
+    token = Run.resuming.set(has_weights)
     try:
-        return build(config) if build else recipe(_recipe_module(folder).build)(config)
+        return (build or recipe(_recipe_module(folder).build))(config)
     finally:
         Run.resuming.reset(token)
 
 
-def _needs_python(folder: RunFolder, origin: Origin, function: str) -> SetupError:
+def _needs_python(folder: RunFolder, function: str) -> SetupError:
+    origin = folder.origin()
     parts = ", ".join(f"{name}=..." for name in origin.swapped)
     return SetupError(
         f"{folder.path} was given its {' and '.join(origin.swapped)} in Python, which its record "
         f"cannot rebuild. Call truestep.pipelines.{function}({str(folder.path)!r}, "
         f"build=lambda config: {origin.name}.build(config, {parts}))"
     )
-
-
-def _refuse_fixed_changes(saved: Any, changed: Any, prefix: str = "") -> None:
-    if (saved.inverse_dynamics_weight == 0) != (changed.inverse_dynamics_weight == 0):
-        raise SetupError(
-            f"{prefix}inverse_dynamics_weight: 0 leaves the loss out, and a resumed run cannot "
-            "gain or lose one. Use a schedule that is 0, or start a new run with init_from."
-        )
-    for name in sorted(saved.fixed_settings):
-        before, after = getattr(saved, name), getattr(changed, name)
-        if name == "env":  # Its file may have moved.
-            before, after = (Path(env).name if ".py:" in env else env for env in (before, after))
-        if before != after:
-            raise SetupError(
-                f"{prefix}{name} cannot change on resume (the run has {before}, not {after})"
-            )
-    for group in {*getattr(saved, "groups", ()), *getattr(changed, "groups", ())}:
-        _refuse_fixed_changes(saved.for_group(group), changed.for_group(group), f"groups.{group}.")

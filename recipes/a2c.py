@@ -1,5 +1,6 @@
 """Advantage actor-critic (Mnih et al., 2016) on a Gymnasium environment."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,12 +13,38 @@ from truestep.components import (
     run_shared_encoder_once,
     trainable_parameters,
 )
-from truestep.pipelines import Learner, OnPolicyPipeline, Run, main, recipe
+from truestep.pipelines import Learner, OnPolicyPipeline, Run, flatten_time, main, recipe
 from truestep.pipelines.env_sources import gymnasium_source
+from truestep.pipelines.settings.fields import ScheduledCount
 from truestep.recipes import parts
-from truestep.recipes.settings import A2CConfig as Config
+from truestep.recipes.settings import PRESETS, SingleAgentSettings
 
-__all__ = ["Config", "build"]
+
+class Config(
+    SingleAgentSettings,
+    defaults={
+        "total_frames": 500_000,
+        "frames_per_batch": 128,
+        "gae_lambda": 1.0,
+        "optimizer": "rmsprop",
+        "lr": 7e-4,
+        "standardize_advantages": "none",
+    },
+):
+    """Advantage actor-critic: one update from each rollout, on n-step returns."""
+
+    presets_file = PRESETS / "a2c.yaml"
+
+    accumulate: ScheduledCount | None = None  # type: ignore[assignment]
+    """Minibatches per update. By default all those of a rollout."""
+
+    @property
+    def minibatches_per_rollout(self) -> int:
+        return math.ceil(self.iteration_frames / self.minibatch_size)
+
+    def _updates_in(self, iterations: int) -> int | None:
+        per_rollout = 1 if self.accumulate is None else self._updates_per_epoch()
+        return None if per_rollout is None else iterations * per_rollout
 
 
 @recipe
@@ -37,7 +64,7 @@ def build(
 
         frames = run.local_frames(config.frames_per_batch)
         collector = make_collector(envs, actor, frames)
-        advantage = parts.make_advantages(run, config, value)
+        advantages = parts.make_advantages(run, config, value)
         buffer = ReplayBuffer(
             storage=RowStorage(frames, device=run.device),
             sampler=SamplerWithoutReplacement(),
@@ -61,7 +88,7 @@ def build(
         learner = Learner(
             actor=actor,
             critic=value,
-            advantage=advantage,
+            stages=[advantages, flatten_time],
             buffer=buffer,
             stepper=stepper,
             minibatch_size=config.minibatch_size,

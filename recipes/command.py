@@ -1,33 +1,20 @@
 """The `truestep` command. Torch is imported only once the arguments are known to be good."""
 
 import os
-import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from truestep.components.errors import SetupError, suggest
-from truestep.pipelines.flags import EPILOG, Parser, parse_settings
 from truestep.pipelines.launch import exit_on_error, parse_runs, train
-from truestep.pipelines.origin import load_recipe
-from truestep.pipelines.run_folder import RunFolder
-from truestep.pipelines.search_space import SearchSpace
-from truestep.pipelines.settings import Settings
-from truestep.pipelines.settings_file import parse, read_settings
-from truestep.pipelines.sweep import SEARCHERS, Sweep
-from truestep.recipes import settings
-
-_RECIPES: dict[str, type[Settings]] = {
-    "ppo": settings.PPOConfig,
-    "ppo-inverse-dynamics": settings.PPOInverseDynamicsConfig,
-    "a2c": settings.A2CConfig,
-    "mappo": settings.MAPPOConfig,
-    "ippo": settings.IPPOConfig,
-    "sac": settings.SACConfig,
-    "td3": settings.TD3Config,
-    "ddpg": settings.DDPGConfig,
-}
-_VARIANT_OF = {"ppo-inverse-dynamics": "ppo", "ippo": "mappo", "ddpg": "td3"}
+from truestep.pipelines.records.origin import load_recipe
+from truestep.pipelines.records.run_folder import RunFolder
+from truestep.pipelines.settings.base import RunSettings
+from truestep.pipelines.settings.files import parse, read_settings
+from truestep.pipelines.settings.flags import EPILOG, Parser, parse_settings
+from truestep.pipelines.sweep.space import SearchSpace
+from truestep.pipelines.sweep.tuner import SEARCHERS, Sweep
+from truestep.recipes.catalog import RECIPES, settings_of, source_to_copy
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -38,16 +25,20 @@ def main(argv: Sequence[str] | None = None) -> None:
         elif words[0] in _COMMANDS:
             _COMMANDS[words[0]](words[1:])
         else:
-            config_class = _config_class(words[0], also=list(_COMMANDS))
-            configs = parse_runs(f"truestep {words[0]}", config_class, words[1:])
-            train(configs, load_recipe(words[0]).build)
+            _train(words[0], words[1:])
+
+
+def _train(name: str, argv: Sequence[str]) -> None:
+    parse_runs(f"truestep {name}", _config_class(name, commands=list(_COMMANDS)), argv)
+    recipe = load_recipe(name)
+    train(parse_runs(f"truestep {name}", recipe.Config, argv), recipe.build)
 
 
 def _help() -> str:
     def listed(entries: dict[str, str | None]) -> str:
         return "\n".join(f"  {name:22}{text}" for name, text in entries.items())
 
-    recipes = {name: config.__doc__ for name, config in _RECIPES.items()}
+    recipes = {name: settings_of(name).__doc__ for name in RECIPES}
     return (
         "usage: truestep RECIPE [--SETTING VALUE ...]\n       truestep COMMAND ...\n\n"
         f"recipes:\n{listed(recipes | {'FILE.py': 'A recipe of your own.'})}\n\n"
@@ -56,14 +47,15 @@ def _help() -> str:
     )
 
 
-def _config_class(name: str, also: Sequence[str] = ()) -> type[Settings]:
+def _config_class(name: str, commands: Sequence[str] = ()) -> type[RunSettings]:
     if name.endswith(".py"):
-        config_class: type[Settings] = load_recipe(name).Config
+        config_class: type[RunSettings] = load_recipe(name).Config
         return config_class
-    if name.replace("_", "-") not in _RECIPES:
-        hint = suggest(name, [*_RECIPES, *also]) or "; see truestep --help"
-        raise SetupError(f"there is no recipe{' or command' * bool(also)} {name!r}{hint}")
-    return _RECIPES[name.replace("_", "-")]
+    if name.replace("_", "-") not in RECIPES:
+        hint = suggest(name, [*RECIPES, *commands]) or "; see truestep --help"
+        kind = "recipe or command" if commands else "recipe"
+        raise SetupError(f"there is no {kind} {name!r}{hint}")
+    return settings_of(name)
 
 
 def _copy(argv: Sequence[str]) -> None:
@@ -73,18 +65,16 @@ def _copy(argv: Sequence[str]) -> None:
     parser.add_argument("file", type=Path)
     options = parser.parse_args(argv)
     name, file = options.recipe.replace("_", "-"), options.file.expanduser()
-    if name not in _RECIPES:
-        raise SetupError(f"there is no bundled recipe {name!r}{suggest(name, _RECIPES)}")
+    if name not in RECIPES:
+        raise SetupError(f"there is no bundled recipe {name!r}{suggest(name, RECIPES)}")
     if file.suffix != ".py":
         raise SetupError(f"the file's name must end in .py, but is {file}")
     if file.stem in {*sys.stdlib_module_names, "torch", "torchrl", "truestep", "gymnasium", "vmas"}:
         raise SetupError(f"{file} would hide the module {file.stem!r}; choose another name")
-    source = Path(__file__).with_name(f"{_VARIANT_OF.get(name, name)}.py").read_text("utf-8")
-    source = re.sub(r"import \w+ as Config", f"import {_RECIPES[name].__name__} as Config", source)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with file.open("x", encoding="utf-8") as copy:
-            copy.write(source)
+            copy.write(source_to_copy(name))
     except OSError as error:
         raise SetupError(f"cannot write {file}: {error.strerror}") from None
     print(f"Wrote {file}. Run it with: truestep {file} --help")
@@ -95,7 +85,9 @@ def _resume(argv: Sequence[str]) -> None:
     parser = Parser("truestep resume", _resume.__doc__, EPILOG)
     parser.add_argument("run", help="the run's folder, before any settings")
     recipe = RunFolder(argv[0]).origin().recipe if argv and argv[0][:1] != "-" else None
-    options, changes = parse_settings(parser, _config_class(recipe) if recipe else Settings, argv)
+    options, changes = parse_settings(
+        parser, _config_class(recipe) if recipe else RunSettings, argv
+    )
 
     from truestep.pipelines import resume
 
@@ -123,13 +115,15 @@ def _eval(argv: Sequence[str]) -> None:
         raise SetupError("--env-kwargs takes a mapping, as in '{g: 5}'")
 
     from truestep.pipelines import evaluate
-    from truestep.pipelines.compare import estimate
+    from truestep.pipelines.records.compare import estimate
 
     for group, returns in evaluate(options.pop("run"), **options).items():
         mean, low, high = estimate(returns, "mean")
         outcome = f"mean return {mean:.5g}"
-        outcome += f", 95% interval [{low:.5g}, {high:.5g}]" if len(returns) > 1 else ""
-        print(f"{group and f'{group}: '}{outcome}, over {len(returns)} episodes")
+        if len(returns) > 1:
+            outcome += f", 95% interval [{low:.5g}, {high:.5g}]"
+        outcome += f", over {len(returns)} episodes"
+        print(f"{group}: {outcome}" if group else outcome)
     if options["video"]:
         print(f"Wrote {options['video']}")
 
@@ -144,7 +138,7 @@ def _compare(argv: Sequence[str]) -> None:
     if options.plot.suffix.lower() != ".png":
         raise SetupError(f"--plot must end in .png, but is {options.plot}")
 
-    from truestep.pipelines.compare import compare
+    from truestep.pipelines.records.compare import compare
 
     print(compare(options.runs, options.plot, options.metric))
     print(f"Last logged returns: interquartile mean [95% bootstrap interval]. Wrote {options.plot}")
@@ -165,7 +159,7 @@ def _tune(argv: Sequence[str]) -> None:
     parser.add_argument("--minimize", action="store_true", help="a lower metric is better")
     parser.add_argument("--no-asha", action="store_true", help="never stop a weak trial early")
     parser.add_argument("--address", help="of a Ray cluster, instead of this machine alone")
-    config_class = _config_class(argv[0]) if argv and argv[0][:1] != "-" else Settings
+    config_class = _config_class(argv[0]) if argv and argv[0][:1] != "-" else RunSettings
     options, given = parse_settings(parser, config_class, argv)
     if options.parallel < 1:
         raise SetupError(f"--parallel must be at least 1, but got {options.parallel}")

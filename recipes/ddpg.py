@@ -4,9 +4,10 @@ from typing import Any
 
 from truestep.pipelines import OffPolicyPipeline, main, recipe
 from truestep.recipes import td3
-from truestep.recipes.settings import DDPGConfig as Config
 
-__all__ = ["Config", "build"]
+
+class Config(td3.Config, defaults={"target_noise": 0.0, "policy_delay": 1, "num_critics": 1}):
+    """Deep deterministic policy gradient: TD3 without its three additions."""
 
 
 @recipe

@@ -4,9 +4,10 @@ from typing import Any
 
 from truestep.pipelines import OnPolicyPipeline, main, recipe
 from truestep.recipes import mappo
-from truestep.recipes.settings import IPPOConfig as Config
 
-__all__ = ["Config", "build"]
+
+class Config(mappo.Config, defaults={"centralized_critic": False}):
+    """Independent PPO on VMAS: each agent's critic sees only what the agent sees."""
 
 
 @recipe

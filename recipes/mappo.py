@@ -3,29 +3,67 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
+from pydantic import PositiveFloat
 from torch import nn
 from torchrl.data import ReplayBuffer, SamplerWithoutReplacement
 from torchrl.objectives import ClipPPOLoss
 
 from truestep.components import (
     GroupPolicy,
-    KLStop,
+    KLLimit,
     RowStorage,
     Spaces,
     make_collector,
     trainable_parameters,
 )
-from truestep.pipelines import Learner, OnPolicyPipeline, Run, main, recipe
+from truestep.pipelines import (
+    EpochSettings,
+    GroupView,
+    Learner,
+    OnPolicyPipeline,
+    Run,
+    flatten_time,
+    main,
+    recipe,
+)
 from truestep.pipelines.env_sources import vmas_source
 from truestep.pipelines.groups import by_group
+from truestep.pipelines.settings.fields import Scheduled
 from truestep.recipes import parts
-from truestep.recipes.settings import MAPPOConfig as Config
-
-__all__ = ["Config", "build"]
+from truestep.recipes.settings import PRESETS, VmasSettings
 
 T = TypeVar("T")
 PerGroup: TypeAlias = T | dict[str, T] | None
 """One part for all groups, or parts by group name."""
+
+
+class Config(
+    EpochSettings,
+    VmasSettings,
+    defaults={
+        "env": "navigation",
+        "max_episode_steps": 100,
+        "num_envs": 60,
+        "total_frames": 300_000,
+        "frames_per_batch": 6000,
+        "minibatch_size": 500,
+        "gae_lambda": 0.9,
+        "max_grad_norm": 1.0,
+        # VMAS observations are of order 1 already, and standardising blows up rare lidar hits.
+        "normalize_observations": False,
+        "initial_std": 1.0,
+        "squash_actions": True,
+        "eval_episodes": 32,
+    },
+):
+    """Multi-agent PPO on VMAS, with a critic that sees every agent."""
+
+    presets_file = PRESETS / "mappo.yaml"
+
+    clip_epsilon: Scheduled = 0.2
+    """How far the probability ratio may move from 1: a number or a schedule."""
+    target_kl: PositiveFloat | None = None
+    """End an iteration's updates after one whose KL divergence exceeds this."""
 
 
 @recipe
@@ -70,7 +108,8 @@ def _learner(
         return Learner(actor=actor, init_from=config.init_from)
     value = parts.make_group_critic(run, config, groups, name, swaps["critic"])
 
-    advantage = parts.make_advantages(run, config, value)
+    view = GroupView(name, state_of=groups if config.centralized_critic else ())
+    advantages = parts.make_advantages(run, config, value)
     buffer = ReplayBuffer(
         storage=RowStorage(run.local_frames(config.frames_per_batch), device=run.device),
         sampler=SamplerWithoutReplacement(),
@@ -86,12 +125,12 @@ def _learner(
     for setting in ("clip_epsilon", "entropy_coeff", "critic_coeff"):
         stepper.schedule(ppo, setting, getattr(config, setting))
     if config.target_kl is not None:
-        KLStop(stepper, ppo, config.target_kl)
+        stepper.add_hook("kl_limit", KLLimit(ppo, config.target_kl))
 
     return Learner(
         actor=actor,
         critic=value,
-        advantage=advantage,
+        stages=[view, advantages, flatten_time],
         buffer=buffer,
         stepper=stepper,
         minibatch_size=config.minibatch_size,

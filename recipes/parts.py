@@ -29,8 +29,14 @@ from truestep.components.networks.encoder import Network as Network
 from truestep.components.networks.encoder import default_network
 from truestep.pipelines import Run
 from truestep.pipelines.groups import state_space
-from truestep.pipelines.loop_settings import OffPolicySettings, OnPolicySettings, VmasSettings
-from truestep.pipelines.settings import Settings
+from truestep.pipelines.settings.loops import LearningSettings, OffPolicyLoopSettings
+from truestep.recipes.settings import (
+    NetworkSettings,
+    OnPolicySettings,
+    Settings,
+    SingleAgentSettings,
+    TeamSettings,
+)
 
 ExtraLosses = Callable[[Any], Mapping[str, nn.Module | Term]]
 """Makes losses by name from the actor, whose `encoder` they can share."""
@@ -50,23 +56,23 @@ _OPTIMIZERS: dict[str, MakeOptimizer] = {
 
 
 def make_encoder(
-    run: Run, config: Settings, spaces: Spaces, network: Network | None, role: str = "actor"
+    run: Run, config: NetworkSettings, spaces: Spaces, network: Network | None, role: str = "actor"
 ) -> Encoder:
     """An encoder of the observations that the "actor" or the "critic" is given."""
     return Encoder(
         _preprocessor(run, config, spaces, role),
         network or default_network(config.hidden_sizes, config.activation),
         agents=spaces.agents,
-        share_parameters=getattr(config, "share_parameters", True),
+        share_parameters=config.one_network_per_group,
     )
 
 
-def _preprocessor(run: Run, config: Settings, spaces: Spaces, role: str) -> Preprocessor:
+def _preprocessor(run: Run, config: NetworkSettings, spaces: Spaces, role: str) -> Preprocessor:
     try:
         preprocessor = Preprocessor(
             spaces.observation,
             normalize=config.normalize_observations,
-            entries=getattr(config, f"{role}_observations", None),
+            entries=config.observations_of(role),
         )
     except SetupError as error:
         raise SetupError(f"{role}_observations: {error}") from None
@@ -78,18 +84,21 @@ def _preprocessor(run: Run, config: Settings, spaces: Spaces, role: str) -> Prep
 def make_actor(
     run: Run, config: OnPolicySettings, spaces: Spaces, encoder: Network | None
 ) -> Actor:
+    """A stochastic actor, for a policy gradient."""
     actor = Actor(
         make_encoder(run, config, spaces, encoder),
         spaces,
         initial_std=config.initial_std,
         squash=config.squash_actions,
-        share_parameters=getattr(config, "share_parameters", True),
+        share_parameters=config.one_network_per_group,
     )
     actor.to(run.device)
     return actor
 
 
-def make_critic(run: Run, config: Any, actor: Actor, network: Network | None) -> Critic:
+def make_critic(
+    run: Run, config: SingleAgentSettings, actor: Actor, network: Network | None
+) -> Critic:
     """A single agent's critic, on the actor's encoder or on one of its own."""
     same_inputs = config.actor_observations == config.critic_observations and network is None
     if config.share_encoder and not same_inputs:
@@ -104,7 +113,7 @@ def make_critic(run: Run, config: Any, actor: Actor, network: Network | None) ->
 
 
 def make_group_critic(
-    run: Run, config: VmasSettings, groups: Mapping[str, Spaces], name: str, network: Network | None
+    run: Run, config: TeamSettings, groups: Mapping[str, Spaces], name: str, network: Network | None
 ) -> Critic:
     """A group's critic, which reads each agent's observation or, if centralised, everyone's."""
     agents, share = groups[name].agents, config.share_parameters
@@ -123,7 +132,7 @@ def make_group_critic(
 
 
 def make_q_values(
-    run: Run, config: Settings, actor: Any, network: Network | None, count: int
+    run: Run, config: NetworkSettings, actor: Any, network: Network | None, count: int
 ) -> list[QValue]:
     """Separately initialised Q networks: given only one, TorchRL would draw new weights for it."""
     if count > 1 and isinstance(network, nn.Module):
@@ -134,6 +143,7 @@ def make_q_values(
 
 
 def make_advantages(run: Run, config: OnPolicySettings, critic: nn.Module) -> Advantages:
+    """The stage that estimates advantages with `critic`."""
     return Advantages(
         critic,
         gamma=config.gamma,
@@ -151,20 +161,21 @@ def with_auxiliary_losses(
     losses: Mapping[str, nn.Module | Term],
     actor: Any,
     extra: ExtraLosses | None,
+    actor_every: int = 1,
 ) -> dict[str, nn.Module | Term]:
-    """The recipe's losses, then inverse dynamics if it has a weight, then the user's own."""
+    """The recipe's losses, then inverse dynamics if it has a weight, then the user's own.
+
+    Inverse dynamics trains the actor's encoder, so it takes part in every `actor_every`-th update.
+    """
     terms = {}
     if config.inverse_dynamics_weight != 0:
         if not hasattr(actor, "encoder"):
             raise SetupError("inverse_dynamics_weight needs an actor with an `encoder` attribute")
         inverse = InverseDynamicsLoss(actor.encoder, actor.spaces.action)
-        if getattr(config, "n_step", 1) > 1:
+        if isinstance(config, OffPolicyLoopSettings) and config.n_step > 1:
             inverse.set_keys(next_observation="successor")
-        terms["inverse_dynamics"] = Term(inverse, config.inverse_dynamics_weight)
-    made = {} if extra is None else extra(actor) if callable(extra) else None
-    if not isinstance(made, Mapping):
-        raise SetupError("extra_losses must be a function like lambda actor: {'name': loss}")
-    for name, loss in made.items():
+        terms["inverse_dynamics"] = Term(inverse, config.inverse_dynamics_weight, every=actor_every)
+    for name, loss in _extra_losses(extra, actor).items():
         if name in (*losses, *terms):
             raise SetupError(f"extra_losses: the name {name!r} is taken by one of the recipe's")
         term = terms[name] = loss if isinstance(loss, Term) else Term(loss)
@@ -174,9 +185,19 @@ def with_auxiliary_losses(
     return {**losses, **terms}
 
 
+def _extra_losses(make: ExtraLosses | None, actor: Any) -> Mapping[str, nn.Module | Term]:
+    if make is None:
+        return {}
+    made = make(actor) if callable(make) else None
+    if not isinstance(made, Mapping):
+        raise SetupError("extra_losses must be a function like lambda actor: {'name': loss}")
+    return made
+
+
 def make_optimizer(
-    config: Settings, parameters: Iterable[nn.Parameter], make: MakeOptimizer | None
+    config: LearningSettings, parameters: Iterable[nn.Parameter], make: MakeOptimizer | None
 ) -> torch.optim.Optimizer:
+    """The optimizer that the settings name, or the user's, at the run's learning rate."""
     rate = config.lr(config.lr.warmup) if isinstance(config.lr, Schedule) else config.lr
     if make is not None and not callable(make):
         raise SetupError(
@@ -196,7 +217,7 @@ def make_optimizer(
 
 
 def make_optimizers(
-    config: Settings,
+    config: LearningSettings,
     losses: Mapping[str, nn.Module | Term],
     make: MakeOptimizer | None,
     **named: Iterable[nn.Parameter],
@@ -212,7 +233,7 @@ def make_optimizers(
 
 def make_stepper(
     run: Run,
-    config: Settings,
+    config: LearningSettings,
     losses: Mapping[str, nn.Module | Term],
     optimizer: torch.optim.Optimizer | Mapping[str, torch.optim.Optimizer],
     **options: Any,
@@ -232,7 +253,7 @@ def make_stepper(
     return stepper
 
 
-def make_storage(config: OffPolicySettings) -> LazyTensorStorage:
+def make_storage(config: OffPolicyLoopSettings) -> LazyTensorStorage:
     """Room for raw transitions: in memory, or in files that go when the storage does."""
     if config.buffer_dir is None:
         return LazyTensorStorage(config.buffer_size)

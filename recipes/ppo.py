@@ -3,22 +3,41 @@
 from collections.abc import Callable
 from typing import Any
 
+from pydantic import PositiveFloat
 from torchrl.data import ReplayBuffer, SamplerWithoutReplacement
 from torchrl.objectives import ClipPPOLoss
 
 from truestep.components import (
-    KLStop,
+    KLLimit,
     RowStorage,
     make_collector,
     run_shared_encoder_once,
     trainable_parameters,
 )
-from truestep.pipelines import Learner, OnPolicyPipeline, Run, main, recipe
+from truestep.pipelines import (
+    EpochSettings,
+    Learner,
+    OnPolicyPipeline,
+    Run,
+    flatten_time,
+    main,
+    recipe,
+)
 from truestep.pipelines.env_sources import gymnasium_source
+from truestep.pipelines.settings.fields import Scheduled
 from truestep.recipes import parts
-from truestep.recipes.settings import PPOConfig as Config
+from truestep.recipes.settings import PRESETS, SingleAgentSettings
 
-__all__ = ["Config", "build"]
+
+class Config(EpochSettings, SingleAgentSettings):
+    """Proximal policy optimisation."""
+
+    presets_file = PRESETS / "ppo.yaml"
+
+    clip_epsilon: Scheduled = 0.2
+    """How far the probability ratio may move from 1: a number or a schedule."""
+    target_kl: PositiveFloat | None = None
+    """End an iteration's updates after one whose KL divergence exceeds this."""
 
 
 @recipe
@@ -38,7 +57,7 @@ def build(
 
         frames = run.local_frames(config.frames_per_batch)
         collector = make_collector(envs, actor, frames)
-        advantage = parts.make_advantages(run, config, value)
+        advantages = parts.make_advantages(run, config, value)
         buffer = ReplayBuffer(
             storage=RowStorage(frames, device=run.device),
             sampler=SamplerWithoutReplacement(),
@@ -55,12 +74,12 @@ def build(
         for name in ("clip_epsilon", "entropy_coeff", "critic_coeff"):
             stepper.schedule(ppo, name, getattr(config, name))
         if config.target_kl is not None:
-            KLStop(stepper, ppo, config.target_kl)  # It hooks itself into the stepper.
+            stepper.add_hook("kl_limit", KLLimit(ppo, config.target_kl))
 
         learner = Learner(
             actor=actor,
             critic=value,
-            advantage=advantage,
+            stages=[advantages, flatten_time],
             buffer=buffer,
             stepper=stepper,
             minibatch_size=config.minibatch_size,

@@ -4,9 +4,10 @@ from typing import Any
 
 from truestep.pipelines import OnPolicyPipeline, main, recipe
 from truestep.recipes import ppo
-from truestep.recipes.settings import PPOInverseDynamicsConfig as Config
 
-__all__ = ["Config", "build"]
+
+class Config(ppo.Config, defaults={"inverse_dynamics_weight": 0.1}):
+    """PPO whose encoder also learns to predict actions from their effects."""
 
 
 @recipe

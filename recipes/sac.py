@@ -3,16 +3,45 @@
 from collections.abc import Callable
 from typing import Any
 
+from pydantic import PositiveFloat
 from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
 from torchrl.objectives import SACLoss, SoftUpdate
 
-from truestep.components import Explorer, RowNoise, SquashedGaussianActor, Term, make_collector
+from truestep.components import (
+    Explorer,
+    NStep,
+    RowNoise,
+    SquashedGaussianActor,
+    Term,
+    make_collector,
+)
 from truestep.pipelines import Learner, OffPolicyPipeline, Run, main, recipe
 from truestep.pipelines.env_sources import gymnasium_source
 from truestep.recipes import parts
-from truestep.recipes.settings import SACConfig as Config
+from truestep.recipes.settings import PRESETS, OffPolicySettings
 
-__all__ = ["Config", "build"]
+
+class Config(
+    OffPolicySettings,
+    defaults={
+        "env": "Pendulum-v1",
+        "num_envs": 1,
+        "hidden_sizes": (256, 256),
+        "activation": "relu",
+        "normalize_observations": False,
+        "max_grad_norm": None,
+        "lr": 3e-4,
+    },
+):
+    """Soft actor-critic."""
+
+    presets_file = PRESETS / "sac.yaml"
+    fixed_settings = frozenset({"initial_alpha", "target_entropy"})
+
+    initial_alpha: PositiveFloat = 1.0
+    """The temperature at the start. It is then learnt."""
+    target_entropy: float | None = None
+    """What the temperature steers towards. By default minus the number of action dimensions."""
 
 
 @recipe
@@ -57,11 +86,12 @@ def build(
             alpha=[sac.log_alpha],
         )
         stepper = parts.make_stepper(run, config, losses, optimizers, replicated=True)
-        stepper.after_update.append(SoftUpdate(sac, tau=config.tau))
+        stepper.add_hook("targets", SoftUpdate(sac, tau=config.tau))
 
         learner = Learner(
             actor=actor,
             critic=q_values[0],
+            stages=[NStep(config.n_step, config.gamma)],
             buffer=buffer,
             stepper=stepper,
             minibatch_size=config.minibatch_size,

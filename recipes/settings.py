@@ -1,146 +1,165 @@
-"""Each recipe's settings and defaults. They stand apart so that `--help` need not import torch."""
+"""The settings that several recipes share. Each recipe's own are in its file."""
 
-import math
+import importlib
+import itertools
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Self
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
-from truestep.pipelines.loop_settings import (
-    GymnasiumSettings,
-    OffPolicySettings,
-    OnPolicySettings,
-    VmasSettings,
+from truestep.components.errors import SetupError
+from truestep.pipelines.settings.base import RunSettings
+from truestep.pipelines.settings.envs import GymnasiumEnvSettings, VmasEnvSettings
+from truestep.pipelines.settings.fields import Fraction, Scheduled
+from truestep.pipelines.settings.groups import GroupSettings
+from truestep.pipelines.settings.loops import (
+    LearningSettings,
+    OffPolicyLoopSettings,
+    OnPolicyLoopSettings,
 )
-from truestep.pipelines.setting_types import Scheduled, ScheduledCount
 
-_PRESETS = Path(__file__).parent / "presets"
-
-
-class _PPOSettings(OnPolicySettings):
-    epochs: PositiveInt = 10
-    """Passes over each collected batch."""
-    clip_epsilon: Scheduled = 0.2
-    """How far the probability ratio may move from 1: a number or a schedule."""
-    target_kl: PositiveFloat | None = None
-    """End an iteration's updates after one whose KL divergence exceeds this."""
-
-    def _updates_in(self, iterations: int) -> int | None:
-        per_epoch = self._updates_per_epoch()
-        return None if per_epoch is None else iterations * self.epochs * per_epoch
+PRESETS = Path(__file__).parent / "presets"
 
 
-class _SingleAgentSettings(GymnasiumSettings, OnPolicySettings):
+class NetworkSettings(RunSettings):
+    """What the networks of `truestep.recipes.parts` are made from."""
+
+    fixed_settings = group_settings = frozenset(
+        {"hidden_sizes", "activation", "normalize_observations"}
+    )
+    weight_settings = frozenset({"activation"})
+
+    hidden_sizes: tuple[PositiveInt, ...] = (64, 64)
+    """Widths of the fully connected layers."""
+    activation: Literal["tanh", "relu"] = "tanh"
+    """Between those layers."""
+    normalize_observations: bool = True
+    """Standardise observations by running statistics, inside the networks."""
+
+    @property
+    def one_network_per_group(self) -> bool:
+        return True
+
+    def observations_of(self, role: str) -> tuple[str, ...] | None:
+        """The entries of a Dict observation that the "actor" or the "critic" reads, or None."""
+        return None
+
+    def memory_needs(self) -> dict[str, int]:
+        weights = sum(a * b for a, b in itertools.pairwise((1, *self.hidden_sizes, 1)))
+        # An actor and a critic, each with its gradient and Adam's two moments, in float32.
+        return super().memory_needs() | {"hidden_sizes": 2 * 4 * 4 * weights}
+
+
+class Settings(LearningSettings, NetworkSettings):
+    """The settings of every bundled recipe."""
+
+    group_settings = frozenset({"inverse_dynamics_weight"})
+
+    inverse_dynamics_weight: Scheduled = 0.0
+    """Weight of the inverse-dynamics loss, which 0 leaves out: a number or a schedule."""
+
+    def require_same_parts_as(self, saved: Self) -> None:
+        super().require_same_parts_as(saved)
+        if (saved.inverse_dynamics_weight == 0) != (self.inverse_dynamics_weight == 0):
+            raise SetupError(
+                "inverse_dynamics_weight: 0 leaves the loss out, and a resumed run cannot gain or "
+                "lose one. Use a schedule that is 0, or start a new run with init_from."
+            )
+
+
+class GymnasiumSettings(GymnasiumEnvSettings, Settings):
+    """For a single agent in a Gymnasium environment."""
+
+    fixed_settings = frozenset({"actor_observations", "critic_observations"})
+    weight_settings = frozenset({"actor_observations"})
+
+    actor_observations: tuple[str, ...] | None = None
+    """The entries of a Dict observation that the actor reads. By default all."""
+    critic_observations: tuple[str, ...] | None = None
+    """The entries of a Dict observation that the critic reads. By default all."""
+
+    def observations_of(self, role: str) -> tuple[str, ...] | None:
+        return self.actor_observations if role == "actor" else self.critic_observations
+
+
+class TeamSettings(GroupSettings, Settings):
+    """For groups of agents, in any environment and with either loop."""
+
+    fixed_settings = group_settings = frozenset({"share_parameters", "centralized_critic"})
+
+    share_parameters: bool = True
+    """The agents of a group use one network, instead of one each."""
+    centralized_critic: bool = True
+    """The critic reads the observations of all agents, instead of each agent's own."""
+
+    @property
+    def one_network_per_group(self) -> bool:
+        return self.share_parameters
+
+
+class OnPolicySettings(OnPolicyLoopSettings, Settings):
+    """For a policy gradient with a critic."""
+
+    fixed_settings = frozenset({"squash_actions", "initial_std"})
+    group_settings = frozenset(
+        {"gae_lambda", "entropy_coeff", "critic_coeff", "standardize_advantages"}
+        | {"normalize_rewards", "initial_std", "squash_actions"}
+    )
+    weight_settings = frozenset({"squash_actions"})
+
+    gae_lambda: Fraction = 0.95
+    """GAE's lambda."""
+    entropy_coeff: Scheduled = 0.0
+    """Weight of the entropy bonus: a number or a schedule."""
+    critic_coeff: PositiveFloat = 0.5
+    """Weight of the critic's squared error."""
+    standardize_advantages: Literal["batch", "agent", "none"] = "batch"
+    """Over each group's collected batch, over each agent's part of it, or not at all."""
+    normalize_rewards: bool = True
+    """Divide rewards by the running standard deviation of the discounted return."""
+    initial_std: PositiveFloat = 0.5
+    """Of continuous actions, in units where the bounds lie at -1 and 1."""
+    squash_actions: bool = False
+    """Bring continuous actions within their bounds by tanh, instead of clipping them."""
+
+
+class SingleAgentSettings(OnPolicySettings, GymnasiumSettings):
+    """For a single agent's policy gradient in a Gymnasium environment."""
+
     fixed_settings = frozenset({"share_encoder"})
 
     share_encoder: bool | None = None
     """The critic uses the actor's encoder. By default it does where both read the same images."""
 
 
-class PPOConfig(_PPOSettings, _SingleAgentSettings):
-    """Proximal policy optimisation."""
+class VmasSettings(TeamSettings, VmasEnvSettings, OnPolicySettings):
+    """For a policy gradient in a VMAS scenario."""
 
-    presets_file = _PRESETS / "ppo.yaml"
-
-
-class PPOInverseDynamicsConfig(PPOConfig, defaults={"inverse_dynamics_weight": 0.1}):
-    """PPO whose encoder also learns to predict actions from their effects."""
+    # Copies of the first release's mappo rely on finding PPO's settings here.
+    group_settings = frozenset({"epochs", "clip_epsilon", "target_kl"})
 
 
-class A2CConfig(
-    _SingleAgentSettings,
-    defaults={
-        "total_frames": 500_000,
-        "frames_per_batch": 128,
-        "gae_lambda": 1.0,
-        "optimizer": "rmsprop",
-        "lr": 7e-4,
-        "standardize_advantages": "none",
-    },
-):
-    """Advantage actor-critic: one update from each rollout, on n-step returns."""
+class OffPolicySettings(OffPolicyLoopSettings, GymnasiumSettings):
+    """For a single agent that learns with target networks, in a Gymnasium environment."""
 
-    presets_file = _PRESETS / "a2c.yaml"
-
-    accumulate: ScheduledCount | None = None  # type: ignore[assignment]
-    """Minibatches per update. By default all those of a rollout."""
-
-    @property
-    def minibatches_per_rollout(self) -> int:
-        return math.ceil(self.iteration_frames / self.minibatch_size)
-
-    def _updates_in(self, iterations: int) -> int | None:
-        per_rollout = 1 if self.accumulate is None else self._updates_per_epoch()
-        return None if per_rollout is None else iterations * per_rollout
+    tau: float = Field(default=0.005, gt=0, le=1)
+    """How far the target networks move at each of their updates."""
 
 
-class MAPPOConfig(
-    VmasSettings,
-    _PPOSettings,
-    defaults={
-        "env": "navigation",
-        "max_episode_steps": 100,
-        "num_envs": 60,
-        "total_frames": 300_000,
-        "frames_per_batch": 6000,
-        "minibatch_size": 500,
-        "gae_lambda": 0.9,
-        "max_grad_norm": 1.0,
-        # VMAS observations are of order 1 already, and standardising blows up rare lidar hits.
-        "normalize_observations": False,
-        "initial_std": 1.0,
-        "squash_actions": True,
-        "eval_episodes": 32,
-    },
-):
-    """Multi-agent PPO on VMAS, with a critic that sees every agent."""
-
-    presets_file = _PRESETS / "mappo.yaml"
-
-
-class IPPOConfig(MAPPOConfig, defaults={"centralized_critic": False}):
-    """Independent PPO on VMAS: each agent's critic sees only what the agent sees."""
-
-
-_OFF_POLICY_DEFAULTS: dict[str, Any] = {
-    "env": "Pendulum-v1",
-    "num_envs": 1,
-    "hidden_sizes": (256, 256),
-    "activation": "relu",
-    "normalize_observations": False,
-    "max_grad_norm": None,
+_RELEASED_NAMES = {
+    "PPOConfig": "ppo",
+    "PPOInverseDynamicsConfig": "ppo_inverse_dynamics",
+    "A2CConfig": "a2c",
+    "MAPPOConfig": "mappo",
+    "IPPOConfig": "ippo",
+    "SACConfig": "sac",
+    "TD3Config": "td3",
+    "DDPGConfig": "ddpg",
 }
 
 
-class SACConfig(OffPolicySettings, defaults=_OFF_POLICY_DEFAULTS | {"lr": 3e-4}):
-    """Soft actor-critic."""
-
-    presets_file = _PRESETS / "sac.yaml"
-    fixed_settings = frozenset({"initial_alpha", "target_entropy"})
-
-    initial_alpha: PositiveFloat = 1.0
-    """The temperature at the start. It is then learnt."""
-    target_entropy: float | None = None
-    """What the temperature steers towards. By default minus the number of action dimensions."""
-
-
-class TD3Config(OffPolicySettings, defaults=_OFF_POLICY_DEFAULTS):
-    """Twin delayed deep deterministic policy gradient."""
-
-    presets_file = _PRESETS / "td3.yaml"
-    fixed_settings = frozenset({"num_critics"})
-
-    exploration_noise: NonNegativeFloat = 0.1
-    """Standard deviation of the noise on collected actions, where the bounds lie at -1 and 1."""
-    target_noise: NonNegativeFloat = 0.2
-    """Standard deviation of the noise on the target actor's actions, on the same scale."""
-    target_noise_clip: NonNegativeFloat = 0.5
-    """The largest such noise."""
-    policy_delay: PositiveInt = 2
-    """The actor and the targets move at every n-th update."""
-    num_critics: PositiveInt = 2
-    """Q networks, of which targets take the minimum."""
-
-
-class DDPGConfig(TD3Config, defaults={"target_noise": 0.0, "policy_delay": 1, "num_critics": 1}):
-    """Deep deterministic policy gradient: TD3 without its three additions."""
+def __getattr__(name: str) -> Any:
+    """Copies of the first release's recipes import their `Config` from here."""
+    if name not in _RELEASED_NAMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"truestep.recipes.{_RELEASED_NAMES[name]}").Config

@@ -1,29 +1,56 @@
 """Twin delayed deep deterministic policy gradient (Fujimoto et al., 2018)."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
-from tensordict import TensorDict
+from pydantic import NonNegativeFloat, PositiveInt
 from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
-from torchrl.objectives import SoftUpdate, TD3Loss
+from torchrl.objectives import SoftUpdate
 
 from truestep.components import (
     DeterministicActor,
     Every,
     Explorer,
+    NStep,
     RowNoise,
     TD3ActorLoss,
     TD3CriticLoss,
     Term,
     make_collector,
+    make_td3_loss,
 )
 from truestep.pipelines import Learner, OffPolicyPipeline, Run, main, recipe
 from truestep.pipelines.env_sources import gymnasium_source
 from truestep.recipes import parts
-from truestep.recipes.settings import TD3Config as Config
+from truestep.recipes.settings import PRESETS, OffPolicySettings
 
-__all__ = ["Config", "build"]
+
+class Config(
+    OffPolicySettings,
+    defaults={
+        "env": "Pendulum-v1",
+        "num_envs": 1,
+        "hidden_sizes": (256, 256),
+        "activation": "relu",
+        "normalize_observations": False,
+        "max_grad_norm": None,
+    },
+):
+    """Twin delayed deep deterministic policy gradient."""
+
+    presets_file = PRESETS / "td3.yaml"
+    fixed_settings = frozenset({"num_critics"})
+
+    exploration_noise: NonNegativeFloat = 0.1
+    """Standard deviation of the noise on collected actions, where the bounds lie at -1 and 1."""
+    target_noise: NonNegativeFloat = 0.2
+    """Standard deviation of the noise on the target actor's actions, on the same scale."""
+    target_noise_clip: NonNegativeFloat = 0.5
+    """The largest such noise."""
+    policy_delay: PositiveInt = 2
+    """The actor and the targets move at every n-th update."""
+    num_critics: PositiveInt = 2
+    """Q networks, of which targets take the minimum."""
 
 
 @recipe
@@ -50,18 +77,7 @@ def build(
         if buffer is None:
             buffer = TensorDictReplayBuffer(storage=parts.make_storage(config))
 
-        # The actor adds the noise that is stored with each row, and keeps to the bounds itself.
-        td3 = TD3Loss(
-            actor,
-            q_values if len(q_values) > 1 else q_values[0],
-            num_qvalue_nets=config.num_critics,
-            loss_function="l2",
-            policy_noise=0.0,
-            bounds=(-math.inf, math.inf),
-        )
-        if len(q_values) == 1:  # TorchRL cannot take a list of one, and redraws a lone network.
-            td3.qvalue_network_params.data[0] = TensorDict.from_module(q_values[0]).data
-        td3.make_value_estimator(gamma=config.gamma)
+        td3 = make_td3_loss(actor, q_values, config.gamma)
         noise = RowNoise(
             actor.layout.continuous,
             [("next", "noise")],
@@ -73,20 +89,21 @@ def build(
             "critic": Term(TD3CriticLoss(td3), prepare=noise),
             "actor": Term(TD3ActorLoss(td3), every=config.policy_delay),
         }
-        losses = parts.with_auxiliary_losses(run, config, terms, actor, extra_losses)
-        if isinstance(inverse := losses.get("inverse_dynamics"), Term):
-            inverse.every = config.policy_delay  # It trains the actor's encoder.
+        losses = parts.with_auxiliary_losses(
+            run, config, terms, actor, extra_losses, actor_every=config.policy_delay
+        )
 
         optimizers = parts.make_optimizers(
             config, losses, optimizer, critic=td3.qvalue_network_params.parameters()
         )
         stepper = parts.make_stepper(run, config, losses, optimizers, replicated=True)
         targets = SoftUpdate(td3, tau=config.tau)
-        stepper.after_update.append(Every(config.policy_delay, targets.step, stepper.clocks))
+        stepper.add_hook("targets", Every(config.policy_delay, targets.step, stepper.clocks))
 
         learner = Learner(
             actor=actor,
             critic=q_values[0],
+            stages=[NStep(config.n_step, config.gamma)],
             buffer=buffer,
             stepper=stepper,
             minibatch_size=config.minibatch_size,

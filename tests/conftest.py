@@ -26,7 +26,8 @@ def float64():
 @pytest.fixture
 def no_export(monkeypatch):
     """Exporting and plotting take seconds, which tests of other things need not spend."""
-    monkeypatch.setattr("truestep.pipelines.recorder.Recorder.finish", lambda *args: None)
+    monkeypatch.setattr("truestep.pipelines.loops.pipeline.exported_files", lambda *args: {})
+    monkeypatch.setattr("truestep.pipelines.records.curves.Curves.end", lambda *args: None)
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from gymnasium import spaces
 from tensordict import TensorDict
@@ -23,7 +24,7 @@ from truestep.components import (
     Stepper,
     trainable_parameters,
 )
-from truestep.pipelines.checkpoints import find_checkpoint
+from truestep.pipelines.records.checkpoints import find_checkpoint
 from truestep.recipes import ppo
 
 TESTS = Path(__file__).parent
@@ -48,6 +49,11 @@ class MeanProduct(nn.Module):
 
     def forward(self, batch):
         return TensorDict(loss=(self.w * batch[self.key]).mean())
+
+
+def quick_only(cases, *quick):
+    """Parameters of which all but the `quick` ones are left to `make test-all`."""
+    return [pytest.param(case, marks=[] if case in quick else pytest.mark.slow) for case in cases]
 
 
 def rows(*values):

@@ -1,4 +1,4 @@
-"""Checks that every rank of a torchrun job runs. A failed assertion fails the job."""
+"""Checks that every rank of a torchrun job runs. The first that fails ends the job."""
 
 import copy
 import itertools
@@ -14,7 +14,6 @@ from truestep.components import KLStop, Linear, Stepper
 from truestep.components.networks.normalizer import RunningMoments
 from truestep.components.optim.ranks import Ranks
 from truestep.pipelines import resume
-from truestep.pipelines.recorder import Recorder
 from truestep.recipes import a2c, mappo, ppo, ppo_inverse_dynamics, sac, td3
 
 import toys
@@ -143,7 +142,7 @@ def replicas_are_identical_after_whole_runs(ranks):
         shared = {
             key: value
             for key, value in pipeline.state_dict().items()
-            if key in ("learners", "loop")
+            if key in ("learners", "shared")
         }
         for other in ranks.gather((found, copy.deepcopy(shared))):
             assert other[0] == found
@@ -219,8 +218,10 @@ CHECKS = [
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     torch.set_default_dtype(torch.float64)
-    Recorder.finish = lambda *args: None
-    for check in CHECKS:
-        check(Ranks(dist.group.WORLD))
-        sys.stdout.write(f"passed {check.__name__}\n")
+    mock.patch("truestep.pipelines.loops.pipeline.exported_files", return_value={}).start()
+    mock.patch("truestep.pipelines.records.curves.Curves.end").start()
+    for name in sys.argv[1:]:
+        globals()[name](Ranks(dist.group.WORLD))
+        dist.barrier()
+        print(f"passed {name}\n", end="", flush=True)
     dist.destroy_process_group()

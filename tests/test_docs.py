@@ -7,7 +7,7 @@ import shlex
 import pytest
 
 from truestep.pipelines.launch import parse_runs
-from truestep.recipes.command import _RECIPES
+from truestep.recipes.catalog import RECIPES, settings_of
 
 from helpers import ROOT, code_blocks, run_examples
 
@@ -33,10 +33,10 @@ def test_the_examples_run(page, request):
 def test_the_training_commands_have_valid_settings():
     lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
     commands = [shlex.split(line, comments=True) for line in lines if line.startswith("truestep ")]
-    training = [words for words in commands if words[1] in _RECIPES and "--config" not in words]
+    training = [words for words in commands if words[1] in RECIPES and "--config" not in words]
     assert len(training) > 10
     for _, recipe, *flags in training:
-        parse_runs(recipe, _RECIPES[recipe], flags)
+        parse_runs(recipe, settings_of(recipe), flags)
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -57,7 +57,7 @@ def test_the_settings_reference_is_current():
 
 
 def test_the_map_from_other_libraries_names_real_settings():
-    settings = {name for config in _RECIPES.values() for name in config.model_fields}
+    settings = {name for recipe in RECIPES for name in settings_of(recipe).model_fields}
     named = re.findall(r"^\| `(\w+)` \|", PAGES["other-libraries"].read_text("utf-8"), re.M)
     assert len(named) > 20
     assert set(named) <= settings

@@ -1,5 +1,6 @@
 """Collection without the cost of a TensorDict per step."""
 
+import copy
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 from torchrl.collectors import BaseCollector, Collector
 from torchrl.envs import EnvBase, ExplorationType
 
-from truestep.components.envs.batched import DONE_KEYS, BatchedEnv
+from truestep.components.envs.batched import DONE_KEYS, BatchedEnv, NotRestored
 from truestep.components.envs.spaces import Tree
 from truestep.components.errors import SetupError
 
@@ -21,6 +22,11 @@ def make_collector(
     """A `LeanCollector` where it applies, and TorchRL's `Collector` for everything else."""
     if isinstance(env, BatchedEnv) and getattr(policy, "can_act", False):
         return LeanCollector(env, policy, frames_per_batch, deterministic=deterministic)
+    if initial_state(policy, 1):
+        raise SetupError(
+            "the policy has an initial_state, which only a LeanCollector carries from step to "
+            "step. That needs Truestep's own environments, without transforms."
+        )
     return Collector(
         env,
         policy,
@@ -30,11 +36,17 @@ def make_collector(
     )
 
 
+def initial_state(policy: Any, num_envs: int) -> dict[str, Any]:
+    """What the policy remembers when an episode begins. Most remember nothing."""
+    return dict(policy.initial_state(num_envs)) if hasattr(policy, "initial_state") else {}
+
+
 class LeanCollector(BaseCollector):
     """Yields the same `[envs, steps]` batches as TorchRL's `Collector`, without end.
 
     It serves only a `BatchedEnv` without transforms, and a policy with `act` (one step, on nested
     dicts) and `complete` (what can be added to the whole batch at once, such as log-probabilities).
+    State that `act` returns under "next" is an input of the following step, until the episode ends.
     """
 
     def __init__(
@@ -62,12 +74,19 @@ class LeanCollector(BaseCollector):
     @torch.no_grad()
     def rollout(self) -> TensorDictBase:
         env, steps = self.env, self.frames_per_batch // self._num_envs
-        current = env.restart() if self._current is None else self._current
+        blank = initial_state(self.policy, self._num_envs)
+        current = _merge(env.restart(), blank) if self._current is None else self._current
         stored: dict[str, Any] = {}
         columns: list[Tensor] = []
         for step in range(steps):
             acted = self.policy.act(current, self._deterministic)
-            following = env.advance(acted)
+            state = acted.pop("next", {})
+            if state.keys() != blank.keys():
+                raise SetupError(
+                    f"the policy returns the state {list(state)} under 'next', but its "
+                    f"initial_state has {list(blank)}"
+                )
+            following = _merge(env.advance(acted), state)
             frame = {**_merge(current, acted), "next": following}
             if not columns:
                 stored = _allocate(frame, steps)
@@ -75,7 +94,10 @@ class LeanCollector(BaseCollector):
             # Views made ahead for all steps would live long enough to set off full GC passes.
             torch._foreach_copy_([column.select(1, step) for column in columns], _tensors(frame))
             done = following["done"]
-            current = env.restart(done[:, 0]) if done.any() else _like(current, following)
+            if done.any():
+                current = _merge(env.restart(done[:, 0]), _where(done, blank, state))
+            else:
+                current = _like(current, following)
         self._current = current
 
         done = stored["next"]["done"]
@@ -101,15 +123,24 @@ class LeanCollector(BaseCollector):
         return int(self.env.set_seed(seed, static_seed))
 
     def state_dict(self) -> OrderedDict[str, Any]:
-        simulators = None if self._current is None else self.env.save_simulators()
-        return OrderedDict(simulators=simulators, trajectory_ids=self._trajectory_ids.clone())
+        state: OrderedDict[str, Any] = OrderedDict(
+            simulators=None, trajectory_ids=self._trajectory_ids.clone()
+        )
+        if self._current is not None:
+            state["simulators"] = self.env.save_simulators()
+            remembered = _like(initial_state(self.policy, self._num_envs), self._current)
+            state["policy_state"] = copy.deepcopy(remembered)
+        return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on in mid-episode, or raise `NotRestored`."""
         self._current = None
         if state_dict["simulators"] is not None:
+            remembered = state_dict.get("policy_state", {})
+            if remembered.keys() != initial_state(self.policy, self._num_envs).keys():
+                raise NotRestored("the policy keeps other state than the saved one")
             observations = self.env.restore_simulators(state_dict["simulators"])
-            self._current = _on_device(observations, self.env.device)
+            self._current = _on_device(_merge(observations, remembered), self.env.device)
             self._trajectory_ids = state_dict["trajectory_ids"].to(self.env.device, copy=True)
 
     def update_policy_weights_(self, *args: Any, **kwargs: Any) -> None:
@@ -139,7 +170,9 @@ def _allocate(frame: Tree, steps: int) -> Tree:
 
 
 def _merge(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
-    """Join observations and actions, which share the key of their agent group."""
+    """Join two sets of entries, which may share the key of an agent group."""
+    if not second:
+        return first
     return first | {k: first[k] | v if k in first else v for k, v in second.items()}
 
 
@@ -148,6 +181,12 @@ def _like(template: Tree, tree: Tree) -> Tree:
     if isinstance(template, dict):
         return {key: _like(value, tree[key]) for key, value in template.items()}
     return tree
+
+
+def _where(done: Tensor, blank: Tree, state: Tree) -> Tree:
+    if isinstance(blank, dict):
+        return {key: _where(done, value, state[key]) for key, value in blank.items()}
+    return torch.where(done.view(-1, *[1] * (blank.dim() - 1)), blank, state)
 
 
 def _on_device(tree: Tree, device: torch.device) -> Tree:

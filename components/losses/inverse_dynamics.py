@@ -17,6 +17,7 @@ from truestep.components.errors import SetupError
 from truestep.components.networks.actions import ActionLayout
 from truestep.components.networks.encoder import mlp
 from truestep.components.optim.metrics import VARIANCE_MOMENTS, explained_variance
+from truestep.components.torchrl_internals import reduce_like
 
 
 class InverseDynamicsLoss(LossModule):
@@ -100,8 +101,7 @@ class InverseDynamicsLoss(LossModule):
         values, logits = self.head(features).split([layout.continuous, sum(layout.choices)], -1)
 
         def mean(per_row: Tensor) -> Tensor:
-            result: Tensor = self._reduce_loss(per_row.detach(), tensordict, reduction="mean")
-            return result
+            return reduce_like(self, per_row.detach(), tensordict, "mean")
 
         terms, outputs = [], {}
         if layout.choices:
@@ -119,7 +119,7 @@ class InverseDynamicsLoss(LossModule):
             )
             outputs[VARIANCE_MOMENTS] = moments.view(3, -1)
             outputs["explained_variance"] = explained_variance(moments.view(3, -1))
-        loss = self._reduce_loss(sum(terms[1:], terms[0]), tensordict)
+        loss = reduce_like(self, sum(terms[1:], terms[0]), tensordict)
         return TensorDict({"loss_inverse_dynamics": loss, **outputs})
 
     def _encode(self, observation: Any) -> Tensor:
@@ -131,7 +131,7 @@ class InverseDynamicsLoss(LossModule):
         return features
 
     def _column_means(self, values: Tensor, tensordict: TensorDictBase) -> Tensor:
-        valid = self._reduce_loss(torch.ones_like(values[..., 0]), tensordict, reduction="none")
+        valid = reduce_like(self, torch.ones_like(values[..., 0]), tensordict, reduction="none")
         sums: Tensor = values.where(valid[..., None] > 0, 0.0).reshape(-1, values.shape[-1]).sum(0)
         count: Tensor = valid.sum().clamp_min(1)
         return sums / count

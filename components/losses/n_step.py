@@ -8,7 +8,7 @@ from tensordict import TensorDict, TensorDictBase
 
 
 class NStep:
-    """Joins each step with up to `n - 1` that follow it in the same episode.
+    """A stage that joins each step with up to `n - 1` that follow it in its episode.
 
     "next" then holds the last of them, with the discounted sum of their rewards, and TorchRL's
     losses discount its value by "steps_to_next_obs". "successor" keeps the observation one step
@@ -19,8 +19,12 @@ class NStep:
         self.n, self.gamma = n, gamma
         self._pending: list[TensorDictBase] = []
 
-    def __call__(self, step: TensorDictBase) -> TensorDictBase:
-        """Take one step of every environment, and give the rows that are now complete."""
+    def __call__(self, batch: TensorDictBase) -> TensorDictBase:
+        """Take an `[envs, steps]` batch, and give the rows that are now complete, step by step."""
+        rows = [self._add(step) for step in batch.unbind(1)]
+        return rows[0] if len(rows) == 1 else torch.cat(rows)
+
+    def _add(self, step: TensorDictBase) -> TensorDictBase:
         if self.n == 1:
             return step
         self._pending.append(step)
@@ -29,9 +33,10 @@ class NStep:
         row = self.single(self._pending.pop(0))
         following = row.get("next")
         for distance, later in enumerate(self._pending, start=1):
-            going = ~following.get("done")[:, 0]
+            going = ~following.get("done")[..., 0]  # For each environment, and each agent.
             reward = following.get("reward") + self.gamma**distance * later.get(("next", "reward"))
-            following[going] = later.get("next").copy().set("reward", reward)[going]
+            for key, values in later.get("next").copy().set("reward", reward).items(True, True):
+                following.get(key)[going] = values[going]
             row.get("steps_to_next_obs")[going] += 1
         return row
 
@@ -52,4 +57,4 @@ class NStep:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         steps = state["pending"]
-        self._pending = [TensorDict(step, [len(step["action"])]).clone() for step in steps]
+        self._pending = [TensorDict(step, [len(step["next"]["done"])]).clone() for step in steps]

@@ -1,6 +1,7 @@
 """What TorchRL's off-policy losses need in order to accumulate exactly."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,12 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torchrl.objectives import LossModule, TD3Loss
 
+from truestep.components import torchrl_internals
 from truestep.components.errors import SetupError
+from truestep.components.named_state import GeneratorState
 
 
-class RowNoise:
+class RowNoise(GeneratorState):
     """A `Term`'s `prepare` that gives each row Gaussian noise of its own.
 
     The rows take their numbers from one stream in order, so four minibatches of 64 get the noise
@@ -28,8 +31,8 @@ class RowNoise:
         clip: float = np.inf,
         seed: int = 0,
     ) -> None:
+        super().__init__(np.random.default_rng(seed))
         self._size, self._keys, self.std, self.clip = size, keys, std, clip
-        self._generator = np.random.default_rng(seed)
 
     def __call__(self, batch: TensorDictBase) -> None:
         drawn = self._generator.normal(0, self.std, (*batch.shape, len(self._keys), self._size))
@@ -39,11 +42,23 @@ class RowNoise:
         for key, values in zip(self._keys, noise.unbind(-2), strict=True):
             batch.set(key, values)
 
-    def state_dict(self) -> dict[str, Any]:
-        return dict(self._generator.bit_generator.state)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._generator.bit_generator.state = state
+def make_td3_loss(actor: nn.Module, q_values: Sequence[nn.Module], gamma: float) -> TD3Loss:
+    """TorchRL's `TD3Loss` for a `DeterministicActor` and any number of Q networks."""
+    loss = TD3Loss(
+        actor,
+        # TorchRL cannot take a list of one.
+        list(q_values) if len(q_values) > 1 else q_values[0],
+        num_qvalue_nets=len(q_values),
+        loss_function="l2",
+        # The actor adds the noise that is stored with each row, and keeps to the bounds itself.
+        policy_noise=0.0,
+        bounds=(-math.inf, math.inf),
+    )
+    if len(q_values) == 1:  # TorchRL has drawn new weights for the lone network.
+        loss.qvalue_network_params.data[0] = TensorDict.from_module(q_values[0]).data
+    loss.make_value_estimator(gamma=gamma)
+    return loss
 
 
 class _TD3Half(LossModule):
@@ -59,7 +74,7 @@ class _TD3Half(LossModule):
                 "prepare=RowNoise(size, [('next', 'noise')], std=..., clip=...) to the Term."
             )
         self.td3 = loss
-        self._tensor_keys = loss.tensor_keys
+        torchrl_internals.share_keys(self, loss)
         self.use_prioritized_weights = loss.use_prioritized_weights
         self.loss_mask_key = loss.loss_mask_key
 
@@ -68,6 +83,8 @@ class _TD3Half(LossModule):
 
 
 class TD3CriticLoss(_TD3Half):
+    """The critics' half of a `TD3Loss`, as a loss of its own."""
+
     _trains = "qvalue_network_params"
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -78,6 +95,8 @@ class TD3CriticLoss(_TD3Half):
 
 
 class TD3ActorLoss(_TD3Half):
+    """The actor's half of a `TD3Loss`, which can take part in fewer updates."""
+
     _trains = "actor_network_params"
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:

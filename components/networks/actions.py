@@ -1,7 +1,7 @@
 """Any supported action space as some continuous values and some categorical choices."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -90,6 +90,16 @@ class ActionLayout(Constants):
         parts = [_flat(action, leaf).long() for leaf in self._discrete]
         return torch.cat(parts, -1) - self._starts
 
+    def draw_noise(self, batch: Sequence[int]) -> dict[str, Tensor]:
+        """Standard Gaussian noise for the values, and standard Gumbel noise for the choices."""
+        noise = {}
+        if self.continuous:
+            noise["gaussian"] = self.center.new_empty(*batch, self.continuous).normal_()
+        if self.choices:
+            waits = self.center.new_empty(*batch, *self._padding.shape).exponential_()
+            noise["gumbel"] = waits.clamp_min_(1e-30).log_().neg_()
+        return noise
+
     def logits_by_choice(self, logits: Tensor, mask: Tensor | None = None) -> Tensor:
         """Flat logits as `[..., len(choices), max(choices)]`, without forbidden values."""
         if mask is not None:
@@ -150,7 +160,7 @@ class ActionDistribution(Distribution):
 
     def __init__(self, parameters: Tensor, layout: ActionLayout, mask: Tensor | None) -> None:
         size = self._continuous = layout.continuous
-        self._dtype = parameters.dtype
+        self._layout, self._dtype = layout, parameters.dtype
         self._logits = None
         self._log_probabilities: Tensor | None = None
         if size:
@@ -162,19 +172,19 @@ class ActionDistribution(Distribution):
         event = torch.Size([size + len(layout.choices)])
         super().__init__(parameters.shape[:-1], event, validate_args=False)
 
-    def draw(self, deterministic: bool = False) -> tuple[Tensor | None, Tensor | None]:
+    def draw(
+        self, deterministic: bool = False, noise: Mapping[str, Tensor] | None = None
+    ) -> tuple[Tensor | None, Tensor | None]:
         """The continuous values and the indices, each None if the space has none."""
-        values = indices = None
-        if self._continuous:
-            values = self.loc
-            if not deterministic:
-                values = torch.addcmul(values, self.log_scale.exp(), torch.randn_like(values))
-        if self._logits is not None:
-            scores = self._logits
-            if not deterministic:  # The Gumbel-max trick.
-                scores = scores - torch.empty_like(scores).exponential_().clamp_min_(1e-30).log_()
-            indices = scores.argmax(-1)
-        return values, indices
+        values, scores = self.loc if self._continuous else None, self._logits
+        if not deterministic:
+            if noise is None:
+                noise = self._layout.draw_noise(self.batch_shape)
+            if values is not None:
+                values = torch.addcmul(values, self.log_scale.exp(), noise["gaussian"])
+            if scores is not None:  # The Gumbel-max trick.
+                scores = scores + noise["gumbel"]
+        return values, None if scores is None else scores.argmax(-1)
 
     def join(self, values: Tensor | None, indices: Tensor | None) -> Tensor:
         parts = [_cast(part, self._dtype) for part in (values, indices) if part is not None]

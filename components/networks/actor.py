@@ -12,9 +12,10 @@ from torchrl.envs import ExplorationType, exploration_type
 
 from truestep.components.envs.spaces import Spaces, Tree
 from truestep.components.networks.actions import ActionDistribution, ActionLayout
-from truestep.components.networks.encoder import Encoder, orthogonal, per_agent
+from truestep.components.networks.encoder import Encoder, orthogonal, per_agent, vector_space
 
 SHARED_FEATURES = "shared_features"
+ACTION_NOISE = "action_noise"
 
 
 class Policy(TensorDictModuleBase):
@@ -23,8 +24,20 @@ class Policy(TensorDictModuleBase):
     can_act = True
 
     def act(self, inputs: Tree, deterministic: bool = False) -> dict[str, Any]:
-        """The entries to add for one step, among them "action"."""
+        """The entries to add for one step, among them "action".
+
+        If the inputs hold the result of `draw_noise`, nothing is drawn here. A policy with state
+        finds it in the inputs, and returns the next step's under "next".
+        """
         raise NotImplementedError
+
+    def draw_noise(self, num_envs: int) -> dict[str, Any]:
+        """The random numbers for one step, as entries of the inputs of `act`."""
+        return {}
+
+    def initial_state(self, num_envs: int) -> dict[str, Any]:
+        """The state with which an episode begins, as entries of the inputs of `act`."""
+        return {}
 
     def complete(self, acted: dict[str, Any]) -> None:
         """Finish, in place, the entries of any number of steps."""
@@ -32,7 +45,8 @@ class Policy(TensorDictModuleBase):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         acted = self.act(tensordict, exploration_type() is not ExplorationType.RANDOM)
         mask = tensordict.get("action_mask", None)
-        acted |= {} if mask is None else {"action_mask": mask}
+        if mask is not None:
+            acted["action_mask"] = mask
         self.complete(acted)
         return tensordict.update(acted)
 
@@ -69,6 +83,7 @@ class Actor(Policy):
         self.head = per_agent(
             lambda: _Head(encoder.out_features, self.layout, initial_std),
             None if share_parameters else spaces.agents,
+            vector_space(encoder.out_features),
         )
         self.in_keys = ["observation", *(["action_mask"] if spaces.masked else [])]
         self.out_keys = ["action", *self.dist_sample_keys, *self.log_prob_keys]
@@ -79,13 +94,16 @@ class Actor(Policy):
     def act(self, inputs: Tree, deterministic: bool = False) -> dict[str, Any]:
         parameters = self.head(self.encoder(inputs["observation"]))
         distribution = self._distribution(parameters, inputs)
-        values, indices = distribution.draw(deterministic)
+        values, indices = distribution.draw(deterministic, inputs.get(ACTION_NOISE, None))
         sample = distribution.join(values, indices)
         layout = self.layout
         if self.squash and values is not None:
             values = torch.where(layout.bounded, values.tanh(), values)
         action = layout.to_action(values, indices)
         return {"action": action, "action_sample": sample, "action_parameters": parameters}
+
+    def draw_noise(self, num_envs: int) -> dict[str, Any]:
+        return {ACTION_NOISE: self.layout.draw_noise((num_envs, *self.spaces.agent_shape))}
 
     def complete(self, acted: dict[str, Any]) -> None:
         distribution = self._distribution(acted.pop("action_parameters"), acted)
@@ -134,7 +152,23 @@ class GroupPolicy(Policy):
         )
 
     def act(self, inputs: Tree, deterministic: bool = False) -> dict[str, Any]:
-        return {name: policy.act(inputs[name], deterministic) for name, policy in self._items()}
+        acted = {name: policy.act(inputs[name], deterministic) for name, policy in self._items()}
+        states = {name: own.pop("next") for name, own in acted.items() if "next" in own}
+        return acted | {"next": states} if states else acted
+
+    def draw_noise(self, num_envs: int) -> dict[str, Any]:
+        return self._by_group("draw_noise", num_envs)
+
+    def initial_state(self, num_envs: int) -> dict[str, Any]:
+        return self._by_group("initial_state", num_envs)
+
+    def _by_group(self, method: str, num_envs: int) -> dict[str, Any]:
+        found = {
+            name: getattr(policy, method)(num_envs)
+            for name, policy in self._items()
+            if hasattr(policy, method)
+        }
+        return {name: entries for name, entries in found.items() if entries}
 
     def complete(self, acted: dict[str, Any]) -> None:
         for name, policy in self._items():
@@ -147,3 +181,8 @@ class GroupPolicy(Policy):
 
     def _items(self) -> list[tuple[str, Any]]:
         return list(zip(self._names, self.policies, strict=True))
+
+
+def joint_policy(actors: Mapping[str, nn.Module]) -> nn.Module:
+    """The policy of all groups together. A single agent is the group without a name."""
+    return actors[""] if "" in actors else GroupPolicy(actors)

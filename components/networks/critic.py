@@ -9,7 +9,7 @@ from torch import nn
 
 from truestep.components.errors import SetupError
 from truestep.components.networks.actor import SHARED_FEATURES, features_of
-from truestep.components.networks.encoder import Encoder, orthogonal, per_agent
+from truestep.components.networks.encoder import Encoder, orthogonal, per_agent, vector_space
 
 
 class Critic(TensorDictModuleBase):
@@ -39,6 +39,7 @@ class Critic(TensorDictModuleBase):
             else per_agent(
                 lambda: orthogonal(nn.Linear(encoder.out_features, outputs), gain=1.0),
                 None if share_parameters else agents,
+                vector_space(encoder.out_features),
             )
         )
         self.in_keys = [encoder.preprocessor.key]
@@ -49,10 +50,11 @@ class Critic(TensorDictModuleBase):
             values = self.head(features_of(self.encoder, tensordict))
         elif self._separate:
             state = tensordict.get("state")
-            values = self.head(self.encoder(state[:, None].expand(-1, self._agents, -1)))
+            for_each_agent = state.unsqueeze(-2).expand(*state.shape[:-1], self._agents, -1)
+            values = self.head(self.encoder(for_each_agent))
         else:
             values = self.head(self.encoder(tensordict.get("state")))
-            values = values.expand(-1, self._agents).unsqueeze(-1)
+            values = values.expand(*values.shape[:-1], self._agents).unsqueeze(-1)
         return tensordict.set("state_value", values)
 
 

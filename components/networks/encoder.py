@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -42,6 +42,7 @@ class Encoder(nn.Module):
         self.network = per_agent(
             lambda: make_network(network, preprocessor.space, fresh=not share_parameters),
             None if share_parameters else agents,
+            preprocessor.space,
         )
         batch = (2,) if agents is None else (2, agents)
         self.out_features = output_size(self.network, preprocessor.space, batch)
@@ -85,19 +86,38 @@ def output_size(network: nn.Module, space: Space[Any], batch: tuple[int, ...]) -
 
 
 class PerAgent(nn.ModuleList):
-    """One module for each agent of `[batch, agents, ...]` inputs."""
+    """One module for each agent of `[..., agents, *shape]` inputs.
+
+    Args:
+        modules: Each gives `[..., features]`.
+        space: Of one agent's input. Without it, the agents must be the second dimension.
+    """
+
+    def __init__(
+        self, modules: Iterable[nn.Module] | None = None, space: Space[Any] | None = None
+    ) -> None:
+        super().__init__(modules)
+        self._space = space
 
     def forward(self, inputs: Tree) -> Tensor:
-        def of(agent: int) -> Tree:
-            if isinstance(inputs, Tensor):
-                return inputs[:, agent]
-            return {key: value[:, agent] for key, value in inputs.items()}
-
-        return torch.stack([module(of(agent)) for agent, module in enumerate(self)], 1)
+        outputs = [module(_of(agent, inputs, self._space)) for agent, module in enumerate(self)]
+        return torch.stack(outputs, 1 if self._space is None else -2)
 
 
-def per_agent(make: Callable[[], nn.Module], agents: int | None) -> nn.Module:
-    return make() if agents is None else PerAgent(make() for _ in range(agents))
+def _of(agent: int, inputs: Tree, space: Any) -> Tree:
+    if isinstance(inputs, Tensor):
+        return inputs.select(1 if space is None else -1 - len(space.shape), agent)
+    return {key: _of(agent, value, space and space[key]) for key, value in inputs.items()}
+
+
+def per_agent(
+    make: Callable[[], nn.Module], agents: int | None, space: Space[Any] | None = None
+) -> nn.Module:
+    return make() if agents is None else PerAgent((make() for _ in range(agents)), space)
+
+
+def vector_space(size: int) -> spaces.Box:
+    return spaces.Box(-math.inf, math.inf, (size,))
 
 
 def default_network(hidden_sizes: Sequence[int], activation: str = "tanh") -> Network:

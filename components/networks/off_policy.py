@@ -5,7 +5,6 @@ is split.
 """
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,10 +15,10 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torch.nn import functional
 
-from truestep.components.envs.spaces import Spaces, Tree
+from truestep.components.envs.spaces import Spaces, Tree, leaves, lookup
 from truestep.components.errors import SetupError
 from truestep.components.networks.actions import ActionLayout
-from truestep.components.networks.actor import Policy
+from truestep.components.networks.actor import ACTION_NOISE, Policy
 from truestep.components.networks.encoder import Encoder, Network, make_network, output_size
 from truestep.components.networks.preprocessor import Preprocessor
 
@@ -162,19 +161,26 @@ class Explorer(Policy):
     def __init__(self, actor: _ContinuousActor, *, noise_std: float = 1.0, seed: int = 0) -> None:
         super().__init__()
         self.actor, self.noise_std, self.warming_up = actor, noise_std, False
+        self._some_entry = leaves(actor.spaces.observation)[0].key
         self.generator = np.random.default_rng(seed)
         self.in_keys, self.out_keys = ["observation"], ["action"]
 
     def act(self, inputs: Tree, deterministic: bool = False) -> dict[str, Any]:
         if deterministic:
             return self.actor.act(inputs)
-        layout, rows = self.actor.layout, inputs["observation"]
-        while isinstance(rows, Mapping) and not isinstance(rows, TensorDictBase):
-            rows = next(iter(rows.values()))
-        shape = (len(rows), layout.continuous)
-        if self.warming_up:
-            values = torch.from_numpy(self.generator.uniform(-1, 1, shape)).to(layout.center)
+        if ACTION_NOISE in inputs:
+            noise = inputs[ACTION_NOISE]
         else:
-            noise = torch.from_numpy(self.generator.normal(0, self.noise_std, shape))
-            values = self.actor.values(inputs["observation"], noise.to(layout.center))
-        return {"action": layout.to_action(values, None)}
+            num_envs = len(lookup(inputs["observation"], self._some_entry))
+            noise = self.draw_noise(num_envs)[ACTION_NOISE]
+        values = noise if self.warming_up else self.actor.values(inputs["observation"], noise)
+        return {"action": self.actor.layout.to_action(values, None)}
+
+    def draw_noise(self, num_envs: int) -> dict[str, Any]:
+        layout = self.actor.layout
+        shape = (num_envs, *self.actor.spaces.agent_shape, layout.continuous)
+        if self.warming_up:
+            noise = self.generator.uniform(-1, 1, shape)
+        else:
+            noise = self.generator.normal(0, self.noise_std, shape)
+        return {ACTION_NOISE: torch.from_numpy(noise).to(layout.center)}

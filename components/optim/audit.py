@@ -72,13 +72,8 @@ class GradientAudit:
             owned,
         )
         # TorchRL's losses have constant entries by design, as with a fixed temperature.
-        for key in () if isinstance(self._terms[name].loss, LossModule) else losses:
-            if loss.requires_grad and not losses[key].requires_grad:
-                warnings.warn(
-                    f"the entry {key!r} of loss {name!r} is detached and trains nothing. If it "
-                    "is a metric, give it a name that does not start with 'loss'.",
-                    stacklevel=2,
-                )
+        if loss.requires_grad and not isinstance(self._terms[name].loss, LossModule):
+            _warn_of_detached_entries(name, losses)
         gradients = (
             torch.autograd.grad(loss, reached, retain_graph=True, materialize_grads=True)
             if reached
@@ -152,6 +147,16 @@ def refuse_autograd_graph(batch: TensorDictBase) -> None:
             f"The batch still carries an autograd graph in {', '.join(map(repr, stale))}. "
             "Collect under torch.no_grad(), or call batch.detach() before stepping."
         )
+
+
+def _warn_of_detached_entries(name: str, losses: Mapping[str, Tensor]) -> None:
+    for key, value in losses.items():
+        if not value.requires_grad:
+            warnings.warn(
+                f"the entry {key!r} of loss {name!r} is detached and trains nothing. If it is a "
+                "metric, give it a name that does not start with 'loss'.",
+                stacklevel=3,
+            )
 
 
 def _graph_leaves(root: Tensor) -> Iterator[Tensor]:

@@ -31,5 +31,6 @@ def _gradients(parameters: Sequence[nn.Parameter]) -> list[Tensor]:
         if gradient is not None and gradient.is_sparse:
             parameter.grad = gradient.coalesce()
             gradient = parameter.grad.values()
-        found += [] if gradient is None else [gradient]
+        if gradient is not None:
+            found.append(gradient)
     return found

@@ -1,20 +1,15 @@
 """Hooks: callables without arguments that a stepper runs before or after each update."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from truestep.components.errors import SetupError, suggest
 from truestep.components.optim.clocks import Clocks
 from truestep.components.optim.schedules import Clock
-from truestep.components.optim.term import Term, valid_mask
-
-if TYPE_CHECKING:
-    from truestep.components.optim.stepper import Stepper
 
 
 class ScheduleHook:
@@ -96,43 +91,6 @@ def _fill(current: object, value: float) -> bool:
     return True
 
 
-class KLStop:
-    """Sets `stepper.stop_requested` after an update whose policy has drifted past `target_kl`.
-
-    The drift is the mean of `(r - 1) - log r` over the valid elements of the whole window, on
-    all ranks, where r is PPO's probability ratio. It is reported as `early_stop/kl`.
-    """
-
-    def __init__(self, stepper: "Stepper", ppo: nn.Module, target_kl: float) -> None:
-        self._stepper, self.target_kl = stepper, target_kl
-        drift = _PolicyDrift(ppo)
-        if "early_stop" in stepper.terms:
-            raise SetupError("the stepper has a KLStop already, or a loss named 'early_stop'")
-        stepper.terms["early_stop"] = Term(drift, count=drift.count, metrics_only=True)
-        stepper.after_update.append(self)
-
-    def __call__(self) -> None:
-        if self._stepper.metrics.get("early_stop/kl", 0.0) > self.target_kl:
-            self._stepper.stop_requested = True
-
-
-class _PolicyDrift(nn.Module):
-    def __init__(self, ppo: Any) -> None:
-        super().__init__()
-        # In a closure, because the loss's parameters are not this module's.
-        self._ppo: Callable[[], Any] = lambda: ppo
-
-    def count(self, batch: TensorDictBase) -> float | Tensor:
-        mask = valid_mask(self._ppo(), batch)
-        return batch.shape.numel() if mask is None else mask.sum()
-
-    def forward(self, batch: TensorDictBase) -> TensorDict:
-        ppo = self._ppo()
-        shape = batch.get(ppo.tensor_keys.advantage).shape[:-1]
-        log_ratio = ppo._log_weight(batch, adv_shape=shape)[0]
-        return TensorDict(kl=ppo._reduce_loss(log_ratio.expm1() - log_ratio, batch))
-
-
 class Every:
     """Runs a hook after every n-th update, as TD3 does with its target update."""
 
@@ -142,21 +100,3 @@ class Every:
     def __call__(self) -> None:
         if self._clocks.updates % self._n == 0:
             self._hook()
-
-
-class PriorityUpdate:
-    """After an update, gives a prioritised buffer the TD errors of the window's rows, in order."""
-
-    def __init__(self, stepper: "Stepper", buffer: Any, key: str = "td_error") -> None:
-        self._stepper, self._buffer, self._key = stepper, buffer, key
-
-    def __call__(self) -> None:
-        ranks = self._stepper.ranks
-        for minibatch in self._stepper.window:
-            errors = minibatch.get(self._key, None)
-            if self._stepper.replicated and ranks.size > 1:
-                share = ranks.share(len(minibatch))
-                own = errors[share.start : share.stop].cpu() if share else None
-                errors = torch.cat([part for part in ranks.gather(own) if part is not None])
-            if errors is not None:
-                self._buffer.update_priority(minibatch.get("index").cpu(), errors.cpu())

@@ -9,6 +9,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.objectives import A2CLoss, PPOLoss
 
+from truestep.components import torchrl_internals
 from truestep.components.errors import SetupError
 from truestep.components.optim.metrics import IGNORE_MASKS
 from truestep.components.optim.term import Term, count_of, valid_mask
@@ -33,12 +34,10 @@ class Pass:
 
 
 def own_copy(minibatch: TensorDictBase) -> TensorDictBase:
-    """A copy that shares no memory. For plain tensors this takes a third of `clone`'s time."""
+    """A copy that shares no memory."""
     if type(minibatch) is not TensorDict:
         return minibatch.clone()
-    return minibatch._fast_apply(
-        lambda value: value.clone(), call_on_nested=False, filter_empty=False
-    )
+    return torchrl_internals.clone_tensors(minibatch)
 
 
 def plan_passes(

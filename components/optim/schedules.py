@@ -164,8 +164,9 @@ def schedule_from_dict(data: Mapping[str, Any]) -> Schedule:
             hint = "; YAML needs a space after each colon"
         raise SetupError(f"a schedule's kind is one of {', '.join(_KINDS)}, but {found}{hint}")
     known = _KINDS[kind].__dataclass_fields__
-    for name in fields.keys() - known.keys():
-        raise SetupError(f"the kind {kind} has no field {name!r}{suggest(str(name), known)}")
+    for name in fields:
+        if name not in known:
+            raise SetupError(f"the kind {kind} has no field {name!r}{suggest(str(name), known)}")
     if kind == "exponential" and "clock" not in fields:
         raise SetupError(
             "an exponential schedule must name the clock that its rate is per: "

@@ -5,7 +5,6 @@ import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from inspect import ismethod
 from typing import Any
 
 import torch
@@ -14,11 +13,24 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
+from truestep.components.compiling.losses import CompiledLoss, require_compiler
 from truestep.components.errors import NonFiniteGradientError, SetupError
+from truestep.components.named_state import (
+    Stateful,
+    load_parts,
+    save_parts,
+    unused_name,
+    with_state,
+)
 from truestep.components.optim.audit import GradientAudit, refuse_autograd_graph
 from truestep.components.optim.clocks import Clocks
-from truestep.components.optim.compiled import CompiledLoss, require_compiler
 from truestep.components.optim.gradients import clip, gradient_norm, held_by
+from truestep.components.optim.hook_state import (
+    hooks_by_name,
+    keeping_groups,
+    name_listed_states,
+    owner_of,
+)
 from truestep.components.optim.hooks import ScheduleHook
 from truestep.components.optim.metrics import WindowMetrics
 from truestep.components.optim.passes import (
@@ -49,9 +61,8 @@ class Stepper:
         accumulate: Minibatches per update, as a number or a schedule. Read when a window opens.
         micro_batch_size: The most rows in one pass. It changes memory and nothing else.
         max_grad_norm: The norm to which each optimizer's gradient is clipped.
-        before_update: Hooks that run before an update's passes.
-        after_update: Hooks that run after the optimizers have moved. A hook is a callable without
-            arguments, or an object with `step()`, such as a `torch.optim.lr_scheduler`.
+        before_update: Hooks that run before an update's passes. See `add_hook`.
+        after_update: Hooks that run after the optimizers have moved.
         process_group: The ranks to sum over. All call `step` and `flush` equally often.
         replicated: Every rank passes the same minibatch, and the stepper takes its slice of it.
             Otherwise each rank passes its own rows, which may be none.
@@ -106,12 +117,13 @@ class Stepper:
         self.window: list[TensorDictBase] = []
         """The stepper's copies of the open window's minibatches. Hooks still see them."""
         self.replicated, self._max_skipped = replicated, max_skipped
+        self._hook_names: dict[str, Any] = {}
         self._window_size = 0
         self._skipped_in_a_row = 0
 
         for name, term in self.terms.items():
             check_splittable(name, term.loss)
-        if all(term.every > 1 for term in self._trained().values()):
+        if all(term.every > 1 or term.metrics_only for term in self.terms.values()):
             raise SetupError("at least one loss must take part in every update (every=1)")
         self._new_audit = partial(
             GradientAudit, self.terms, self.optimizers.values(), listed(allow_unused)
@@ -127,6 +139,24 @@ class Stepper:
         """Optimizer steps taken so far."""
         return self.clocks.updates
 
+    @property
+    def hooks(self) -> dict[str, Any]:
+        """Every hook by its name, in the order in which they run."""
+        return hooks_by_name([*self.before_update, *self.after_update], self._hook_names)
+
+    def add_hook(self, name: str, hook: Any, *, before: bool = False) -> None:
+        """Run `hook` after each update, or `before` its passes, and save its state under `name`.
+
+        A hook is a callable without arguments, or an object with `step()`, such as a
+        `torch.optim.lr_scheduler`. If it has `attach(stepper)`, that is called now.
+        """
+        if name in self.hooks:
+            raise SetupError(f"the stepper has a hook named {name!r} already")
+        if hasattr(hook, "attach"):
+            hook.attach(self)
+        self._hook_names[name] = hook
+        (self.before_update if before else self.after_update).append(hook)
+
     def schedule(
         self,
         target: Any,
@@ -138,7 +168,7 @@ class Stepper:
     ) -> None:
         """Set `attribute` of `target` before every update. See `ScheduleHook`."""
         hook = ScheduleHook(schedule, target, attribute, self.clocks, clock=clock, name=name)
-        self.before_update.append(hook)
+        self.add_hook(unused_name(hook.name, self.hooks), hook, before=True)
 
     def step(self, minibatch: TensorDictBase) -> dict[str, float] | None:
         """Add a minibatch to the window. If that closes it, update and return the metrics."""
@@ -147,11 +177,8 @@ class Stepper:
         if self.audit is not None:
             refuse_autograd_graph(minibatch)
         held = own_copy(minibatch.detach() if self.audit is None else minibatch)
-        for name, term in self.terms.items() if len(held) else ():
-            if term.prepare is not None:
-                prepared = term.prepare(held)
-                held = prepared if isinstance(prepared, TensorDictBase) else held
-            check_inputs(name, term, held)
+        if len(held):
+            held = self._prepared(held)
         if not self.window:
             self._window_size = max(1, round(self.clocks.evaluate(self.accumulate)))
         self.window.append(held)
@@ -163,6 +190,15 @@ class Stepper:
             return self._update()
         finally:
             self.window = []
+
+    def _prepared(self, minibatch: TensorDictBase) -> TensorDictBase:
+        for name, term in self.terms.items():
+            if term.prepare is not None:
+                result = term.prepare(minibatch)
+                if isinstance(result, TensorDictBase):
+                    minibatch = result
+            check_inputs(name, term, minibatch)
+        return minibatch
 
     def _update(self) -> dict[str, float] | None:
         due = [name for name, term in self.terms.items() if (self.updates + 1) % term.every == 0]
@@ -213,8 +249,9 @@ class Stepper:
 
     def _backward(self, name: str, part: Pass, scale: float) -> dict[str, Tensor]:
         term, batch = self.terms[name], part.batch()
-        audit = self.audit if not term.metrics_only else None
-        audit = None if audit is None or audit.has_seen(name) else audit
+        audit = self.audit
+        if audit is not None and (term.metrics_only or audit.has_seen(name)):
+            audit = None
         outputs = None
         if self.compiled is not None and audit is None:
             if name not in self.compiled:
@@ -284,9 +321,9 @@ class Stepper:
     def state_dict(self) -> dict[str, Any]:
         """A copy of the losses, optimizers, hooks, clocks and open window, as plain data."""
         state = {
-            "losses": {name: term.loss.state_dict() for name, term in self._trained().items()},
-            "optimizers": {name: o.state_dict() for name, o in self.optimizers.items()},
-            "hooks": [hook.state_dict() for hook in self._stateful_hooks()],
+            "losses": save_parts(self._trained_losses()),
+            "optimizers": save_parts(self.optimizers),
+            "hooks": save_parts(self._stateful_hooks() | self._stateful_prepares()),
             "clocks": dataclasses.asdict(self.clocks),
             "window": [(held.to_dict(), list(held.batch_size)) for held in self.window],
             "window_size": self._window_size,
@@ -295,34 +332,27 @@ class Stepper:
         return copy.deepcopy(state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state["losses"].keys() != self._trained().keys():
-            saved, here = list(state["losses"]), list(self._trained())
-            raise SetupError(f"the state has the losses {saved}, but this stepper has {here}")
-        for name, term in self._trained().items():
-            term.loss.load_state_dict(state["losses"][name])
-        for name, optimizer in self.optimizers.items():
-            groups = optimizer.param_groups
-            optimizer.load_state_dict(copy.deepcopy(state["optimizers"][name]))
-            # Loading replaces the group dictionaries, which hooks may be holding.
-            for group, loaded in zip(groups, optimizer.param_groups, strict=True):
-                group.update(loaded)
-            optimizer.param_groups = groups
-        for hook, hook_state in zip(self._stateful_hooks(), state["hooks"], strict=True):
-            hook.load_state_dict(copy.deepcopy(hook_state))
+        load_parts(self._trained_losses(), state["losses"], "loss")
+        with keeping_groups(self.optimizers.values()):
+            load_parts(self.optimizers, copy.deepcopy(state["optimizers"]), "optimizer")
+        hooks, prepares, saved = self._stateful_hooks(), self._stateful_prepares(), state["hooks"]
+        if isinstance(saved, list):
+            saved = name_listed_states(saved, hooks, prepares)
+        load_parts(hooks | prepares, copy.deepcopy(saved), "hook")
         vars(self.clocks).update(state["clocks"])
         device = self._parameters()[0].device
         self.window = [TensorDict(d, size).clone().to(device) for d, size in state["window"]]
         self._window_size = state["window_size"]
         self.skipped_updates, self._skipped_in_a_row = state["skipped"]
 
-    def _trained(self) -> dict[str, Term]:
-        return {name: term for name, term in self.terms.items() if not term.metrics_only}
+    def _trained_losses(self) -> dict[str, nn.Module]:
+        return {name: term.loss for name, term in self.terms.items() if not term.metrics_only}
 
-    def _stateful_hooks(self) -> list[Any]:
-        hooks = (*self.before_update, *self.after_update, *(t.prepare for t in self.terms.values()))
-        # `scheduler.step` stands for its scheduler.
-        owners = (h.__self__ if ismethod(h) and h.__name__ == "step" else h for h in hooks)
-        return [owner for owner in owners if hasattr(owner, "state_dict")]
+    def _stateful_hooks(self) -> dict[str, Stateful]:
+        return with_state({name: owner_of(hook) for name, hook in self.hooks.items()})
+
+    def _stateful_prepares(self) -> dict[str, Stateful]:
+        return with_state({f"{name}.prepare": term.prepare for name, term in self.terms.items()})
 
 
 def _run(hooks: Sequence[Any]) -> None:

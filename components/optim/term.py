@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchrl.objectives import A2CLoss, KLPENPPOLoss, LossModule, PPOLoss
 from torchrl.objectives.common import AUTO_LOSS_MASK_KEYS
 
+from truestep.components import torchrl_internals
 from truestep.components.errors import SetupError
 from truestep.components.optim.schedules import Schedule
 
@@ -83,7 +84,9 @@ def all_modules(loss: nn.Module) -> Iterator[nn.Module]:
 
 def valid_mask(loss: nn.Module, batch: TensorDictBase) -> Tensor | None:
     """The elements that count under TorchRL's rule, or None if the batch has no mask."""
-    keys = loss._loss_mask_keys() if isinstance(loss, LossModule) else AUTO_LOSS_MASK_KEYS
+    keys = (
+        torchrl_internals.mask_keys(loss) if isinstance(loss, LossModule) else AUTO_LOSS_MASK_KEYS
+    )
     return _product(batch.get(key, None) for key in keys)
 
 
@@ -100,11 +103,9 @@ def count_of(term: Term, batch: TensorDictBase) -> float:
 
 
 def _priority_weights(loss: nn.Module, batch: TensorDictBase) -> Tensor | None:
-    weights: Tensor | None = None
-    if not isinstance(loss, LossModule):
-        weights = batch.get("priority_weight", None)
-    elif hasattr(loss.tensor_keys, "priority_weight"):
-        weights = loss._maybe_get_priority_weight(batch)
+    if isinstance(loss, LossModule):
+        return torchrl_internals.priority_weights(loss, batch)
+    weights: Tensor | None = batch.get("priority_weight", None)
     return weights
 
 
@@ -112,8 +113,10 @@ def _product(factors: Iterable[Tensor | None]) -> Tensor | None:
     """Multiply tensors that agree in their leading dimensions."""
     product = None
     for factor in factors:
-        if factor is None or product is None:
-            product = product if factor is None else factor
+        if factor is None:
+            continue
+        if product is None:
+            product = factor
             continue
         short, long = sorted((product, factor), key=Tensor.dim)
         product = long * short.reshape(short.shape + (1,) * (long.dim() - short.dim()))

@@ -36,6 +36,7 @@ SCHEDULED = SMALL_PPO | {
 }
 
 
+@pytest.mark.slow
 def test_ppo_compiles_to_the_eager_result_while_its_settings_change(float64):
     graphs = eager_and_compiled(ppo_inverse_dynamics, 4, **SCHEDULED, inverse_dynamics_weight=0)
     assert graphs == {"ppo": 1}

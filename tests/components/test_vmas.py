@@ -5,6 +5,7 @@ from truestep.components import SetupError, VmasWorlds
 from truestep.components.envs.vmas_envs import BATCHED_RESET_SCENARIOS
 
 import scenarios
+from helpers import quick_only
 
 
 def random_actions(envs):
@@ -23,7 +24,10 @@ def observations(envs, step):
     )
 
 
-@pytest.mark.parametrize("scenario", [*sorted(BATCHED_RESET_SCENARIOS), scenarios.Gather])
+@pytest.mark.parametrize(
+    "scenario",
+    [*quick_only(sorted(BATCHED_RESET_SCENARIOS), "balance", "navigation"), scenarios.Gather],
+)
 def test_unfinished_worlds_go_on_exactly_as_they_would_have(scenario):
     reset, untouched = (VmasWorlds(scenario, 4, seed=1) for _ in range(2))
     assert reset.batched_reset == isinstance(scenario, str)

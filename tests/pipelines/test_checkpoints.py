@@ -8,8 +8,8 @@ import torch
 
 from truestep.components import CheckpointError, EnvError, SetupError
 from truestep.pipelines import evaluate, resume
-from truestep.pipelines.checkpoints import Checkpoints, find_checkpoint, read_checkpoint
 from truestep.pipelines.groups import prefixed
+from truestep.pipelines.records.checkpoints import Checkpoints, find_checkpoint, read_checkpoint
 from truestep.recipes import sac
 
 import toys
@@ -120,7 +120,7 @@ def test_loading_a_checkpoint_runs_no_code(tmp_path):
 
 
 def test_a_later_format_is_refused():
-    torch.save({"format": 2, "state": {}}, "later.pt")
+    torch.save({"format": 3, "state": {}}, "later.pt")
     with pytest.raises(SetupError, match="Upgrade Truestep"):
         read_checkpoint(Path("later.pt"))
 
@@ -128,7 +128,7 @@ def test_a_later_format_is_refused():
 def test_a_buffer_is_saved_from_its_own_memory_and_only_as_far_as_it_is_filled():
     pipeline = sac.build(sac.Config(**SMALL_OFF_POLICY, total_frames=20, run_dir="run"))
     pipeline.run()
-    saved = pipeline.state_dict()["loop"]["buffer"]["rows"]["observation"]
+    saved = pipeline.state_dict()["shared"]["buffer"]["rows"]["observation"]
     assert saved.data_ptr() == pipeline.learner.buffer.storage._storage["observation"].data_ptr()
     assert Checkpoints(Path("run")).numbered()[0].stat().st_size < 200_000
 

@@ -11,7 +11,7 @@ from truestep.components.envs.vmas_envs import BUNDLED_SCENARIOS
 from truestep.recipes import ippo, mappo
 
 import scenarios
-from helpers import SMALL_VMAS, take, weights
+from helpers import SMALL_VMAS, quick_only, take, weights
 
 pytestmark = pytest.mark.usefixtures("no_export")
 
@@ -28,7 +28,7 @@ def trained(iterations=2, **settings):
     return weights(pipeline), rows[-1]
 
 
-@pytest.mark.parametrize("scenario", BUNDLED_SCENARIOS)
+@pytest.mark.parametrize("scenario", quick_only(BUNDLED_SCENARIOS, "balance", "simple_tag"))
 def test_every_bundled_scenario_trains_and_is_restored_exactly(scenario):
     settings = {
         "env": scenario,

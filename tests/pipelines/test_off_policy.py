@@ -8,8 +8,7 @@ from gymnasium import spaces
 from tensordict import MemoryMappedTensor, TensorDict
 from torchrl.data import LazyTensorStorage, RandomSampler, TensorDictReplayBuffer
 
-from truestep.components import SetupError
-from truestep.components.losses.n_step import NStep
+from truestep.components import NStep, SetupError
 from truestep.recipes import ddpg, ppo, sac, td3
 
 import toys
@@ -119,7 +118,9 @@ def test_n_step_returns_end_with_their_episode():
     for time, done in enumerate([False, False, False, True, False, False]):
         flag, now = torch.tensor([[done]]), torch.tensor([[float(time)]])
         following = {"observation": now + 1, "reward": now + 1, "done": flag, "terminated": flag}
-        made.append(n_step(TensorDict({"observation": now, "action": now, "next": following}, 1)))
+        made.append(
+            n_step(TensorDict({"observation": now, "action": now, "next": following}, 1)[:, None])
+        )
     rows = torch.cat(made).apply(lambda value: value[:, 0])
     assert rows["next", "reward"].tolist() == [1 + 1 + 0.75, 2 + 1.5 + 1, 3 + 2, 4]
     assert rows["next", "observation"].tolist() == [3, 4, 4, 4]
@@ -264,5 +265,5 @@ def test_a_filled_list_buffer_keeps_its_discount_and_is_saved():
     buffer.extend(demonstrations())
     pipeline = build(parts={"buffer": buffer}, n_step=3, total_frames=25, frames_per_iteration=25)
     pipeline.run()
-    saved = pipeline.state_dict()["loop"]["buffer"]["rows"]
+    saved = pipeline.state_dict()["shared"]["buffer"]["rows"]
     assert saved["steps_to_next_obs"][:12, 0].tolist() == [1] * 10 + [3] * 2

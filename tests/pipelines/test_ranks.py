@@ -1,5 +1,6 @@
 """Real processes on loopback."""
 
+import contextlib
 import subprocess
 import sys
 import time
@@ -26,13 +27,31 @@ from helpers import (
 from on_ranks import CHECKS
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_the_checks_pass_on_every_rank(ranks):
-    result = run_process(*torchrun(ranks, TESTS / "on_ranks.py"), timeout=400)
-    assert result.returncode == 0, result.stderr
-    assert all(result.stdout.count(f"passed {check.__name__}\n") == ranks for check in CHECKS)
+@pytest.fixture(scope="module", params=[2, pytest.param(3, marks=pytest.mark.slow)])
+def failures(request, tmp_path_factory):
+    """By check, the job's errors or None. One job runs them all, and after a failure another."""
+    found, waiting = {}, [check.__name__ for check in CHECKS]
+    while waiting:
+        with contextlib.chdir(tmp_path_factory.mktemp("ranks")):
+            job = run_process(
+                *torchrun(request.param, TESTS / "on_ranks.py", *waiting), timeout=400
+            )
+        while waiting and job.stdout.count(f"passed {waiting[0]}\n") == request.param:
+            found[waiting.pop(0)] = None
+        if waiting:
+            found[waiting.pop(0)] = job.stderr
+        else:
+            assert job.returncode == 0, job.stderr
+    return found
 
 
+@pytest.mark.xdist_group("ranks")
+@pytest.mark.parametrize("check", [check.__name__ for check in CHECKS])
+def test_on_every_rank(check, failures):
+    assert failures[check] is None, failures[check]
+
+
+@pytest.mark.slow
 def test_two_nodes_train_and_one_process_resumes(caplog, no_export):
     job = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     script = [
@@ -60,6 +79,7 @@ def test_two_nodes_train_and_one_process_resumes(caplog, no_export):
     assert [row["updates"] for row in read_rows("run")] == [0, 20, 40, 60, 80]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("where", "fault", "cause"),
     [

@@ -14,8 +14,8 @@ from torchrl.data import LazyTensorStorage, TensorDictPrioritizedReplayBuffer
 
 from truestep.components import Exponential, SetupError
 from truestep.pipelines import resume
-from truestep.pipelines.checkpoints import find_checkpoint
-from truestep.pipelines.run_folder import RunFolder
+from truestep.pipelines.records.checkpoints import find_checkpoint
+from truestep.pipelines.records.run_folder import RunFolder
 from truestep.recipes import a2c, mappo, ppo, ppo_inverse_dynamics, sac, td3
 
 import scenarios
@@ -219,7 +219,6 @@ def test_changes_to_groups_are_merged_and_recorded():
 
 def test_a_finished_run_without_its_checkpoints_keeps_its_log():
     start().run()
-    Path("run/curves.png").touch()
     shutil.rmtree("run/checkpoints")
     with pytest.raises(SetupError, match="are gone"):
         resume("run")

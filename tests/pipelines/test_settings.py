@@ -2,7 +2,7 @@ import pytest
 
 from truestep.components import Exponential, Linear, SetupError
 from truestep.pipelines.launch import parse_runs
-from truestep.pipelines.settings_file import read_settings, to_yaml
+from truestep.pipelines.settings.files import read_settings, to_yaml
 from truestep.recipes import a2c, mappo, ppo, sac, td3
 
 

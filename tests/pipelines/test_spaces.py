@@ -11,7 +11,7 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 from torch.utils import _pytree as pytree
 
 from truestep.components import SetupError
-from truestep.pipelines.export import export_policy
+from truestep.pipelines.evaluation.export import export_policy
 from truestep.recipes import a2c, mappo, ppo, ppo_inverse_dynamics, sac, td3
 
 import toys

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from truestep.components import SetupError
 from truestep.pipelines import evaluate
-from truestep.pipelines.settings_file import read_settings
+from truestep.pipelines.settings.files import read_settings
 from truestep.recipes import ppo
 from truestep.recipes.command import main
 
@@ -151,6 +151,7 @@ def test_eval_plays_a_swapped_encoder_through_its_export():
     assert evaluate("run", 2)[""].mean() == row["eval/return"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "small", "video"),
     [("mappo", SMALL_VMAS, "team.gif"), ("ppo", SMALL_PPO, "pole.mp4")],

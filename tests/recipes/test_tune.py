@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from truestep.components import SetupError
-from truestep.pipelines.search_space import SearchSpace, round_counts
-from truestep.pipelines.settings_file import read_settings
-from truestep.pipelines.trials import metric_key
+from truestep.pipelines.settings.files import read_settings
+from truestep.pipelines.sweep.space import SearchSpace, round_counts
+from truestep.pipelines.sweep.trials import metric_key
 from truestep.recipes import mappo, ppo
 from truestep.recipes.command import main
 
@@ -65,6 +65,7 @@ class RewardPrediction(torch.nn.Module):
 @recipe"""
 
 
+@pytest.mark.slow
 def test_a_copied_recipe_with_an_extra_loss_is_resumed_evaluated_and_tuned(loopback_only, capsys):
     main(["copy", "ppo", "mine.py"])
     source = Path("mine.py").read_text().replace("\n@recipe", EXTRA_LOSS)
@@ -103,6 +104,7 @@ def test_a_copied_recipe_with_an_extra_loss_is_resumed_evaluated_and_tuned(loopb
     assert f"Best eval/return: {read_rows('best')[-1]['eval/return']:.6g}," in result.stdout
 
 
+@pytest.mark.slow
 def test_a_grid_survives_a_failing_trial_and_an_interruption(loopback_only):
     Path("space.yaml").write_text("env: {choice: [CartPole-v1, Missing-v0, Acrobot-v1]}")
     settings = flags(SMALL_PPO | {"total_frames": 640, "checkpoint_every": 64})

@@ -1,0 +1,1 @@
+"""Recording Python code as graphs, and compiling them."""

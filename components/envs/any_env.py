@@ -1,0 +1,76 @@
+"""What a run needs to know about any TorchRL environment, Truestep's own or not."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+from torchrl import data
+from torchrl.envs import Compose, EnvBase, StepCounter, Transform, TransformedEnv
+
+from truestep.components.envs.batched import BatchedEnv
+from truestep.components.envs.spaces import Spaces
+from truestep.components.envs.specs import space_from_spec
+
+
+def own_env(env: Any) -> BatchedEnv | None:
+    """The `BatchedEnv` that `env` is, or that lies under its transforms."""
+    base = env.base_env if isinstance(env, TransformedEnv) else env
+    return base if isinstance(base, BatchedEnv) else None
+
+
+def transforms_of(env: Any) -> Transform | None:
+    return env.transform if isinstance(env, TransformedEnv) else None
+
+
+def each_transform(transform: Transform | None) -> Iterator[Transform]:
+    if isinstance(transform, Compose):
+        for member in transform:
+            yield from each_transform(member)
+    elif transform is not None:
+        yield transform
+
+
+def time_limit_of(env: EnvBase) -> int | None:
+    """The most steps in an episode, if that is known."""
+    counters = [t for t in each_transform(transforms_of(env)) if isinstance(t, StepCounter)]
+    limits = [counter.max_steps for counter in counters]
+    if (own := own_env(env)) is not None:
+        limits.append(own.time_limit)
+    return min((limit for limit in limits if limit), default=None)
+
+
+def spaces_of(env: EnvBase, groups: Iterable[str] = ("",)) -> dict[str, Spaces]:
+    """The spaces of those groups that have an "observation" and an "action", by the env's specs.
+
+    The group "" is a single agent, whose entries are at the root.
+    """
+    if isinstance(env, BatchedEnv):
+        return dict(env.groups)
+    found = {}
+    for name in groups:
+        seen, done = env.full_observation_spec_unbatched, env.full_action_spec_unbatched
+        if name:
+            seen, done = seen.get(name, {}), done.get(name, {})
+        if "observation" in seen and "action" in done:
+            found[name] = _spaces(seen, done, has_agents=bool(name))
+    return found
+
+
+def _spaces(seen: Mapping[str, Any], done: Mapping[str, Any], has_agents: bool) -> Spaces:
+    observation, action, agents = seen["observation"], done["action"], None
+    if has_agents:
+        observation, action, agents = observation[0], action[0], action.shape[0]
+    return Spaces(_space(observation), _space(action), "action_mask" in seen, agents)
+
+
+def _space(spec: Any) -> Space[Any]:
+    if isinstance(spec, data.OneHot):
+        return spaces.MultiBinary(tuple(spec.shape))
+    return space_from_spec(spec)
+
+
+def picture_of(env: EnvBase) -> np.ndarray[Any, Any]:
+    """An RGB picture of the first environment."""
+    own = own_env(env)
+    return np.asarray(env.render()) if own is None else own.frame()

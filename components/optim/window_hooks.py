@@ -1,0 +1,84 @@
+"""Hooks that look at the window which the stepper has just learnt from."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+
+from truestep.components import torchrl_internals
+from truestep.components.errors import SetupError
+from truestep.components.optim.stepper import Stepper
+from truestep.components.optim.term import Term, valid_mask
+
+
+class KLLimit:
+    """Sets `stepper.stop_requested` after an update whose policy has drifted past `target_kl`.
+
+    The drift is the mean of `(r - 1) - log r` over the valid elements of the whole window, on
+    all ranks, where r is PPO's probability ratio. It is reported as `early_stop/kl`.
+
+    Attach it with `stepper.add_hook("kl_limit", KLLimit(ppo, 0.02))`.
+    """
+
+    def __init__(self, ppo: nn.Module, target_kl: float) -> None:
+        self.target_kl = target_kl
+        self._drift = _PolicyDrift(ppo)
+        self._stepper: Stepper | None = None
+
+    def attach(self, stepper: Stepper) -> None:
+        """Have the stepper measure the drift. `Stepper.add_hook` calls this."""
+        if "early_stop" in stepper.terms:
+            raise SetupError("the stepper has a KL limit already, or a loss named 'early_stop'")
+        stepper.terms["early_stop"] = Term(self._drift, count=self._drift.count, metrics_only=True)
+        self._stepper = stepper
+
+    def __call__(self) -> None:
+        if self._stepper is None:
+            raise SetupError("a KLLimit must be attached with stepper.add_hook(name, hook)")
+        if self._stepper.metrics.get("early_stop/kl", 0.0) > self.target_kl:
+            self._stepper.stop_requested = True
+
+
+class KLStop(KLLimit):
+    """A `KLLimit` that attaches itself to `stepper` when it is made."""
+
+    def __init__(self, stepper: Stepper, ppo: nn.Module, target_kl: float) -> None:
+        super().__init__(ppo, target_kl)
+        stepper.add_hook("kl_limit", self)
+
+
+class _PolicyDrift(nn.Module):
+    def __init__(self, ppo: Any) -> None:
+        super().__init__()
+        # In a closure, because the loss's parameters are not this module's.
+        self._ppo: Callable[[], Any] = lambda: ppo
+
+    def count(self, batch: TensorDictBase) -> float | Tensor:
+        mask = valid_mask(self._ppo(), batch)
+        return batch.shape.numel() if mask is None else mask.sum()
+
+    def forward(self, batch: TensorDictBase) -> TensorDict:
+        ppo = self._ppo()
+        log_ratio = torchrl_internals.log_ratio(ppo, batch)
+        drift = log_ratio.expm1() - log_ratio
+        return TensorDict(kl=torchrl_internals.reduce_like(ppo, drift, batch))
+
+
+class PriorityUpdate:
+    """After an update, gives a prioritised buffer the TD errors of the window's rows, in order."""
+
+    def __init__(self, stepper: Stepper, buffer: Any, key: str = "td_error") -> None:
+        self._stepper, self._buffer, self._key = stepper, buffer, key
+
+    def __call__(self) -> None:
+        ranks = self._stepper.ranks
+        for minibatch in self._stepper.window:
+            errors = minibatch.get(self._key, None)
+            if self._stepper.replicated and ranks.size > 1:
+                share = ranks.share(len(minibatch))
+                own = errors[share.start : share.stop].cpu() if share else None
+                errors = torch.cat([part for part in ranks.gather(own) if part is not None])
+            if errors is not None:
+                self._buffer.update_priority(minibatch.get("index").cpu(), errors.cpu())

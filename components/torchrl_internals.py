@@ -1,0 +1,80 @@
+"""Every use of a private member of TorchRL or TensorDict, so that an upgrade breaks one file."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.objectives import LossModule
+
+# C++ objects in the state of the prioritised samplers. Each one's own state is an array.
+_TREES = ("_sum_tree", "_min_tree")
+
+
+def mask_keys(loss: LossModule) -> list[NestedKey]:
+    """The keys of the masks that a loss obeys."""
+    return list(loss._loss_mask_keys())
+
+
+def priority_weights(loss: LossModule, batch: TensorDictBase) -> Tensor | None:
+    """The weights that a loss applies to this batch's rows, if it applies any."""
+    if not hasattr(loss.tensor_keys, "priority_weight"):
+        return None
+    weights: Tensor | None = loss._maybe_get_priority_weight(batch)
+    return weights
+
+
+def reduce_like(
+    loss: LossModule, values: Tensor, batch: TensorDictBase, reduction: str | None = None
+) -> Tensor:
+    """Reduce a value for each element as the loss does, with its masks."""
+    reduced: Tensor = loss._reduce_loss(values, batch, reduction=reduction)
+    return reduced
+
+
+def log_ratio(ppo: LossModule, batch: TensorDictBase) -> Tensor:
+    """The logarithm of PPO's probability ratio."""
+    shape = batch.get(ppo.tensor_keys.advantage).shape[:-1]
+    ratio: Tensor = ppo._log_weight(batch, adv_shape=shape)[0]
+    return ratio
+
+
+def share_keys(loss: LossModule, source: LossModule) -> None:
+    """Make `loss` read the keys of `source`, also after a later `source.set_keys`."""
+    loss._tensor_keys = source.tensor_keys
+
+
+def is_value_estimator_state(key: str) -> bool:
+    """Whether an entry of a loss's `state_dict` is a setting such as the discount."""
+    return "_value_estimator." in key
+
+
+def clone_tensors(batch: TensorDict) -> TensorDict:
+    """As `clone`, in a third of the time."""
+    return batch._fast_apply(lambda value: value.clone(), call_on_nested=False, filter_empty=False)
+
+
+def dimension_names(batch: TensorDictBase) -> Any:
+    """None, and not a list of None, where no dimension has a name."""
+    return batch._maybe_names()
+
+
+def buffer_generator(buffer: Any) -> torch.Generator | None:
+    generator: torch.Generator | None = buffer._rng
+    return generator
+
+
+def sampler_state(sampler: Any) -> dict[str, Any]:
+    """A sampler's `state_dict` as plain data."""
+    state: dict[str, Any] = sampler.state_dict()
+    return state | {name: state[name].__getstate__() for name in _TREES if name in state}
+
+
+def load_sampler_state(sampler: Any, saved: Mapping[str, Any]) -> None:
+    state = dict(saved)
+    for name in state.keys() & _TREES:
+        kind: Any = type(getattr(sampler, name))
+        state[name] = kind.__new__(kind)
+        state[name].__setstate__(saved[name])
+    sampler.load_state_dict(state)

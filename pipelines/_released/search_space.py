@@ -1,0 +1,1 @@
+from truestep.pipelines.sweep.space import *

@@ -1,0 +1,1 @@
+from truestep.pipelines.settings.files import *

@@ -1,0 +1,1 @@
+"""Playing a policy: its returns, its video, and its exported file."""

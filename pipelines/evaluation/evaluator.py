@@ -1,0 +1,135 @@
+"""Evaluating a policy, on environments and a random stream of its own."""
+
+import copy
+import logging
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torchrl.envs import EnvBase, Transform
+
+from truestep.components.envs import any_env
+from truestep.components.envs.collector import make_collector
+from truestep.components.errors import SetupError
+from truestep.components.seeding import RandomStream
+from truestep.pipelines.evaluation.episodes import EpisodeTracker
+from truestep.pipelines.run import Run
+
+_logger = logging.getLogger("truestep")
+_STEPS_PER_BATCH = 25
+
+
+class Evaluator:
+    """Plays episodes with deterministic actions, from the same starting states each time.
+
+    Each environment plays a fixed number of episodes. Taking the first to finish would favour the
+    short ones.
+
+    Args:
+        make_envs: Makes the environments, which is put off until they are needed.
+        groups: The names of the agent groups.
+        seed: For the starting states.
+        max_steps: Where episodes are cut off if the environment has no time limit.
+        transforms: Those of the training environments, whose statistics evaluation borrows.
+    """
+
+    def __init__(
+        self,
+        make_envs: Callable[[], EnvBase],
+        groups: Sequence[str],
+        seed: int,
+        max_steps: int,
+        transforms: Transform | None = None,
+    ) -> None:
+        self._make_envs, self._groups, self._seed = make_envs, groups, seed
+        self._max_steps, self._transforms = max_steps, transforms
+        self._envs: EnvBase | None = None
+        self._warned = False
+
+    def __call__(
+        self, policy: Any, episodes: int, on_frame: Callable[[Any], object] | None = None
+    ) -> dict[str, NDArray[np.float64]]:
+        """The episodes' returns for each group. `on_frame` gets pictures of the first episode."""
+        with RandomStream(self._seed).active():
+            envs = self._envs = self._make_envs() if self._envs is None else self._envs
+        self._borrow_statistics(envs)
+        modes = {module: module.training for module in policy.modules()}
+        try:
+            with RandomStream(self._seed).active(), torch.no_grad():
+                envs.set_seed(self._seed)
+                rounds = [
+                    self._play_round(envs, policy.eval(), on_frame if index == 0 else None)
+                    for index in range(math.ceil(episodes / envs.batch_size.numel()))
+                ]
+        finally:
+            for module, training in modes.items():
+                module.training = training
+        if (own := any_env.own_env(envs)) is not None:
+            own.pop_info()
+        totals = np.concatenate(rounds)[:episodes]
+        return {group: totals[:, column] for column, group in enumerate(self._groups)}
+
+    def _borrow_statistics(self, envs: EnvBase) -> None:
+        own = any_env.transforms_of(envs)
+        if own is not None and self._transforms is not None:
+            own.load_state_dict(copy.deepcopy(self._transforms.state_dict()))
+            for transform in any_env.each_transform(own):
+                if hasattr(transform, "freeze"):
+                    transform.freeze()
+
+    def _play_round(
+        self, envs: EnvBase, policy: Any, on_frame: Callable[[Any], object] | None
+    ) -> NDArray[np.float64]:
+        """One episode in each environment."""
+        count, limit = envs.batch_size.numel(), any_env.time_limit_of(envs) or self._max_steps
+        steps = 1 if on_frame else max(n for n in range(1, _STEPS_PER_BATCH + 1) if limit % n == 0)
+        collector = iter(make_collector(envs, policy, count * steps, deterministic=True))
+        tracker, finished = EpisodeTracker(self._groups), dict[int, NDArray[np.float64]]()
+        for _ in range(limit // steps):
+            for env, totals in zip(
+                *tracker.update(next(collector).reshape(count, steps)), strict=True
+            ):
+                finished.setdefault(int(env), totals)
+            if on_frame and 0 not in finished:
+                on_frame(any_env.picture_of(envs))
+            if len(finished) == count:
+                break
+        if len(finished) < count and not self._warned:
+            self._warned = True
+            _logger.warning(
+                f"Evaluation episodes did not end and were cut off after {limit:,} steps "
+                "(eval_max_steps). Set max_episode_steps to give the environment a time limit."
+            )
+        assert tracker.open is not None
+        return np.stack([finished.get(env, tracker.open[env]) for env in range(count)])
+
+    def close(self) -> None:
+        if self._envs is not None:
+            self._envs.close()
+            self._envs = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def make_evaluator(
+    run: Run,
+    groups: Sequence[str],
+    num_envs: int | None,
+    render: bool,
+    transforms: Transform | None,
+) -> Evaluator:
+    """An evaluator on the source of the run's own environments."""
+    config, source, seed = run.config, run.source, run.seed("evaluation")
+    if source is None:
+        raise SetupError("evaluation needs environments: use run.open_envs, or eval_episodes=0")
+    members = range(num_envs or min(config.eval_episodes or config.num_envs, config.num_envs))
+    make_envs = partial(source, members, seed, run.device, render)
+    return Evaluator(make_envs, groups, seed, config.eval_max_steps, transforms)

@@ -1,0 +1,1 @@
+"""The on-policy and the off-policy loop, and what they share."""

@@ -1,0 +1,148 @@
+"""What a person sees while a run trains."""
+
+import shlex
+import sys
+from pathlib import Path
+
+from tqdm import tqdm
+
+from truestep.components.optim.schedules import Schedule
+from truestep.pipelines.evaluation.export import policy_file
+from truestep.pipelines.groups import prefixed
+from truestep.pipelines.learner import steppers_of
+from truestep.pipelines.records.observers import Observer, RunStatus
+from truestep.pipelines.records.run_folder import Row
+from truestep.pipelines.settings.base import RunSettings
+
+
+class Console(Observer):
+    """A progress bar on a terminal; in a log file, a line for each twentieth of the run."""
+
+    def begin(self, status: RunStatus) -> None:
+        self._status, config = status, status.config
+        self._steppers = steppers_of(status.learners)
+        self._unit = "frames" if config.total_frames else "episodes"
+        self._total = config.total_frames or config.total_episodes or 1
+        self._position = min(vars(status.progress)[self._unit], self._total)
+        self._returns: dict[str, float] = {}
+        self._audits_shown: set[str] = set()
+        self._graphs = 0
+        _introduce(status)
+        self._bar = tqdm(
+            total=self._total,
+            initial=self._position,
+            bar_format="{percentage:3.0f}%|{bar}| {desc} [{remaining} left]",
+            dynamic_ncols=True,
+            leave=False,
+            disable=not sys.stderr.isatty(),
+        )
+
+    def observe(self, row: Row) -> None:
+        self._show_audits()
+        self._show_compiling()
+        self._returns |= {k: v for k, v in row.items() if k.endswith("/return") and v is not None}
+        line = f"{row['frames']:,} frames, {self._speed()}, {self._describe_returns()}"
+        before, self._position = self._position, min(row[self._unit], self._total)
+        if not self._bar.disable:
+            self._bar.set_description_str(line, refresh=False)
+            self._bar.update(self._position - before)
+        elif self._position * 20 // self._total > before * 20 // self._total:
+            _say(f"{self._position / self._total:4.0%}  {line}")
+
+    def _show_audits(self) -> None:
+        for group, stepper in self._steppers.items():
+            if group not in self._audits_shown and stepper.audit and stepper.metrics:
+                self._audits_shown.add(group)
+                where = f"each module of {group}" if group else "each module"
+                _say(f"\nGradient norm of each loss in {where}:\n{stepper.audit.table()}\n")
+
+    def _show_compiling(self) -> None:
+        losses = [loss for s in self._steppers.values() for loss in (s.compiled or {}).values()]
+        graphs = sum(loss.graphs_made for loss in losses)
+        if graphs > self._graphs:
+            self._graphs = graphs
+            _say(f"Compiling has taken {sum(loss.seconds for loss in losses):.0f} s")
+
+    def _speed(self) -> str:
+        progress = self._status.progress
+        return f"{progress.frames / max(progress.seconds, 1e-9):,.0f} frames/s"
+
+    def _describe_returns(self) -> str:
+        described = (f"{k.replace('/', ' ')} {v:.4g}" for k, v in sorted(self._returns.items()))
+        return ", ".join(described) or "no return yet"
+
+    def end(self, status: RunStatus) -> None:
+        self.close()
+        progress, steppers = status.progress, self._steppers.values()
+        _say(
+            f"{'Finished' if status.finished else 'Stopped'} after {progress.frames:,} frames, "
+            f"{progress.episodes:,} episodes and {sum(s.updates for s in steppers):,} updates, in "
+            f"{progress.seconds:.0f} s ({self._speed()})"
+        )
+        if self._returns:
+            _say(f"Latest: {self._describe_returns()}")
+        if skipped := sum(stepper.skipped_updates for stepper in steppers):
+            _say(f"Updates skipped for a non-finite gradient: {skipped:,}")
+        exported = all((status.run_dir / policy_file(name)).exists() for name in status.learners)
+        files = "policy, curves" if exported else "curves"
+        _say(f"The {files}, metrics and checkpoints are in {_folder(status)}")
+        if not status.finished:
+            _say(f"To go on: {_how_to_resume(status)}")
+
+    def close(self) -> None:
+        self._bar.close()
+
+
+def _say(text: str) -> None:
+    tqdm.write(text)
+    sys.stdout.flush()
+
+
+def _folder(status: RunStatus) -> str:
+    """As short as it can be."""
+    inside = status.run_dir.is_relative_to(Path.cwd())
+    return str(status.run_dir.relative_to(Path.cwd()) if inside else status.run_dir)
+
+
+def _introduce(status: RunStatus) -> None:
+    config = status.config
+    ranks = f" on {status.ranks} ranks" if status.ranks > 1 else ""
+    env = "your environment" if "env" in status.origin.swapped else config.env
+    _say(f"Training {status.origin.name} on {env}{ranks}, in {_folder(status)}")
+    if config.preset_names:
+        names = ", ".join(config.preset_names)
+        _say(f"The preset for {config.env} sets {names} (--no-preset turns it off)")
+    if config.compile:
+        _say("The first updates compile the losses, which can take a minute")
+    for name, value in config:
+        _describe_schedule(name, value, config)
+    for group, changes in config.group_changes.items():
+        own = config.for_group(group)
+        for name in changes:
+            _describe_schedule(prefixed(group, name), getattr(own, name), own)
+
+
+def _describe_schedule(name: str, value: object, config: RunSettings) -> None:
+    if not isinstance(value, Schedule):
+        return
+    length = config.length_in(value.clock) or value.duration
+    tick = {"frames": config.iteration_frames, "episodes": 0}.get(value.clock, 1)
+    if length is None:
+        last = 1000
+    elif tick:
+        # The last update sees the clock as it stood before that update's own tick.
+        last = (length - 1) // tick * tick
+    else:
+        last = length
+    points = sorted({0, min((last + tick) // 2, last), last})
+    values = ", ".join(f"{value(n):.4g} at {n:,}" for n in points)
+    _say(f"Schedule for {name}, by {value.clock}: {values}")
+
+
+def _how_to_resume(status: RunStatus) -> str:
+    if status.origin.swapped or not status.origin.recipe:
+        return f"truestep.pipelines.resume({_folder(status)!r}, build=...)"
+    command = f"truestep resume {shlex.quote(_folder(status))}"
+    if status.ranks > 1:
+        return f"torchrun --nproc-per-node {status.ranks} --no-python {command}"
+    return command

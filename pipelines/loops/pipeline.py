@@ -1,0 +1,293 @@
+"""What the two loops share: the course of a run, from its first iteration to its last files."""
+
+import time
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from tensordict import TensorDictBase
+
+from truestep.components.envs.spaces import Spaces
+from truestep.components.errors import SetupError
+from truestep.components.named_state import Stateful, with_state
+from truestep.components.networks.actor import joint_policy
+from truestep.components.seeding import RandomStream
+from truestep.pipelines.evaluation.evaluator import Evaluator, make_evaluator
+from truestep.pipelines.evaluation.export import exported_files
+from truestep.pipelines.groups import prefixed
+from truestep.pipelines.learner import Learner, steppers_of
+from truestep.pipelines.loops.collection import Collection
+from truestep.pipelines.loops.console import Console
+from truestep.pipelines.loops.run_state import Parts, RunState
+from truestep.pipelines.loops.stopping import Stopping
+from truestep.pipelines.loops.tally import Tally
+from truestep.pipelines.records.curves import Curves
+from truestep.pipelines.records.events import TensorBoardEvents
+from truestep.pipelines.records.init_from import take_initial_weights
+from truestep.pipelines.records.observers import Observer, Observers, Progress, RunStatus
+from truestep.pipelines.records.origin import Origin
+from truestep.pipelines.records.recorder import Recorder
+from truestep.pipelines.records.run_folder import Row, RunFolder
+from truestep.pipelines.run import Run
+
+
+class Pipeline:
+    """A run in progress. Iterate over it for one row of metrics per iteration, or call `run`.
+
+    Iteration can be left and taken up again. The environments are closed when the run ends or
+    fails, on `close`, on leaving a `with` block, and when the pipeline is garbage.
+
+    Args:
+        run: The settings, device and ranks.
+        collector: Any TorchRL collector.
+        learners: One learner, or one for each agent group by its name.
+    """
+
+    def __init__(self, run: Run, collector: Any, learners: Learner | Mapping[str, Learner]) -> None:
+        self.config, self.ranks, self.collector = run.config, run.ranks, collector
+        self.learners = dict(learners) if isinstance(learners, Mapping) else {"": learners}
+        if not steppers_of(self.learners):
+            raise SetupError("every group is frozen, so nothing would learn")
+        self.policy = joint_policy({name: one.actor for name, one in self.learners.items()})
+        self.origin, self.progress = Origin(), Progress()
+
+        self._run, self._started = run, False
+        self._collection = Collection(run, collector, list(self.learners))
+        self._random = RandomStream(run.seed("training", run.ranks.rank))
+        self._added_parts = Parts()
+        self._stopping = Stopping()
+        self._recorder = Recorder(run)
+        self._observers = Observers([TensorBoardEvents(), Curves()])
+        self._evaluator = self.make_evaluator() if run.config.eval_episodes else None
+
+        resources = ExitStack()
+        resources.callback(self._recorder.close)
+        resources.callback(self._observers.close)
+        resources.callback(collector.shutdown)
+        if self._evaluator is not None:
+            resources.callback(self._evaluator.close)
+        self._close = weakref.finalize(self, resources.close)
+        if not Run.resuming.get():
+            take_initial_weights(self.learners, self.config)
+        self._set_clocks()
+
+    def _iterate(self, tally: Tally) -> None:
+        """Collect and learn for one iteration."""
+        raise NotImplementedError
+
+    def _loop_parts(self) -> Parts:
+        """The loop's own stateful parts."""
+        return Parts()
+
+    @property
+    def learner(self) -> Learner:
+        """The only learner."""
+        if len(self.learners) > 1:
+            raise SetupError(f"there are several learners, {list(self.learners)}: use .learners")
+        return next(iter(self.learners.values()))
+
+    @property
+    def spaces(self) -> Mapping[str, Spaces]:
+        """The spaces of each group ("" for a single agent), where the environment tells them."""
+        return self._collection.groups
+
+    @property
+    def run_dir(self) -> Path | None:
+        """Where the run is written. A default folder is chosen when training starts."""
+        return self._recorder.path
+
+    @property
+    def finished(self) -> bool:
+        """Whether `total_frames` or `total_episodes` has been reached."""
+        return self.progress.has_reached(self.config)
+
+    def add_observer(self, observer: Observer) -> None:
+        """Give `observer` every row of metrics from now on."""
+        self._observers.add(observer)
+
+    def add_state(self, name: str, part: Stateful, *, per_rank: bool = False) -> None:
+        """Checkpoint anything with `state_dict` and `load_state_dict`, under `name`.
+
+        Call this inside `build`, so that a resumed run has the part before its state is loaded.
+        Unless it is `per_rank`, the first rank's state is saved and every rank gets it back.
+        """
+        added = Parts(per_rank={name: part}) if per_rank else Parts(shared={name: part})
+        if name in {*self._parts().names(), "random", "collection"}:
+            raise SetupError(f"the run has a part named {name!r} already")
+        self._added_parts |= added
+
+    def run(self) -> Row:
+        """Train to the end, showing progress, and return the last row.
+
+        Ctrl-C or SIGTERM lets the iteration finish, saves, and raises `KeyboardInterrupt`.
+        """
+        self.add_observer(Console())
+        last: Row = {}
+        with self, self._stopping.listening():
+            for row in self:
+                last = row
+        if not self.finished:
+            self._stopping.raise_if_stopped()
+        return last
+
+    def __iter__(self) -> Iterator[Row]:
+        return self
+
+    def __next__(self) -> Row:
+        if not self._close.alive:
+            if self.finished or self._stopping.agreed:
+                raise StopIteration
+            raise SetupError("this pipeline has been closed")
+        try:
+            if not self._started:
+                self._start()
+            row = None if self.finished else self._advance()
+            if self.finished or self._stopping.agreed:
+                self._end()
+        except BaseException:
+            self.close()
+            raise
+        if row is None:
+            raise StopIteration
+        return row
+
+    def _start(self) -> None:
+        self._recorder.start(self.origin, self.progress)
+        self._started = True
+        if self._recorder.folder is not None:
+            folder, size = self._recorder.folder.path, self.ranks.size
+            self._observers.begin(
+                RunStatus(self.config, self.origin, folder, size, self.progress, self.learners)
+            )
+
+    def _advance(self) -> Row:
+        began, progress = time.perf_counter(), self.progress
+        row, frames_before = self._train(), progress.frames
+        progress.iterations, progress.frames = row["iteration"], row["frames"]
+        progress.episodes = row["episodes"]
+        self._set_clocks()
+
+        def is_due(every: int | None) -> bool:
+            if self.finished:
+                return True
+            return (
+                every is not None and every > 0 and row["frames"] // every > frames_before // every
+            )
+
+        is_best = False
+        if self._evaluator is not None and is_due(self.config.eval_every):
+            is_best = self._add_evaluation(row)
+        progress.seconds += time.perf_counter() - began
+        row["seconds"] = progress.seconds
+        saving = is_best or self._stopping.agreed or is_due(self.config.checkpoint_every)
+        self._recorder.record(row, self.state_dict() if saving else None, is_best)
+        self._observers.observe(row)
+        return row
+
+    def _train(self) -> Row:
+        """One iteration on every rank, and the row that they agree on."""
+        tally = Tally()
+        if torch.get_num_threads() != self._run.threads:
+            torch.set_num_threads(self._run.threads)
+        with self._random.active():
+            self._iterate(tally)
+        self._collection.add_info(tally)
+        reports = self.ranks.gather((tally.local(), self._stopping.received))
+        tally.combine(counts for counts, _ in reports)
+        self._stopping.agreed = next((signal for _, signal in reports if signal), None)
+        return tally.row(self.progress, steppers_of(self.learners))
+
+    def _add_evaluation(self, row: Row) -> bool:
+        """Add the evaluation returns to the row, and say whether they are the best so far."""
+        returns = self._run.on_first_rank(self.evaluate)
+        row |= {prefixed(name, "eval/return"): float(r.mean()) for name, r in returns.items()}
+        # Of one group, since the returns of competing teams would cancel.
+        score = row[prefixed(next(iter(steppers_of(self.learners))), "eval/return")]
+        is_best = self.progress.best_score is None or score >= self.progress.best_score
+        if is_best:
+            self.progress.best_score = score
+        return bool(is_best)
+
+    def _end(self) -> None:
+        transforms = self._collection.transforms
+        self._recorder.end(
+            lambda: exported_files(self.learners, self.spaces, transforms), self.finished
+        )
+        self._observers.end()
+        self.close()
+
+    def _set_clocks(self) -> None:
+        for stepper in steppers_of(self.learners).values():
+            clocks, progress = stepper.clocks, self.progress
+            clocks.frames, clocks.episodes = progress.frames, progress.episodes
+            clocks.iterations = progress.iterations
+
+    def _through_stages(self, group: str, batch: TensorDictBase, tally: Tally) -> TensorDictBase:
+        frames, batch = batch.shape.numel(), batch.copy()
+        for stage in self.learners[group].stages:
+            batch = stage(batch)
+            if not isinstance(batch, TensorDictBase):
+                raise SetupError(f"the stage {stage!r} must return the batch, not {batch!r:.60}")
+            for key, value in getattr(stage, "metrics", {}).items():
+                tally.add(prefixed(group, key), float(value) * frames, frames)
+        return batch
+
+    def _stateful_stages(self) -> dict[str, Stateful]:
+        return {
+            prefixed(group, name): stage
+            for group, learner in self.learners.items()
+            for name, stage in with_state(learner.named_stages()).items()
+        }
+
+    def make_evaluator(self, num_envs: int | None = None, render: bool = False) -> Evaluator:
+        """An evaluator with environments of its own, which the caller must close."""
+        transforms = self._collection.transforms
+        return make_evaluator(self._run, list(self.learners), num_envs, render, transforms)
+
+    def evaluate(self, episodes: int | None = None) -> dict[str, NDArray[np.float64]]:
+        """The returns of episodes with deterministic actions, by group ("" for a single agent)."""
+        episodes = episodes or self.config.eval_episodes or 10
+        if self._evaluator is not None and self._close.alive:
+            return self._evaluator(self.policy, episodes)
+        with self.make_evaluator() as evaluator:
+            return evaluator(self.policy, episodes)
+
+    def _parts(self) -> Parts:
+        transforms = Parts(per_rank=with_state({"transforms": self._collection.transforms}))
+        return transforms | self._loop_parts() | self._added_parts
+
+    def _state(self) -> RunState:
+        return RunState(self._run, self.progress, self.learners, self._collection, self._random)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Everything that the run's future depends on. Every rank must call it."""
+        return self._state().save(self._parts())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a state of this or any earlier release. Every rank must call it."""
+        self._state().restore(self._parts(), state)
+        self._set_clocks()
+
+    def load_policy_state(self, state: Mapping[str, Any]) -> None:
+        """Take from a saved state only what acting needs: the actors, and the env's transforms."""
+        self._state().restore_policy(state)
+
+    def continue_in(self, folder: RunFolder) -> None:
+        """Write to the folder of an earlier run, which has been claimed. `resume` calls this."""
+        self.origin = folder.origin()
+        self._recorder.adopt(folder)
+
+    def close(self) -> None:
+        """Close the environments and release the run's folder, without saving."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

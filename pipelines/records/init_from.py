@@ -1,0 +1,74 @@
+"""Starting from another run's weights."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from truestep.components.errors import SetupError
+from truestep.components.notices import notice
+from truestep.components.torchrl_internals import is_value_estimator_state
+from truestep.pipelines.learner import Learner
+from truestep.pipelines.records.checkpoints import find_checkpoint
+from truestep.pipelines.settings.base import RunSettings
+
+
+def take_initial_weights(learners: Mapping[str, Learner], config: RunSettings) -> None:
+    """Give each learner that has an `init_from` that run's actor, and whatever else fits."""
+    for group, learner in learners.items():
+        path = learner.init_from or config.init_from
+        if path is None:
+            continue
+        try:
+            saved = _saved_learner(path, group, config)
+            learner.load_actor(saved)
+        except SetupError as error:
+            raise SetupError(f"init_from: {error}") from error
+        fresh = _take_the_rest(learner, saved)
+        if fresh:
+            notice(f"init_from: {path} has nothing that fits {' or '.join(fresh)}.")
+
+
+def _saved_learner(path: Path, group: str, config: RunSettings) -> dict[str, Any]:
+    state = find_checkpoint(path)
+    if group not in state["learners"]:
+        raise SetupError(f"{path} has the groups {list(state['learners'])}, but not {group!r}")
+    theirs = config.earlier_values | state["settings"]
+    theirs |= theirs.get("groups", {}).get(group, {})
+    ours = config.for_group(group).to_data()
+    for name in sorted(config.weight_settings):
+        if theirs.get(name) != ours[name]:
+            raise SetupError(
+                f"{path} was trained with {name}: {theirs.get(name)}, not {ours[name]}"
+            )
+    saved: dict[str, Any] = state["learners"][group]
+    return saved
+
+
+def _take_the_rest(learner: Learner, saved: Mapping[str, Any]) -> list[str]:
+    """Load the critic and the losses where their shapes fit, and name those where they do not."""
+    fresh = []
+    if learner.critic is not None and not _load_if_alike(learner.critic, saved.get("critic")):
+        fresh.append("the critic")
+    if learner.stepper is not None:
+        losses = saved.get("stepper", {}).get("losses", {})
+        for name, term in learner.stepper.terms.items():
+            if not term.metrics_only and not _load_if_alike(term.loss, losses.get(name)):
+                fresh.append(f"the loss {name!r}")
+    return fresh
+
+
+def _load_if_alike(module: nn.Module, saved: Mapping[str, Any] | None) -> bool:
+    own = module.state_dict()
+    if saved is None or _shapes(own) != _shapes(saved):
+        return False
+    # The discount is a setting of the new run, although TorchRL keeps it among the weights.
+    module.load_state_dict(
+        {k: own[k] if is_value_estimator_state(k) else v for k, v in saved.items()}
+    )
+    return True
+
+
+def _shapes(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: getattr(value, "shape", None) for key, value in state.items()}

@@ -1,0 +1,85 @@
+"""Writing what a run cannot do without: its record, its log, its checkpoints and its policy."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from truestep.pipelines.records.checkpoints import Checkpoints
+from truestep.pipelines.records.observers import Progress
+from truestep.pipelines.records.origin import Origin
+from truestep.pipelines.records.run_folder import Row, RunFolder, new_run_path, refuse_existing_run
+from truestep.pipelines.run import Run
+from truestep.pipelines.settings.stored import implied_settings
+
+
+class Recorder:
+    """Every rank makes the same calls, and the first one writes.
+
+    Attributes:
+        path: The run's folder as the user named it. A default one is chosen by `start`.
+        folder: On the first rank, from `start` on.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._config = run, run.config
+        self.path: Path | None = run.config.run_dir
+        self.folder: RunFolder | None = None
+
+    def adopt(self, folder: RunFolder) -> None:
+        """Go on writing to a folder that has been claimed already."""
+        if self._run.ranks.rank == 0:
+            self.folder = folder
+
+    def start(self, origin: Origin, progress: Progress) -> None:
+        self.path = self._run.on_first_rank(lambda: self._open(origin, progress))
+
+    def _open(self, origin: Origin, progress: Progress) -> Path:
+        config, implied = self._config, []
+        if self.folder is None:
+            self.folder = self._claim_new_folder(origin)
+        else:
+            stored = self.folder.settings()
+            implied = self.folder.implied_settings()
+            implied += [name for name in config.earlier_values if name not in stored]
+        # Settings under which nothing is trained must not label the run.
+        settings = self.folder.settings() if progress.has_reached(config) else config.to_data()
+        implied = implied_settings(config, implied)
+        self.folder.begin(origin, settings, progress.iterations, progress.frames, implied)
+        Checkpoints(self.folder.path).set_aside_after(progress.iterations)
+        return self.path or self.folder.path
+
+    def _claim_new_folder(self, origin: Origin) -> RunFolder:
+        if self.path is None:
+            env = "custom" if "env" in origin.swapped else self._config.env.rpartition(":")[2]
+            self.path = new_run_path(origin.name, env, f"seed{self._config.seed}")
+        refuse_existing_run(self.path)
+        self.folder = RunFolder(self.path)  # Assigned now, so that `close` releases its lock.
+        self.folder.claim()
+        refuse_existing_run(self.path)  # Another process may have begun and ended since.
+        return self.folder
+
+    def record(self, row: Row, state: Mapping[str, Any] | None, is_best: bool) -> None:
+        """The row comes first, so that no checkpoint is ever ahead of the log."""
+        if self.folder is None:
+            return
+        self.folder.log(row, durable=state is not None)
+        if state is not None:
+            checkpoints = Checkpoints(self.folder.path)
+            if is_best:
+                checkpoints.save_best(state)
+            checkpoints.save(state, row["iteration"], self._config.keep_checkpoints)
+
+    def end(self, make_files: Callable[[], Mapping[str, bytes]], finished: bool) -> None:
+        """Write the run's last files, and then record that it has finished or was stopped."""
+
+        def write() -> None:
+            assert self.folder is not None
+            for name, content in make_files().items():
+                self.folder.write(name, content)
+            self.folder.set_status("finished" if finished else "stopped")
+
+        self._run.on_first_rank(write)
+
+    def close(self) -> None:
+        if self.folder is not None:
+            self.folder.close()

@@ -1,0 +1,40 @@
+"""The settings of each kind of environment."""
+
+from typing import Self
+
+from pydantic import PositiveInt, model_validator
+
+from truestep.components.errors import SetupError
+from truestep.pipelines.settings.base import RunSettings
+
+
+class GymnasiumEnvSettings(RunSettings):
+    """What `gymnasium_source` reads."""
+
+    fixed_settings = frozenset({"frame_stack", "action_masks"})
+
+    frame_stack: PositiveInt | None = None
+    """Observe this many of the latest frames. By default 1, or 4 for Atari."""
+    action_masks: bool = True
+    """Obey an action_mask in the environment's info or observation."""
+    env_workers: bool = False
+    """Run each environment in a process of its own, for slow simulators."""
+    replay_episodes: bool | None = None
+    """On resume, repeat the open episodes' actions. By default only in Gymnasium's simulators."""
+
+
+class VmasEnvSettings(RunSettings):
+    """What `vmas_source` reads."""
+
+    fixed_settings = frozenset({"continuous_actions", "multidiscrete_actions"})
+
+    continuous_actions: bool = True
+    """Otherwise actions are discrete."""
+    multidiscrete_actions: bool = False
+    """With discrete actions: one choice per dimension, instead of one among all combinations."""
+
+    @model_validator(mode="after")
+    def _check_kind_of_action(self) -> Self:
+        if self.multidiscrete_actions and self.continuous_actions:
+            raise SetupError("multidiscrete_actions needs continuous_actions: false")
+        return self

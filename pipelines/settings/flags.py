@@ -1,0 +1,95 @@
+"""Command-line flags, derived from the settings' declarations. Values are read as YAML."""
+
+import argparse
+import functools
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from truestep.components.errors import SetupError, suggest
+from truestep.pipelines.settings.base import RunSettings
+from truestep.pipelines.settings.fields import mentioned_types
+from truestep.pipelines.settings.files import overlay, parse, read_settings
+
+EPILOG = """Values are YAML, so a schedule is --lr '{kind: linear, start: 1e-3, end: 0}'. A dotted
+flag sets one part of a setting, as in --env-kwargs.g 9.8. Flags beat the --config file, which
+beats a preset, which beats the defaults."""
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str | None, epilog: str | None = None) -> None:
+        super().__init__(prog, description=description, epilog=epilog, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise SetupError(message)
+
+
+def parse_settings(
+    parser: Parser, config_class: type[RunSettings], argv: Sequence[str]
+) -> tuple[argparse.Namespace, dict[str, Any]]:
+    """The command's own options, and the settings that the `--config` file and the flags give."""
+    parser.add_argument(
+        "--config",
+        action="append",
+        metavar="FILE",
+        help="settings as YAML or JSON; later files win",
+    )
+    group = parser.add_argument_group("settings")
+    fields, argv = config_class.model_fields, [_with_dashes(word) for word in argv]
+    for name, field in fields.items():
+        kinds = mentioned_types(field.annotation)
+        default = field.get_default(call_default_factory=True)
+        shown = "" if default in (None, {}) else f" [{default}]"
+        group.add_argument(
+            _flag(name),
+            dest=name,
+            nargs="*" if tuple in kinds else "?" if bool in kinds else None,
+            const="true" if bool in kinds else None,
+            metavar="BOOL"
+            if bool in kinds
+            else "|".join(k for k in kinds if isinstance(k, str)) or "X",
+            default=argparse.SUPPRESS,
+            help=f"{field.description or ''}{shown}".replace("%", "%%"),
+        )
+        if bool in kinds:
+            hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+            group.add_argument(
+                _flag(f"no_{name}"), dest=name, action="store_const", const="false", **hidden
+            )
+    for flag in dict.fromkeys(word.partition("=")[0] for word in argv if word.startswith("--")):
+        head, dot, path = flag[2:].partition(".")
+        if dot and (name := head.replace("-", "_")) in fields:
+            group.add_argument(
+                flag, dest=f"{name}.{path.replace('-', '_')}", help=argparse.SUPPRESS
+            )
+        elif flag not in parser._option_string_actions:
+            hint = suggest(flag, parser._option_string_actions)
+            raise SetupError(f"{parser.prog} has no setting {flag}{hint}")
+
+    options = parser.parse_args(argv)
+    flags = {
+        name: _value(name, words, config_class)
+        for name, words in vars(options).items()
+        if name.partition(".")[0] in fields
+    }
+    return options, functools.reduce(overlay, [*map(read_settings, options.config or ()), flags])
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _with_dashes(word: str) -> str:
+    if not word.startswith("--"):
+        return word
+    flag, equals, value = word.partition("=")
+    return flag.replace("_", "-") + equals + value
+
+
+def _value(name: str, words: str | list[str], config_class: type[RunSettings]) -> Any:
+    if isinstance(words, list):
+        text = ",".join(word.rstrip(",") for word in words)
+        return parse(text if text.startswith("[") or text == "null" else f"[{text}]", _flag(name))
+    field = config_class.model_fields.get(name)
+    if field and words != "null" and (field.annotation is str or "Path" in str(field.annotation)):
+        return words
+    return parse("null" if words == "None" else words, _flag(name))

@@ -1,0 +1,102 @@
+"""The settings of updates, and of the two loops."""
+
+import math
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+from truestep.pipelines.settings.base import RunSettings
+from truestep.pipelines.settings.fields import Fraction, Scheduled, ScheduledCount
+
+
+class LearningSettings(RunSettings):
+    """The discount, and how minibatches become updates."""
+
+    fixed_settings = frozenset({"optimizer"})
+    group_settings = frozenset(
+        {"gamma", "optimizer", "lr", "max_grad_norm"}
+        | {"minibatch_size", "micro_batch_size", "accumulate"}
+    )
+
+    gamma: Fraction = 0.99
+    """The discount."""
+    optimizer: Literal["adam", "adamw", "rmsprop", "sgd"] = "adam"
+    """Others can be passed to build()."""
+    lr: Scheduled = 1e-3
+    """The learning rate: a number or a schedule."""
+    max_grad_norm: PositiveFloat | None = 0.5
+    """Clip each optimizer's gradient to this norm."""
+    minibatch_size: PositiveInt = 256
+    """Frames per minibatch, over all ranks."""
+    micro_batch_size: PositiveInt | None = None
+    """The most frames in one pass. It changes memory and nothing else."""
+    accumulate: ScheduledCount = 1
+    """Minibatches per update: a number or a schedule."""
+
+
+class OnPolicyLoopSettings(LearningSettings):
+    """What `OnPolicyPipeline` reads."""
+
+    frames_per_batch: PositiveInt = 1024
+    """Frames collected per iteration, rounded up to a multiple of num_envs."""
+
+    @property
+    def iteration_frames(self) -> int:
+        return self._whole_steps(self.frames_per_batch)
+
+    def _derived(self) -> dict[str, Any]:
+        return super()._derived() | {"frames_per_batch": self.iteration_frames}
+
+    def _updates_per_epoch(self) -> int | None:
+        if not isinstance(self.accumulate, int):
+            return None
+        return math.ceil(math.ceil(self.iteration_frames / self.minibatch_size) / self.accumulate)
+
+
+class EpochSettings(OnPolicyLoopSettings):
+    """For an on-policy recipe that learns from each batch several times."""
+
+    group_settings = frozenset({"epochs"})
+
+    epochs: PositiveInt = 10
+    """Passes over each collected batch."""
+
+    def _updates_in(self, iterations: int) -> int | None:
+        per_epoch = self._updates_per_epoch()
+        return None if per_epoch is None else iterations * self.epochs * per_epoch
+
+
+class OffPolicyLoopSettings(LearningSettings):
+    """What `OffPolicyPipeline` reads."""
+
+    # N-step returns in the buffer were discounted with gamma.
+    fixed_settings = frozenset({"buffer_size", "n_step", "gamma"})
+
+    updates_per_frame: PositiveFloat = 1.0
+    """Optimizer updates per collected frame after warm-up, whole or fractional."""
+    warmup_frames: NonNegativeInt = 1000
+    """Frames of uniformly random actions before learning starts."""
+    buffer_size: PositiveInt = 1_000_000
+    """Transitions in the replay buffer."""
+    buffer_dir: Path | None = None
+    """Keep the buffer in memory-mapped files under this folder, for sizes beyond RAM."""
+    n_step: PositiveInt = 1
+    """Steps of reward in each target."""
+    frames_per_iteration: PositiveInt = 250
+    """Frames per row of metrics, rounded up to a multiple of num_envs."""
+
+    @property
+    def iteration_frames(self) -> int:
+        return self._whole_steps(self.frames_per_iteration)
+
+    def _derived(self) -> dict[str, Any]:
+        folder = self.buffer_dir and self.buffer_dir.expanduser().resolve()
+        return super()._derived() | {
+            "frames_per_iteration": self.iteration_frames,
+            "buffer_dir": folder,
+        }
+
+    def _updates_in(self, iterations: int) -> int | None:
+        frames = iterations * self.iteration_frames - self.warmup_frames
+        return max(1, int(frames * self.updates_per_frame))
