@@ -64,7 +64,7 @@ def _last_line(error: Exception) -> str:
 def default_name(thing: Any) -> str:
     """A function's own name, or an object's class in snake case: `SoftUpdate` is "soft_update"."""
     name: str = getattr(thing, "__name__", type(thing).__name__)
-    return re.sub(r"(?<=\w)(?=[A-Z][a-z])", "_", name.lstrip("_")).lower()
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name.lstrip("_")).lower()
 
 
 def unused_name(name: str, taken: Container[str]) -> str:

@@ -14,6 +14,7 @@ from truestep.components.errors import SetupError, suggest
 
 
 def prefixed(group: str, key: str) -> str:
+    """A metric's key for one group. A single agent's has no prefix."""
     return f"{group}/{key}" if group else key
 
 
@@ -59,6 +60,7 @@ def _state(batch: TensorDictBase, groups: list[str]) -> Tensor:
 
 
 def state_space(groups: Mapping[str, Spaces]) -> spaces.Box:
+    """The space of "state": the observations of all agents in these groups, in one vector."""
     size = sum((g.agents or 1) * p.size for g in groups.values() for p in leaves(g.observation))
     return spaces.Box(-np.inf, np.inf, (size,))
 

@@ -31,7 +31,7 @@ def settings_of(name: str) -> type[RunSettings]:
     module = ast.parse(file.read_text("utf-8"))
     declaration = _config_in(module)
     used = {node.id for node in ast.walk(declaration) if isinstance(node, ast.Name)}
-    namespace: dict[str, Any] = {"__name__": f"settings of {name}"}
+    namespace: dict[str, Any] = {"__name__": f"{__package__}.{file.stem}"}
     if base := _varied_recipe(declaration):
         namespace[base] = SimpleNamespace(Config=settings_of(base))
         used.remove(base)

@@ -15,6 +15,7 @@ from truestep.pipelines.settings.flags import EPILOG, Parser, parse_settings
 from truestep.pipelines.sweep.space import SearchSpace
 from truestep.pipelines.sweep.tuner import SEARCHERS, Sweep
 from truestep.recipes.catalog import RECIPES, settings_of, source_to_copy
+from truestep.recipes.settings import Settings
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -85,9 +86,7 @@ def _resume(argv: Sequence[str]) -> None:
     parser = Parser("truestep resume", _resume.__doc__, EPILOG)
     parser.add_argument("run", help="the run's folder, before any settings")
     recipe = RunFolder(argv[0]).origin().recipe if argv and argv[0][:1] != "-" else None
-    options, changes = parse_settings(
-        parser, _config_class(recipe) if recipe else RunSettings, argv
-    )
+    options, changes = parse_settings(parser, _config_class(recipe) if recipe else Settings, argv)
 
     from truestep.pipelines import resume
 
@@ -159,7 +158,7 @@ def _tune(argv: Sequence[str]) -> None:
     parser.add_argument("--minimize", action="store_true", help="a lower metric is better")
     parser.add_argument("--no-asha", action="store_true", help="never stop a weak trial early")
     parser.add_argument("--address", help="of a Ray cluster, instead of this machine alone")
-    config_class = _config_class(argv[0]) if argv and argv[0][:1] != "-" else RunSettings
+    config_class = _config_class(argv[0]) if argv and argv[0][:1] != "-" else Settings
     options, given = parse_settings(parser, config_class, argv)
     if options.parallel < 1:
         raise SetupError(f"--parallel must be at least 1, but got {options.parallel}")

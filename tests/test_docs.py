@@ -51,9 +51,10 @@ def test_links_lead_somewhere(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
-def test_the_settings_reference_is_current():
-    written = runpy.run_path(ROOT / "docs" / "write_settings.py")["page"]()
-    assert PAGES["settings"].read_text("utf-8") == written, "run docs/write_settings.py"
+@pytest.mark.parametrize("page", ["settings", "api"])
+def test_the_generated_pages_are_current(page):
+    written = runpy.run_path(f"{ROOT}/docs/write_{page}.py")["page"]()
+    assert PAGES[page].read_text("utf-8") == written, f"run docs/write_{page}.py"
 
 
 def test_the_map_from_other_libraries_names_real_settings():

@@ -140,7 +140,10 @@ def test_runs_stored_in_format_1_open_whole(recipe, caplog):
     ((group, returns),) = evaluate("run", 2).items()
     assert returns.mean() == pytest.approx(before[-1][prefixed(group, "eval/return")], rel=1e-3)
     pipeline = resume("run", total_frames=before[-1]["frames"] + 1)
-    assert_same(saved["learners"], dict(pipeline.state_dict()["learners"]))
+    learners = pipeline.state_dict()["learners"]
+    for learner in learners.values():  # Format 1 listed the hooks' states without their names.
+        learner["stepper"]["hooks"] = list(learner["stepper"]["hooks"].values())
+    assert_same(saved["learners"], learners)
     pipeline.run()
     assert read_rows("run")[:-1] == before
     assert "not restored" not in caplog.text

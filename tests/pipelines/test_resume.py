@@ -94,6 +94,7 @@ def test_resuming_in_a_new_process(recipe, settings):
     assert_same_run("whole", "broken")
 
 
+@pytest.mark.slow
 def test_signals_and_kills_lose_nothing(tmp_path):
     settings = RUNS["CartPole"][1] | {"total_frames": 64 * 150, "eval_every": 64 * 40}
     ppo_inverse_dynamics.build(ppo_inverse_dynamics.Config(**settings, run_dir="whole")).run()

@@ -1,0 +1,100 @@
+"""Write api.md from the docstrings: python docs/write_api.py"""
+
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+from pydantic import BaseModel
+
+MODULES = [
+    "components",
+    "pipelines",
+    "pipelines.env_sources",
+    "pipelines.groups",
+    "recipes.parts",
+    "recipes.settings",
+]
+
+INTRODUCTION = """# API reference
+
+<!-- Written by write_api.py. Edit the docstrings instead. -->
+
+## What is public
+
+These keep working in every later release:
+
+- the names on this page;
+- each recipe's `Config` and `build`, every [setting](settings.md), and the `truestep` command;
+- what the first release offered in `truestep.components.errors`, `.networks.encoder` and
+  `.optim.schedules`, and in `truestep.pipelines.compare`, `.flags`, `.launch`, `.loop_settings`,
+  `.origin`, `.run_folder`, `.search_space`, `.setting_types`, `.settings`, `.settings_file` and
+  `.sweep`. `tests/released/` has the list.
+
+Any other module, and any name that starts with an underscore, may change.
+"""
+
+
+def public_names(module) -> list[str]:
+    if hasattr(module, "__all__"):
+        return sorted(module.__all__, key=str.lower)
+    return [
+        name
+        for name, thing in vars(module).items()
+        if not name.startswith("_") and getattr(thing, "__module__", None) == module.__name__
+        if inspect.isclass(thing) or inspect.isfunction(thing)
+    ]
+
+
+def signature(name: str, function) -> str:
+    """Without annotations, which the docstrings say more plainly."""
+    found = inspect.signature(function)
+    parameters = [p.replace(annotation=p.empty) for p in found.parameters.values()]
+    parameters = [p for p in parameters if p.name != "self"]
+    text = str(found.replace(parameters=parameters, return_annotation=found.empty))
+    return name + re.sub(r"FieldInfo\(.*?\)", "...", text)
+
+
+def markdown(docstring: str) -> str:
+    text = re.sub(r"^(Args|Attributes):\n", r"\1:\n\n", inspect.cleandoc(docstring), flags=re.M)
+    text = re.sub(r"^    (\w+): ", r"- `\1`: ", text, flags=re.M)
+    text = re.sub(r"^ {8}", "  ", text, flags=re.M)
+    return re.sub(r"^(>>> .*\n.*)", r"```pycon\n\1\n```", text, flags=re.M)
+
+
+def members(cls) -> str:
+    lines = []
+    for name, member in vars(cls).items():
+        is_method = inspect.isfunction(member)
+        if name.startswith("_") or not (is_method or isinstance(member, property)):
+            continue
+        if member.__doc__:
+            title = signature(name, member) if is_method else name
+            lines.append(f"| `{title}` | {' '.join(member.__doc__.split())} |\n")
+    return f"\n| Member | |\n|---|---|\n{''.join(lines)}" if lines else ""
+
+
+def entry(name: str, thing) -> str:
+    assert thing.__doc__, f"{name} has no docstring"
+    if inspect.isclass(thing) and issubclass(thing, BaseModel | Exception):
+        title = f"class {name}({', '.join(base.__name__ for base in thing.__bases__)})"
+    else:
+        title = signature(name, thing)
+    text = f"\n### {name}\n\n`{title}`\n\n{markdown(thing.__doc__)}\n"
+    if inspect.isclass(thing) and issubclass(thing, BaseModel):
+        own = [f"`{field}`" for field in thing.model_fields if field in thing.__annotations__]
+        text += f"\nIts own settings: {', '.join(own)}.\n" if own else ""
+    return text + (members(thing) if inspect.isclass(thing) else "")
+
+
+def page() -> str:
+    text = INTRODUCTION
+    for path in MODULES:
+        module = importlib.import_module(f"truestep.{path}")
+        text += f"\n## truestep.{path}\n"
+        text += "".join(entry(name, getattr(module, name)) for name in public_names(module))
+    return text
+
+
+if __name__ == "__main__":
+    Path(__file__).with_name("api.md").write_text(page(), "utf-8")
