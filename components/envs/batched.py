@@ -26,6 +26,7 @@ class BatchedEnv(EnvBase):
         groups: The spaces of each agent group. A single-agent environment has the one group "",
             whose keys are at the root.
         time_limit: The most steps in an episode, if that is known.
+        unrestored: What the last `restore_simulators` could not reach, although it went on.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class BatchedEnv(EnvBase):
     ) -> None:
         super().__init__(device=device, batch_size=[num_envs])
         self.groups, self.time_limit = dict(groups), time_limit
+        self.unrestored: list[str] = []
         observations, actions, rewards = (data.Composite(shape=(num_envs,)) for _ in range(3))
         for name, agent in groups.items():
             batch = (num_envs, *agent.agent_shape)

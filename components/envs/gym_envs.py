@@ -11,33 +11,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces, vector
+from gymnasium import spaces
 from torch import Tensor
 
 from truestep.components.envs.batched import BatchedEnv, NotRestored
 from truestep.components.envs.gym_factory import Env
 from truestep.components.envs.gym_monitor import monitored
+from truestep.components.envs.gym_vectors import InProcess, Workers
 from truestep.components.envs.spaces import Leaf, Spaces, Tree, leaves, lookup, nest, unnest
 from truestep.components.envs.specs import observation_dtype
 from truestep.components.errors import EnvError, TruestepError
-
-
-class _InProcess(vector.SyncVectorEnv):
-    """Steps in half the overhead, since `Monitor` has made the results uniform."""
-
-    def step(self, actions: Any) -> Any:
-        steps = zip(self.envs, vector.utils.iterate(self.action_space, actions), strict=True)
-        results = [env.step(action) for env, action in steps]
-        observations, rewards, terminated, truncated, masks = zip(*results, strict=True)
-        self._env_obs[:] = observations  # Where a reset of some finds those of the others.
-        space = self.single_observation_space
-        info: dict[str, Any] = {}
-        batch: Any = np.array(observations) if isinstance(space, spaces.Box) else None
-        if batch is None or batch.dtype != space.dtype:
-            batch = vector.utils.concatenate(space, observations, self._observations)
-        for index, mask in enumerate(masks) if any(masks) else ():
-            info = self._add_info(info, mask, index)
-        return batch, np.array(rewards), np.array(terminated), np.array(truncated), info
 
 
 class GymEnvs(BatchedEnv):
@@ -48,7 +31,7 @@ class GymEnvs(BatchedEnv):
     Args:
         make_env: Makes one environment.
         num_envs: How many to make.
-        seed: Copy `i` is first reset with `seed + i`.
+        seed: Copy `i` is first reset with `seed + i`, which also seeds its other sources of chance.
         first_index: The number of the first copy, where other ranks have the earlier ones.
         name: What error messages call the environment.
         workers: Whether each copy runs in a process of its own.
@@ -70,17 +53,20 @@ class GymEnvs(BatchedEnv):
         action_masks: bool = True,
         replay_episodes: bool | None = None,
     ) -> None:
-        options = {"action_masks": action_masks, "replay": replay_episodes}
+        self._reward_dtype = _in_numpy(torch.get_default_dtype())
+        options = {
+            "action_masks": action_masks,
+            "replay": replay_episodes,
+            "reward_dtype": self._reward_dtype,
+        }
         makers = [
-            partial(monitored, make_env, os.getpid(), label=f"{name} (copy {i})", **options)
+            partial(monitored, make_env, os.getpid(), seed + i, f"{name} (copy {i})", **options)
             for i in range(first_index, first_index + num_envs)
         ]
-        shared: dict[str, Any] = {"copy": False, "autoreset_mode": vector.AutoresetMode.DISABLED}
-        self._vector: vector.SyncVectorEnv | vector.AsyncVectorEnv = (
-            vector.AsyncVectorEnv(makers, shared_memory=False, context="spawn", **shared)
-            if workers
-            else _InProcess(makers, **shared)
-        )
+        try:
+            self._vector = Workers(makers) if workers else InProcess(makers)
+        except (EOFError, ConnectionError) as error:
+            raise EnvError(f"{name}: a worker process died while making it") from error
         self._name, self._workers, self._first_index = name, workers, first_index
         self._steps = [0]  # In a list, because setting a module's attribute is slow.
         try:
@@ -94,10 +80,9 @@ class GymEnvs(BatchedEnv):
             agent = Spaces(observation_space, action_space, bool(self._unused_reset[1]))
             super().__init__({"": agent}, num_envs, device, self._call("time_limit")[0])
         except BaseException:
-            self._close_vector()
+            self._vector.close()
             raise
         self._dtypes = [_in_numpy(observation_dtype(leaf)) for leaf in self._observation_leaves]
-        self._reward_dtype = _in_numpy(torch.get_default_dtype())
         self._device_or_none = None if self.device.type == "cpu" else self.device
         self._next_seed: int | None = None
         self._current: dict[str, Any] = {}
@@ -120,7 +105,7 @@ class GymEnvs(BatchedEnv):
     def restart(self, finished: Tensor | None = None) -> dict[str, Any]:
         with self._faults():
             if finished is not None:
-                result = self._vector.reset(options={"reset_mask": finished.cpu().numpy()})
+                result = self._vector.reset_some(finished.cpu().numpy())
             elif self._unused_reset is not None and self._next_seed is None:
                 result, self._unused_reset = self._unused_reset, None
             else:
@@ -132,7 +117,7 @@ class GymEnvs(BatchedEnv):
         values = []
         for leaf, dtype in zip(self._observation_leaves, self._dtypes, strict=True):
             array = lookup(observation, leaf.path)
-            self._check_values(leaf, array)
+            self._check_values(leaf, array, dtype)
             values.append(self._tensor(array.astype(dtype)))
         seen = {"observation": nest(self._observation_leaves, values)}
         if self.spaces.masked:
@@ -144,20 +129,29 @@ class GymEnvs(BatchedEnv):
         self._current.update(seen)
         return seen
 
-    def _check_values(self, leaf: Leaf, array: np.ndarray[Any, Any]) -> None:
-        if isinstance(leaf.space, spaces.Box):
-            if array.dtype.kind != "f":
-                return
-            good, cause = np.isfinite(array), "contains NaN or infinity"
-        else:
+    def _check_values(self, leaf: Leaf, array: np.ndarray[Any, Any], dtype: np.dtype[Any]) -> None:
+        if not isinstance(leaf.space, spaces.Box):
             sizes, starts = (np.reshape(values, leaf.shape) for values in leaf.choices())
-            good, cause = (array >= starts) & (array < starts + sizes), f"is not in {leaf.space}"
-        if not good.all():
-            index = self._first_index + int(np.argwhere(~good)[0, 0])
-            raise EnvError(
-                f"{self._name} (copy {index}), step {self._steps[0]}: "
-                f"{leaf.describe('observation')} {cause}"
-            )
+            good = (array >= starts) & (array < starts + sizes)
+        elif array.dtype.kind != "f":
+            return
+        elif array.itemsize > dtype.itemsize:
+            good = np.abs(array) <= np.finfo(dtype).max
+        else:
+            good = np.isfinite(array)
+        if good.all():
+            return
+        where = tuple(np.argwhere(~good)[0])
+        if not isinstance(leaf.space, spaces.Box):
+            cause = f"is not in {leaf.space}"
+        elif np.isfinite(array[where]):
+            cause = f"holds {array[where]}, which is too large for the {dtype} that it is stored in"
+        else:  # It may have overflowed already, on its way into the dtype of its space.
+            cause = f"contains NaN or infinity, or a number that is too large for {array.dtype}"
+        raise EnvError(
+            f"{self._name} (copy {self._first_index + where[0]}), step {self._steps[0]}: "
+            f"{leaf.describe('observation')} {cause}"
+        )
 
     def _tensor(self, array: np.ndarray[Any, Any]) -> Tensor:
         tensor = torch.from_numpy(array)
@@ -216,13 +210,16 @@ class GymEnvs(BatchedEnv):
         }
 
     def restore_simulators(self, state: Any) -> dict[str, Any]:
+        self.unrestored = []
         if len(state["episodes"]) != self.batch_size[0]:
             raise NotRestored("their number has changed")
         self.restart()
         self._vector.set_attr("saved_episode", state["episodes"])
         self._steps[0] = state["steps"]
-        for failure in filter(None, self._call("restore_failure")):
-            raise NotRestored(failure)
+        failures = [failure for failure in self._call("restore_failure") if failure]
+        if failures:
+            raise NotRestored(failures[0])
+        self.unrestored = sorted({what for missed in self._call("unrestored") for what in missed})
         self._current.update(copy.deepcopy(state["observations"]))
         return dict(self._current)
 
@@ -230,22 +227,8 @@ class GymEnvs(BatchedEnv):
         self._next_seed = seed
 
     def close(self, *, raise_if_closed: bool = True) -> None:
-        self._close_vector()
+        self._vector.close()
         super().close()
-
-    def _close_vector(self) -> None:
-        if not isinstance(self._vector, vector.AsyncVectorEnv):
-            self._vector.close()
-        elif not self._vector.closed:
-            healthy = all(process.is_alive() for process in self._vector.processes)
-            try:
-                if healthy and self._vector._state == vector.async_vector_env.AsyncState.DEFAULT:
-                    self._vector.close()
-            finally:
-                for process in self._vector.processes:
-                    process.kill()
-                    process.join()
-                self._vector.closed = True
 
 
 def _in_numpy(dtype: torch.dtype) -> np.dtype[Any]:

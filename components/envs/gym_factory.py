@@ -9,8 +9,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
-from gymnasium import wrappers
+import numpy as np
+from gymnasium import Space, spaces, wrappers
 
+from truestep.components.envs.atari import check_options, preprocess, shows_raw_screen
 from truestep.components.errors import SetupError, missing_extra, suggest
 from truestep.components.user_code import load_object, split_reference, user_code_failed
 
@@ -24,29 +26,102 @@ def make_gym_env(
     kwargs: Mapping[str, Any] | None = None,
     max_episode_steps: int | None = None,
     frame_stack: int | None = None,
+    *,
+    atari: Mapping[str, Any] | None = None,
+    one_hot_stacks: bool = True,
+    atari_by_name: bool = False,
 ) -> Env:
-    """One environment, from a Gymnasium id, a `path/to/file.py:Name`, or a factory."""
+    """One environment, from a Gymnasium id, a `path/to/file.py:Name`, or a factory.
+
+    Args:
+        atari: Options of Gymnasium's `AtariPreprocessing`, which every id of an Atari game gets.
+            A game from a factory gets it only if this is given. With `terminal_on_life_loss`, a
+            lost life ends the episode but not the game.
+        one_hot_stacks: False turns stacked MultiDiscrete and MultiBinary observations into plain
+            numbers, as runs of format 1 had them.
+        atari_by_name: True preprocesses only ids that begin with `ALE/` or contain `NoFrameskip`,
+            as runs of format 1 had it.
+    """
     kwargs = dict(kwargs or {})
+    options = None if atari is None else check_options(atari)
     if isinstance(source, str) and (reference := split_reference(source)):
         source = load_object(*reference)
     if isinstance(source, str):
         env = _make_registered(source, kwargs, max_episode_steps)
+        by_default = _has_atari_name(source) or not atari_by_name
     else:
         env = _limited(_call_factory(source, kwargs), max_episode_steps)
+        by_default = False
+
+    if shows_raw_screen(env) and (by_default or options is not None):
+        env = preprocess(env, _with_frame_skip(options or {}, kwargs), max_episode_steps)
+    elif options is not None:
+        env.close()
+        raise SetupError(
+            f"atari is for an Atari game that shows its screen and has no wrappers of its own, "
+            f"which {getattr(source, '__name__', source)} is not"
+        )
+
     if frame_stack is None and _find_wrapper(env, wrappers.AtariPreprocessing):
         frame_stack = (
             None if _find_wrapper(env, wrappers.FrameStackObservation) else _ATARI_FRAME_STACK
         )
     if frame_stack is not None and frame_stack > 1:
-        # The stack keeps what it is given, and some environments refill one array.
-        env = wrappers.TransformObservation(env, copy.deepcopy, env.observation_space)
-        env = wrappers.FrameStackObservation(env, frame_stack)
+        single = env.observation_space
+        env = wrappers.FrameStackObservation(_CopyObservation(env), frame_stack)
+        if one_hot_stacks:
+            env.observation_space = _keep_discrete(single, env.observation_space)
     return env
+
+
+class _CopyObservation(gymnasium.ObservationWrapper[Any, Any, Any]):
+    """A stack of frames keeps what it is given, and some environments refill one array."""
+
+    def observation(self, observation: Any) -> Any:
+        return copy.deepcopy(observation)
+
+
+def _keep_discrete(single: Space[Any], stacked: Any) -> Any:
+    """Gymnasium stacks MultiDiscrete and MultiBinary into a Box, whose values count as amounts."""
+    if isinstance(single, spaces.Dict):
+        return spaces.Dict([(key, _keep_discrete(single[key], x)) for key, x in stacked.items()])
+    if isinstance(single, spaces.Tuple):
+        return spaces.Tuple(map(_keep_discrete, single, stacked))
+    if isinstance(single, spaces.MultiDiscrete):
+        sizes = np.broadcast_to(single.nvec, stacked.shape)
+        starts = np.broadcast_to(single.start, stacked.shape)
+        return spaces.MultiDiscrete(sizes, stacked.dtype, start=starts)
+    if isinstance(single, spaces.MultiBinary):
+        return spaces.MultiBinary(stacked.shape)
+    return stacked
+
+
+def _with_frame_skip(options: Mapping[str, Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The game's own `frameskip` is the preprocessing's to apply."""
+    if "frameskip" not in kwargs:
+        return options
+    if options.get("frame_skip", kwargs["frameskip"]) != kwargs["frameskip"]:
+        raise SetupError("env_kwargs.frameskip and atari.frame_skip differ; give only one of them")
+    return check_options({**options, "frame_skip": kwargs["frameskip"]})
 
 
 def layers(env: Env) -> list[Env]:
     """The wrappers, outermost first, and then the environment."""
     return [env, *layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
+
+
+def is_gymnasiums(env: Env) -> bool:
+    """Whether the simulator is one that comes with Gymnasium."""
+    return type(env.unwrapped).__module__.startswith("gymnasium.envs.")
+
+
+def has_simple_wrappers(env: Env) -> bool:
+    """Whether no wrapper draws random numbers or carries state from one episode into the next."""
+    simple = (
+        *(wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker),
+        *(wrappers.FrameStackObservation, _CopyObservation),
+    )
+    return all(type(layer) in simple for layer in layers(env)[:-1])
 
 
 def _limited(env: Env, max_episode_steps: int | None) -> Env:
@@ -88,18 +163,17 @@ def _call_factory(factory: Callable[..., Env], kwargs: dict[str, Any]) -> Env:
     return env
 
 
+def _has_atari_name(name: str) -> bool:
+    return name.startswith("ALE/") or "NoFrameskip" in name
+
+
 def _make_registered(name: str, kwargs: dict[str, Any], max_episode_steps: int | None) -> Env:
-    if name.startswith("ALE/") or "NoFrameskip" in name:
-        if not all(map(importlib.util.find_spec, ("ale_py", "cv2"))):
+    # The name only tells that the games must be registered, which importing their package does.
+    if _has_atari_name(name) or name.startswith("ale_py:"):
+        if importlib.util.find_spec("ale_py") is None:
             raise missing_extra(name, "atari")
-        ale = importlib.import_module("ale_py").ALEInterface
-        ale.setLoggerMode(importlib.import_module("ale_py").LoggerMode.Error)
-        if kwargs.get("obs_type") != "ram":
-            # The wrapper skips frames itself, so that it can take the maximum over the last two.
-            skip = kwargs.pop("frameskip", 4)
-            raw = _make(name, {**kwargs, "frameskip": 1}, None)
-            env = wrappers.AtariPreprocessing(raw, frame_skip=skip)
-            return env if max_episode_steps is None else wrappers.TimeLimit(env, max_episode_steps)
+        ale_py = importlib.import_module("ale_py")
+        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     return _make(name, kwargs, max_episode_steps)
 
 

@@ -19,12 +19,15 @@ Tree = Any
 LeafSpace = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 
 
-# TorchRL's specs cannot have entries of these names.
-_RESERVED = frozenset({"batch_size", "device", "dtype", "names", "shape", "space"})
+# TorchRL's specs cannot have entries named like their attributes or their constructor's arguments.
+RESERVED_NAMES = frozenset(
+    {"batch_size", "device", "dtype", "names", "shape", "space"}
+    | {"self", "cls", "data_cls", "step_mdp_static"}
+)
 
 
-def _stored_name(name: object) -> str:
-    return f"{name}_" if name in _RESERVED else str(name)
+def stored_name(name: object) -> str:
+    return f"{name}_" if name in RESERVED_NAMES else str(name)
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ class Leaf:
 
     @property
     def key(self) -> tuple[str, ...]:
-        return tuple(map(_stored_name, self.path))
+        return tuple(map(stored_name, self.path))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -127,9 +130,7 @@ def nest(parts: Iterable[Leaf], values: Iterable[Any]) -> Tree:
 def unnest(space: Space[Any], tree: Tree) -> Any:
     """A stored value in the environment's own form, with its tuples and its own keys."""
     if isinstance(space, spaces.Dict):
-        return {
-            name: unnest(part, tree.get(_stored_name(name), {})) for name, part in space.items()
-        }
+        return {name: unnest(part, tree.get(stored_name(name), {})) for name, part in space.items()}
     if isinstance(space, spaces.Tuple):
         return tuple(unnest(part, tree.get(str(i), {})) for i, part in enumerate(space))
     return tree
