@@ -1,3 +1,4 @@
+from .envs.any_env import spaces_of as spaces_of
 from .envs.collector import LeanCollector as LeanCollector
 from .envs.collector import make_collector as make_collector
 from .envs.gym_envs import GymEnvs as GymEnvs
@@ -10,6 +11,7 @@ from .errors import NonFiniteGradientError as NonFiniteGradientError
 from .errors import SetupError as SetupError
 from .errors import TruestepError as TruestepError
 from .losses.advantages import Advantages as Advantages
+from .losses.inactive_values import InactiveValueLoss as InactiveValueLoss
 from .losses.inverse_dynamics import InverseDynamicsLoss as InverseDynamicsLoss
 from .losses.n_step import NStep as NStep
 from .losses.off_policy import RowNoise as RowNoise

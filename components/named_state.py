@@ -18,7 +18,11 @@ class Stateful(Protocol):
 
 def with_state(things: Mapping[str, Any]) -> dict[str, Stateful]:
     """Those of the things that have a `state_dict`."""
-    return {name: thing for name, thing in things.items() if hasattr(thing, "state_dict")}
+    found = {name: thing for name, thing in things.items() if hasattr(thing, "state_dict")}
+    for name, thing in found.items():
+        if not hasattr(thing, "load_state_dict"):
+            raise SetupError(f"{name!r} has a state_dict, but no load_state_dict to restore it")
+    return found
 
 
 def save_parts(parts: Mapping[str, Stateful]) -> dict[str, Any]:

@@ -50,5 +50,10 @@ class RandomStream:
         return self._state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        # A run may move between machines with and without a GPU.
-        self._state = {name: state.get(name, own) for name, own in self._state.items()}
+        # A run may move between machines with different numbers of GPUs, or with none.
+        loaded = {}
+        for name, own in self._state.items():
+            saved = state.get(name, own)
+            is_per_device = isinstance(own, list)
+            loaded[name] = [*saved, *own[len(saved) :]][: len(own)] if is_per_device else saved
+        self._state = loaded

@@ -1,6 +1,7 @@
 """Every use of a private member of TorchRL or TensorDict, so that an upgrade breaks one file."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -38,6 +39,43 @@ def log_ratio(ppo: LossModule, batch: TensorDictBase) -> Tensor:
     shape = batch.get(ppo.tensor_keys.advantage).shape[:-1]
     ratio: Tensor = ppo._log_weight(batch, adv_shape=shape)[0]
     return ratio
+
+
+@contextmanager
+def watching_policy_loss(loss: LossModule) -> Iterator[dict[str, Any]]:
+    """Gives what a PPO or A2C loss computes for each element, before it averages that."""
+    seen: dict[str, Any] = {}
+
+    def keep(name: str, value: Any) -> None:
+        if isinstance(value, Tensor):
+            seen.setdefault(name, value)
+
+    def keep_ratios(result: tuple[Any, ...]) -> None:
+        keep("log_ratio", result[0])
+        keep("kl_approx", result[2])
+        if hasattr(loss, "_clip_bounds"):
+            seen["clip_bounds"] = loss._clip_bounds
+
+    def watched(method: Callable[..., Any], note: Callable[[Any], None]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            result = method(*args, **kwargs)
+            note(result)
+            return result
+
+        return call
+
+    notes: dict[str, Callable[[Any], None]] = {
+        "_log_weight": keep_ratios,
+        "_get_entropy": lambda result: keep("entropy", result),
+        "get_entropy_bonus": lambda result: keep("entropy", result),
+    }
+    methods = {n: watched(getattr(loss, n), note) for n, note in notes.items() if hasattr(loss, n)}
+    vars(loss).update(methods)
+    try:
+        yield seen
+    finally:
+        for name in methods:
+            del vars(loss)[name]
 
 
 def share_keys(loss: LossModule, source: LossModule) -> None:

@@ -4,7 +4,7 @@ import logging
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from truestep.components.compiling.capture import NotCapturable, capture
 from truestep.components.compiling.watch import AttributeWatch
 from truestep.components.errors import SetupError
+from truestep.components.optim.gradients import laid_out_like
 from truestep.components.optim.metrics import NOT_COMBINABLE
 from truestep.components.optim.passes import evaluate, priority_key, total
 from truestep.components.optim.term import Term, all_modules
@@ -67,7 +68,8 @@ class CompiledLoss:
         self._name, self._term, self._hooks = name, term, hooks
         self._parameters = list(parameters)
         self._graphs: dict[Any, _Graph] = {}
-        self._sightings: Counter[Any] = Counter()
+        self._sightings: Counter[str] = Counter()
+        self._had_graphs: set[str] = set()
         self._watch: AttributeWatch | None = None
         self._passes = 0
         self._declined = False
@@ -79,6 +81,7 @@ class CompiledLoss:
             return None
         if self._graphs and self._watch is not None and self._watch.has_changed():
             self._graphs.clear()
+            self._had_graphs.clear()
             if self.graphs_made >= _MOST_GRAPHS:
                 self._decline("its Python attributes keep changing")
                 return None
@@ -94,7 +97,7 @@ class CompiledLoss:
         self._passes += 1
         expected = None
         if self._passes.bit_count() == 1 or self._passes % _CHECK_EVERY == 0:
-            with self._without_trace():
+            with self.without_trace():
                 expected = evaluate(self._name, self._term, batch.copy())[0]
         with torch.no_grad():
             flat, *results, same_branches = graph.run(*inputs, *graph.state)
@@ -108,7 +111,7 @@ class CompiledLoss:
 
         sizes = [parameter.numel() for parameter in graph.reached]
         for parameter, piece in zip(graph.reached, flat.split_with_sizes(sizes), strict=True):
-            gradient = piece.view_as(parameter)
+            gradient = laid_out_like(parameter, piece)
             parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
         if graph.writes_priorities:
             batch.set(priority_key(self._term), results[-1])
@@ -117,11 +120,13 @@ class CompiledLoss:
     def _maybe_compile(
         self, signature: Any, batch: TensorDictBase, inputs: list[Tensor]
     ) -> _Graph | None:
-        if self.graphs_made >= _MOST_GRAPHS or len(self._sightings) > 1000:
-            return None
-        self._sightings[signature] += 1
-        if self._sightings[signature] < _SIGHTINGS:
-            return None
+        shape = _describe(signature)
+        if shape not in self._had_graphs:
+            if self.graphs_made >= _MOST_GRAPHS or len(self._sightings) > 1000:
+                return None
+            self._sightings[shape] += 1
+            if self._sightings[shape] < _SIGHTINGS:
+                return None
         began = time.perf_counter()
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -132,7 +137,9 @@ class CompiledLoss:
         finally:
             self.seconds += time.perf_counter() - began
         self._graphs[signature] = graph
-        self.graphs_made += 1
+        if shape not in self._had_graphs:
+            self._had_graphs.add(shape)
+            self.graphs_made += 1
         return graph
 
     def _compile(self, keys: list[Any], batch: TensorDictBase, inputs: list[Tensor]) -> _Graph:
@@ -156,14 +163,14 @@ class CompiledLoss:
             found.output_keys, found.writes_priorities = list(outputs), errors is not None
             return [flat, *outputs.values(), *([] if errors is None else [errors.detach()])]
 
-        with self._without_trace() as mutated:
+        with self.without_trace() as mutated:
             captured = capture(one_pass, [tensor.clone() for tensor in inputs])
         if mutated and captured.branches:
             raise NotCapturable("it both updates buffers and branches on a tensor")
         if watch.has_changed():
             raise NotCapturable("it changes its own attributes")
         # Where torch takes a tensor for a plain number, that number ends up inside the graph.
-        with self._without_trace(), watch.scheduled_values_nudged():
+        with self.without_trace(), watch.scheduled_values_nudged():
             again = capture(one_pass, [tensor.clone() for tensor in inputs])
         if again.graph.code != captured.graph.code or not all(
             map(_same, again.state, captured.state)
@@ -179,7 +186,7 @@ class CompiledLoss:
         return found
 
     @contextmanager
-    def _without_trace(self) -> Iterator[list[Tensor]]:
+    def without_trace(self) -> Iterator[list[Tensor]]:
         """Run the loss once more than training asks for. Gives the buffers that this changed."""
         modules = all_modules(self._term.loss)
         buffers = {buffer: buffer.clone() for module in modules for buffer in module.buffers(False)}
@@ -192,9 +199,28 @@ class CompiledLoss:
                 for buffer in mutated:
                     buffer.detach().copy_(buffers[buffer])
 
+    def state_dict(self) -> dict[str, Any]:
+        """What decides which passes are compiled, since those round differently from eager ones."""
+        return {
+            "sightings": dict(self._sightings),
+            "had_graphs": sorted(self._had_graphs),
+            "counts": [self.graphs_made, self._passes],
+            "declined": self._declined,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._graphs.clear()
+        self._sightings, self._had_graphs = Counter(state["sightings"]), set(state["had_graphs"])
+        self.graphs_made, self._passes = state["counts"]
+        self._declined = state["declined"]
+
     def _decline(self, reason: str) -> None:
         self._declined = True
         _logger.warning(f"The loss {self._name!r} runs without compilation: {reason}.")
+
+
+def _describe(signature: Any) -> str:
+    return ", ".join(sorted(f"{key} {list(shape)} {dtype}" for key, shape, dtype in signature))
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

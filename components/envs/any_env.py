@@ -43,7 +43,8 @@ def time_limit_of(env: EnvBase) -> int | None:
 def spaces_of(env: EnvBase, groups: Iterable[str] = ("",)) -> dict[str, Spaces]:
     """The spaces of those groups that have an "observation" and an "action", by the env's specs.
 
-    The group "" is a single agent, whose entries are at the root.
+    The group "" is a single agent, whose entries are at the root. `spaces_of(env)[""]` is what
+    the networks of a recipe are made from.
     """
     if isinstance(env, BatchedEnv):
         return dict(env.groups)

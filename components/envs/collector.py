@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDictBase, unravel_key
 from torch import Tensor
 from torchrl.collectors import BaseCollector, Collector
 from torchrl.envs import EnvBase, ExplorationType
@@ -27,6 +27,7 @@ def make_collector(
             "the policy has an initial_state, which only a LeanCollector carries from step to "
             "step. That needs Truestep's own environments, without transforms."
         )
+    _refuse_state_that_never_arrives(env, policy)
     return Collector(
         env,
         policy,
@@ -34,6 +35,18 @@ def make_collector(
         exploration_type=ExplorationType.DETERMINISTIC if deterministic else ExplorationType.RANDOM,
         auto_register_policy_transforms=False,
     )
+
+
+def _refuse_state_that_never_arrives(env: EnvBase, policy: Any) -> None:
+    carried = {*env.observation_spec.keys(True), *env.state_spec.keys(True)}
+    for key in map(unravel_key, getattr(policy, "out_keys", ())):
+        is_state = isinstance(key, tuple) and "next" in key[:-1]
+        if is_state and (key[0] != "next" or unravel_key(key[1:]) not in carried):
+            raise SetupError(
+                f"the policy writes {key!r}, which nothing would carry to the next step or clear "
+                "when an episode ends. Subclass Policy and give it an initial_state, or add a "
+                "TensorDictPrimer to the environment."
+            )
 
 
 def initial_state(policy: Any, num_envs: int) -> dict[str, Any]:

@@ -62,6 +62,13 @@ def make_gym_env(
             f"which {getattr(source, '__name__', source)} is not"
         )
 
+    if _find_wrapper(env, wrappers.NormalizeObservation):
+        warnings.warn(
+            "NormalizeObservation keeps statistics for each copy of the environment, which "
+            "evaluation and the exported policy do not share. Use normalize_observations instead.",
+            stacklevel=1,
+        )
+
     if frame_stack is None and _find_wrapper(env, wrappers.AtariPreprocessing):
         frame_stack = (
             None if _find_wrapper(env, wrappers.FrameStackObservation) else _ATARI_FRAME_STACK

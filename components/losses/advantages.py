@@ -8,10 +8,9 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torchrl.objectives.value.functional import generalized_advantage_estimate
 
+from truestep.components.losses.reward_scaling import RewardScaler
 from truestep.components.networks.normalizer import RunningMoments
 from truestep.components.optim.ranks import Ranks
-
-_REWARD_CLIP = 10.0
 
 
 class Advantages:
@@ -27,8 +26,12 @@ class Advantages:
         gae_lambda: GAE's lambda. With 1, the targets are n-step returns to the end of the batch.
         standardize: Over the whole "batch", for each "agent" of a group by itself, or "none".
         normalize_rewards: Whether rewards are divided by the running standard deviation of the
-            discounted return. The batch keeps the raw rewards.
+            discounted return, after a large offset is removed. The batch keeps the raw rewards.
         chunk_size: The most rows that the critic sees at once.
+        ranks: Those whose batches the statistics cover.
+        clip_rewards: Scale rewards as the first release did, which clipped them at 10.
+        count_masked: Whether the rewards of masked elements count in the returns of earlier ones.
+            The masked elements then get value targets, for an `InactiveValueLoss`.
     """
 
     def __init__(
@@ -41,12 +44,14 @@ class Advantages:
         normalize_rewards: bool = False,
         chunk_size: int | None = None,
         ranks: Ranks | None = None,
+        clip_rewards: bool = False,
+        count_masked: bool = False,
     ) -> None:
         self.critic, self.gamma, self.gae_lambda = critic, gamma, gae_lambda
         self.standardize, self.normalize_rewards = standardize, normalize_rewards
         self._chunk_size, self._ranks = chunk_size, ranks or Ranks()
-        self._return_moments = RunningMoments()
-        self._open_returns = torch.zeros(0)
+        self._scaler = RewardScaler(self._ranks, robust=not clip_rewards)
+        self.count_masked = count_masked
 
     @torch.no_grad()
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
@@ -57,17 +62,24 @@ class Advantages:
         done, terminated = (following.get(k).expand_as(reward) for k in ("done", "terminated"))
         valid = batch.get(("collector", "mask"), None)
         valid = torch.ones_like(done) if valid is None else valid.reshape(done.shape)
-        reward = reward.where(valid, 0.0)
+        counted = torch.ones_like(valid) if self.count_masked else valid
+        reward = reward.where(counted, 0.0)
         if self.normalize_rewards:
-            reward = self._scale(reward, done, valid)
+            reward = self._scaler(reward, done, terminated, counted, self.gamma)
 
-        value = self._values(batch.reshape(-1)).view_as(reward) if len(batch) else reward
-        # Within an episode, the successor's value is that of the following row.
-        next_value = value.roll(-1, 1)
-        ends = done.flatten(2).any(-1)
-        ends[:, -1] = True
+        # A return ends with its episode, with the batch, and before a step that does not count.
+        cut = done | ~counted.roll(-1, 1)
+        cut[:, -1] = True
+        value = next_value = reward
         if len(batch):
+            value = self._values(batch.reshape(-1)).view_as(reward)
+            # Within an episode, the successor's value is that of the following row.
+            next_value = value.roll(-1, 1)
+            ends = (cut & (done | counted)).flatten(2).any(-1)
+            ends[:, -1] = True
             next_value[ends] = self._values(following.select(*self._in_keys, strict=False)[ends])
+        # Padding may be NaN, which multiplying by 0 would not remove.
+        value, next_value = value.where(counted, 0.0), next_value.where(counted, 0.0)
 
         def by_time(tensor: Tensor) -> Tensor:
             return tensor.flatten(2)
@@ -77,12 +89,12 @@ class Advantages:
             for result in generalized_advantage_estimate(
                 self.gamma,
                 self.gae_lambda,
-                *map(by_time, (value, next_value, reward, done | ~valid, terminated)),
+                *map(by_time, (value, next_value, reward, cut | ~counted, terminated)),
             )
         )
         if self.standardize != "none":
             advantage = self._standardized(advantage, valid)
-        advantage, target = advantage.where(valid, 0.0), target.where(valid, 0.0)
+        advantage, target = advantage.where(valid, 0.0), target.where(counted, 0.0)
         return batch.update({"state_value": value, "advantage": advantage, "value_target": target})
 
     @property
@@ -93,31 +105,18 @@ class Advantages:
         chunks = rows.select(*self._in_keys, strict=False).split(self._chunk_size or len(rows))
         return torch.cat([self.critic(chunk).get("state_value") for chunk in chunks])
 
-    def _scale(self, reward: Tensor, done: Tensor, valid: Tensor) -> Tensor:
-        running = self._open_returns.to(reward)
-        if running.shape != reward[:, 0].shape:
-            running = torch.zeros_like(reward[:, 0])
-        returns = []
-        for now, carried in zip(reward.unbind(1), (~done * self.gamma).unbind(1), strict=True):
-            returns.append(running + now)
-            running = returns[-1] * carried
-        self._open_returns = running
-        moments = self._return_moments
-        moments.update(torch.stack(returns, 1).reshape(-1, 1), self._ranks, valid.reshape(-1, 1))
-        return (reward / float(moments.std)).clamp(-_REWARD_CLIP, _REWARD_CLIP)
-
     def _standardized(self, advantage: Tensor, valid: Tensor) -> Tensor:
         columns = advantage.shape[2:].numel() if self.standardize == "agent" else 1
         moments, rows = RunningMoments(columns), advantage.reshape(-1, columns)
         moments.update(rows, self._ranks, valid.reshape(-1, columns))
-        return ((rows - moments.mean.to(rows)) / moments.std.to(rows)).view_as(advantage)
+        mean, std = (x.to(rows.dtype).to(rows.device) for x in (moments.mean, moments.std))
+        return ((rows - mean) / std).view_as(advantage)
 
     def forget_open_episodes(self) -> None:
-        self._open_returns = torch.zeros(0)
+        self._scaler.forget_open_episodes()
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {"moments": self._return_moments.state_dict(), "open_returns": self._open_returns}
+        return self._scaler.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        self._return_moments.load_state_dict(state["moments"])
-        self._open_returns = state["open_returns"].clone()
+        self._scaler.load_state_dict(state)

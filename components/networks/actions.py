@@ -21,6 +21,13 @@ _NO_BOUND = 1e30
 # Finite, so that a forbidden choice adds 0 * logit = 0 to the entropy, not NaN.
 _FORBIDDEN = -1e9
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+# log(2 cosh x) is the mean of |x + noise| for logistic noise of scale 1/2. These Gaussians, as
+# (weight, standard deviation), stand in for that noise. They are a least-squares fit, within 5e-5.
+_LOGISTIC_AS_GAUSSIANS = (
+    (0.32613763, 0.57748633),
+    (0.56402094, 0.92221603),
+    (0.10984143, 1.459307),
+)
 
 
 class ActionLayout(Constants):
@@ -153,14 +160,18 @@ class ActionDistribution(Distribution):
 
     A sample holds the Gaussian draws before any clipping or squashing, then the chosen indices.
     Scoring that, and not the action, keeps log-probabilities exact where tanh saturates, and gives
-    an entropy in closed form, so the loss draws no noise.
+    an entropy in closed form, so the loss draws no noise. If `squashed`, the entropy is that of
+    the values after tanh, where they have bounds.
     """
 
     arg_constraints = {}  # noqa: RUF012
 
-    def __init__(self, parameters: Tensor, layout: ActionLayout, mask: Tensor | None) -> None:
+    def __init__(
+        self, parameters: Tensor, layout: ActionLayout, mask: Tensor | None, squashed: bool = False
+    ) -> None:
         size = self._continuous = layout.continuous
         self._layout, self._dtype = layout, parameters.dtype
+        self._squashed = squashed
         self._logits = None
         self._log_probabilities: Tensor | None = None
         if size:
@@ -212,6 +223,9 @@ class ActionDistribution(Distribution):
         terms = []
         if self._continuous:
             terms.append(self.log_scale.sum(-1) + self._continuous * (0.5 + _HALF_LOG_TWO_PI))
+        if self._continuous and self._squashed:
+            slopes = _mean_log_slope_of_tanh(self.loc, self.log_scale)
+            terms.append((slopes * self._layout.bounded).sum(-1))
         if self._logits is not None:
             terms.append(-(self._normalized().exp() * self._normalized()).sum((-2, -1)))
         return sum(terms[1:], terms[0])
@@ -221,3 +235,13 @@ class ActionDistribution(Distribution):
             assert self._logits is not None
             self._log_probabilities = self._logits.log_softmax(-1)
         return self._log_probabilities
+
+
+def _mean_log_slope_of_tanh(mean: Tensor, log_std: Tensor) -> Tensor:
+    """The mean of `log(1 - tanh(x)^2)`, which is `2 log 2 - 2 log(2 cosh x)`, for a Gaussian x."""
+    weights, widths = mean.new_tensor(_LOGISTIC_AS_GAUSSIANS).unbind(-1)
+    mean = mean.unsqueeze(-1)
+    spread = (2 * ((2 * log_std).exp().unsqueeze(-1) + widths**2)).sqrt()
+    distance = mean / spread
+    mean_absolute = mean * distance.erf() + spread * (-distance.square()).exp() / math.sqrt(math.pi)
+    return 2 * math.log(2) - 2 * (mean_absolute * weights).sum(-1)

@@ -63,6 +63,8 @@ class Actor(Policy):
         initial_std: Of the Gaussians, in units where bounds lie at -1 and 1.
         squash: Whether draws are brought within the bounds by tanh. Otherwise they are clipped.
         share_parameters: Whether the agents of a group use one head or one each.
+        entropy_before_squash: Report the Gaussian's entropy, as the first release did. A bonus on
+            that drives squashed actions to their bounds.
     """
 
     dist_sample_keys = ("action_sample",)
@@ -76,9 +78,11 @@ class Actor(Policy):
         initial_std: float = 1.0,
         squash: bool = False,
         share_parameters: bool = True,
+        entropy_before_squash: bool = False,
     ) -> None:
         super().__init__()
         self.encoder, self.spaces, self.squash = encoder, spaces, squash
+        self._entropy_before_squash = entropy_before_squash
         self.layout = ActionLayout(spaces.action)
         self.head = per_agent(
             lambda: _Head(encoder.out_features, self.layout, initial_std),
@@ -111,7 +115,8 @@ class Actor(Policy):
 
     def _distribution(self, parameters: Tensor, inputs: Tree) -> ActionDistribution:
         mask = inputs["action_mask"] if self.spaces.masked else None
-        return ActionDistribution(parameters, self.layout, mask)
+        squashed = self.squash and not self._entropy_before_squash
+        return ActionDistribution(parameters, self.layout, mask, squashed)
 
 
 def features_of(encoder: Encoder, batch: Tree) -> Tensor:

@@ -22,10 +22,16 @@ class Critic(TensorDictModuleBase):
             agents share, in which case the head has an output for each of them.
         agents: The size of the group, if there is one.
         share_parameters: Whether the agents of a group use one network or one each.
+        always_head: Add the head also to an encoder with a single output.
     """
 
     def __init__(
-        self, encoder: Encoder, *, agents: int | None = None, share_parameters: bool = True
+        self,
+        encoder: Encoder,
+        *,
+        agents: int | None = None,
+        share_parameters: bool = True,
+        always_head: bool = False,
     ) -> None:
         super().__init__()
         self.encoder = encoder
@@ -35,7 +41,7 @@ class Critic(TensorDictModuleBase):
         outputs = agents if agents and self._central and share_parameters else 1
         self.head = (
             nn.Identity()
-            if encoder.out_features == 1
+            if encoder.out_features == 1 and not always_head
             else per_agent(
                 lambda: orthogonal(nn.Linear(encoder.out_features, outputs), gain=1.0),
                 None if share_parameters else agents,

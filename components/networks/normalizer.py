@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from truestep.components.errors import EnvError
 from truestep.components.networks.constants import Constants
 from truestep.components.optim.ranks import Ranks
 
@@ -15,15 +16,26 @@ class RunningMoments:
         self.mean = torch.zeros(size, dtype=torch.float64)
         self.variance = torch.ones(size, dtype=torch.float64)
 
-    def update(self, rows: Tensor, ranks: Ranks | None = None, valid: Tensor | None = None) -> None:
-        """Add this rank's `[rows, size]` values, where `valid`, and those of the other ranks."""
+    def update(
+        self, rows: Tensor, ranks: Ranks | None = None, valid: Tensor | None = None
+    ) -> Tensor:
+        """Add this rank's `[rows, size]` values, where `valid`, and those of the other ranks.
+
+        Returns the mean square of what was added.
+        """
         ranks = ranks or Ranks()
-        rows = rows.detach().double()
+        rows = rows.detach().cpu().double()  # Not every device has float64.
+        valid = None if valid is None else valid.cpu()
         weights = torch.ones_like(rows) if valid is None else valid.expand_as(rows).double()
         rows = rows if valid is None else rows.where(valid, 0.0)
-        added, total = ranks.sum(torch.stack([weights.sum(0), rows.sum(0)])).cpu()
+        added, total = ranks.sum(torch.stack([weights.sum(0), rows.sum(0)]))
         mean = total / added.clamp_min(1)
-        squares = ranks.sum(((rows - mean.to(rows.device)) ** 2 * weights).sum(0)).cpu()
+        squares = ranks.sum(((rows - mean) ** 2 * weights).sum(0))
+        if not squares.isfinite().all():
+            raise EnvError(
+                "an observation, a return or an advantage is NaN or too large for its dtype, and "
+                "would spoil the running statistics for good"
+            )
         # The pairwise update of Chan, Golub and LeVeque, which stays accurate far from zero.
         count = self.count + added
         share, shift = added / count.clamp_min(1), mean - self.mean
@@ -31,6 +43,8 @@ class RunningMoments:
         self.variance = torch.where(count > 0, spread / count, self.variance)
         self.mean = self.mean + shift * share
         self.count = float(count.max())
+        mean_square: Tensor = squares / added.clamp_min(1) + mean**2
+        return mean_square
 
     @property
     def std(self) -> Tensor:
@@ -40,7 +54,7 @@ class RunningMoments:
         return torch.stack([torch.full_like(self.mean, self.count), self.mean, self.variance])
 
     def load_state_dict(self, state: Tensor) -> None:
-        count, self.mean, self.variance = state.to("cpu", torch.float64, copy=True)
+        count, self.mean, self.variance = state.cpu().to(torch.float64, copy=True)
         self.count = float(count[0])
 
 
@@ -61,8 +75,8 @@ class Normalizer(Constants):
         self._refresh()
 
     def _refresh(self) -> None:
-        self._mean.copy_(self.moments.mean)
-        self._std.copy_(self.moments.std)
+        self._mean.copy_(self.moments.mean.to(self._mean.dtype))
+        self._std.copy_(self.moments.std.to(self._std.dtype))
 
     def get_extra_state(self) -> Tensor:
         return self.moments.state_dict()

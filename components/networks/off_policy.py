@@ -115,15 +115,25 @@ class QValue(TensorDictModuleBase):
         layout: The actor's.
         network: Reads the preprocessed observation, with the action appended to its vector. Unless
             it has a single output, a linear head follows.
+        always_head: Add the head also to a network with a single output.
+        copy_network: Whether a ready module is copied, so that it can start several Q networks.
     """
 
-    def __init__(self, preprocessor: Preprocessor, layout: ActionLayout, network: Network) -> None:
+    def __init__(
+        self,
+        preprocessor: Preprocessor,
+        layout: ActionLayout,
+        network: Network,
+        *,
+        always_head: bool = False,
+        copy_network: bool = True,
+    ) -> None:
         super().__init__()
         self.preprocessor, self.layout = preprocessor, layout
         space = _with_action(preprocessor.space, layout.continuous)
-        self.network = make_network(network, space, fresh=True)
+        self.network = make_network(network, space, fresh=copy_network)
         features = output_size(self.network, space, (2,))
-        self.head = nn.Identity() if features == 1 else nn.Linear(features, 1)
+        self.head = nn.Identity() if features == 1 and not always_head else nn.Linear(features, 1)
         self.in_keys, self.out_keys = ["observation", "action"], ["state_action_value"]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -183,4 +193,6 @@ class Explorer(Policy):
             noise = self.generator.uniform(-1, 1, shape)
         else:
             noise = self.generator.normal(0, self.noise_std, shape)
-        return {ACTION_NOISE: torch.from_numpy(noise).to(layout.center)}
+        return {
+            ACTION_NOISE: torch.from_numpy(noise).to(layout.center.dtype).to(layout.center.device)
+        }

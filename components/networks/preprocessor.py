@@ -85,12 +85,16 @@ class Preprocessor(Constants):
         return next(iter(outputs.values())) if len(outputs) == 1 else outputs
 
     def update(self, batch: Tree, ranks: Ranks | None = None) -> None:
-        """Add a batch's observations to the statistics, without those of inactive agents."""
+        """Add a batch's observations to the statistics, without the masked or inactive ones."""
         if self.normalizer is not None:
             numbers = self._flat_numbers(batch[self.key])
-            active = batch.get("active", None)
-            if active is not None and active.shape[:-1] == numbers.shape[:-1]:
-                numbers = numbers[active[..., 0]]
+            valid = batch.get("active", None)
+            if valid is not None:
+                valid = valid[..., 0]
+            elif "collector" in batch:
+                valid = batch["collector"].get("mask", None)
+            if valid is not None and valid.shape == numbers.shape[:-1]:
+                numbers = numbers[valid]
             self.normalizer.update(numbers.reshape(-1, numbers.shape[-1]), ranks)
 
     def _flat_numbers(self, observation: Tree) -> Tensor:

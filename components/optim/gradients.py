@@ -7,9 +7,17 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from truestep.components.errors import SetupError
+
 
 def held_by(optimizer: Optimizer) -> list[nn.Parameter]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def laid_out_like(parameter: nn.Parameter, flat: Tensor) -> Tensor:
+    """A flat gradient with its parameter's strides. Fused optimizers pair them up by memory."""
+    gradient = flat.view_as(parameter).to(parameter.dtype)
+    return gradient if parameter.is_contiguous() else torch.empty_like(parameter).copy_(gradient)
 
 
 def gradient_norm(parameters: Sequence[nn.Parameter]) -> float:
@@ -34,3 +42,8 @@ def _gradients(parameters: Sequence[nn.Parameter]) -> list[Tensor]:
         if gradient is not None:
             found.append(gradient)
     return found
+
+
+def require_norm(value: float | None) -> None:
+    if value is not None and not value > 0:
+        raise SetupError(f"max_grad_norm must be positive or None, but got {value}")

@@ -1,17 +1,32 @@
 """The names of a stepper's hooks, and matching them with saved state."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from inspect import ismethod
 from typing import Any
 
 from torch.optim import Optimizer
+from torchrl.objectives import SoftUpdate
 
-from truestep.components.named_state import Stateful, default_name, unused_name
+from truestep.components.named_state import (
+    Stateful,
+    default_name,
+    load_parts,
+    save_parts,
+    unused_name,
+    with_state,
+)
+from truestep.components.optim.hooks import Every, ScheduleHook
+from truestep.components.optim.term import Term
 
 
 def owner_of(hook: Any) -> Any:
-    """`scheduler.step` stands for its scheduler."""
+    """What has the hook's state: `scheduler.step` stands for its scheduler, also in an `Every`."""
+    if isinstance(hook, Every):
+        inner = owner_of(hook.hook)
+        # A soft update has nothing to lose, so a format-1 run of TD3 needs no notice.
+        return hook if isinstance(inner, SoftUpdate) else inner
     return hook.__self__ if ismethod(hook) and hook.__name__ == "step" else hook
 
 
@@ -36,7 +51,40 @@ def keeping_groups(optimizers: Iterable[Optimizer]) -> Iterator[None]:
         optimizer.param_groups = groups
 
 
-def name_listed_states(
+def schedule_hooks(hooks: Mapping[str, Any]) -> dict[str, ScheduleHook]:
+    return {name: hook for name, hook in hooks.items() if isinstance(hook, ScheduleHook)}
+
+
+def save_hooks(hooks: Mapping[str, Any], terms: Mapping[str, Term]) -> dict[str, Any]:
+    """The entries of a stepper's state for its hooks, and for its terms' `prepare`."""
+    overruled = {
+        name: hook.schedule for name, hook in schedule_hooks(hooks).items() if hook.gave_way
+    }
+    return {"hooks": save_parts(_owners(hooks) | _prepares(terms)), "overruled": overruled}
+
+
+def load_hooks(
+    hooks: Mapping[str, Any], terms: Mapping[str, Term], state: Mapping[str, Any]
+) -> None:
+    saved = copy.deepcopy(state["hooks"])
+    if isinstance(saved, list):
+        listed = {name: hook for name, hook in hooks.items() if not isinstance(hook, Every)}
+        saved = _name_listed_states(saved, _owners(listed), _prepares(terms))
+    load_parts(_owners(hooks) | _prepares(terms), saved, "hook")
+    for name, hook in schedule_hooks(hooks).items():
+        # A constant that has been changed since takes charge again.
+        hook.restart(gave_way=state.get("overruled", {}).get(name) == hook.schedule)
+
+
+def _owners(hooks: Mapping[str, Any]) -> dict[str, Stateful]:
+    return with_state({name: owner_of(hook) for name, hook in hooks.items()})
+
+
+def _prepares(terms: Mapping[str, Term]) -> dict[str, Stateful]:
+    return with_state({f"{name}.prepare": term.prepare for name, term in terms.items()})
+
+
+def _name_listed_states(
     states: Sequence[Any], hooks: Mapping[str, Stateful], prepares: Mapping[str, Stateful]
 ) -> dict[str, Any]:
     """Format 1 listed the hooks' states and then those of the terms' `prepare`, without names.

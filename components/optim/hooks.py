@@ -4,18 +4,31 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
+from torchrl.objectives import ClipPPOLoss
 
 from truestep.components.errors import SetupError, suggest
 from truestep.components.optim.clocks import Clocks
 from truestep.components.optim.schedules import Clock
+from truestep.components.optim.term import require_clip_epsilon
+
+
+def run_hook(hook: Any) -> None:
+    # Calling a module would run its `forward`.
+    has_step = not callable(hook) or (isinstance(hook, nn.Module) and hasattr(hook, "step"))
+    if has_step:
+        hook.step()
+    else:
+        hook()
 
 
 class ScheduleHook:
     """Sets an attribute, or an entry of an optimizer's groups, from a schedule.
 
-    The value is assigned, never multiplied in, so calling the hook twice changes nothing.
+    The value is assigned, never multiplied in, so calling the hook twice changes nothing. A
+    constant gives way once something else, such as a torch scheduler, has changed the attribute.
+    A schedule on an optimizer cannot, so there that is an error.
 
     Args:
         schedule: A number, a schedule, or any function of `clock`.
@@ -41,6 +54,7 @@ class ScheduleHook:
         self._clocks, self._clock = clocks, clock
         self.target = target
         self.value: float | None = None
+        self.gave_way = False
         groups = self._groups()
         known = list(groups[0]) if groups else dir(target)
         if attribute not in known:
@@ -54,19 +68,43 @@ class ScheduleHook:
             )
         if attribute == "entropy_coeff" and not getattr(target, "entropy_bonus", True):
             raise SetupError("entropy_coeff has no effect on a loss with entropy_bonus=False")
+        self._left = self._present_contents()
 
     def present_value(self) -> float:
         return self._clocks.evaluate(self.schedule, self._clock)
 
     def __call__(self) -> None:
-        value = self.value = self.present_value()
-        groups = self._groups()
-        if self.attribute == "lr" and groups and "initial_lr" in groups[0]:
-            # A torch.optim.lr_scheduler has taken charge of this optimizer.
-            if callable(self.schedule):
+        contents, groups = self._present_contents(), self._groups()
+        # Loading an optimizer replaces its groups, which is no edit.
+        is_edited = contents != self._left and contents.keys() == self._left.keys()
+        has_scheduler = self.attribute == "lr" and bool(groups) and "initial_lr" in groups[0]
+        if callable(self.schedule):
+            if has_scheduler:
                 raise SetupError("lr has both a schedule and a torch lr_scheduler; keep only one")
-            self.value = float(groups[0]["lr"])
+            if is_edited and groups and self.value is not None:
+                raise SetupError(
+                    f"{self.name} has a schedule, but something else has changed it too; keep "
+                    "only one"
+                )
+        elif has_scheduler or self.gave_way or (is_edited and (groups or self.value is not None)):
+            self.gave_way, self.value = True, next(iter(contents.values()))
             return
+        self._assign(self.present_value(), groups)
+        self._left = self._present_contents()
+
+    def restart(self, gave_way: bool) -> None:
+        """Take the target as it is now, after its state has been loaded."""
+        self.gave_way, self._left = gave_way, self._present_contents()
+
+    def _present_contents(self) -> dict[int, Any]:
+        found = {id(group): group[self.attribute] for group in self._groups()}
+        found = found or {0: getattr(self.target, self.attribute)}
+        return {key: x.tolist() if isinstance(x, Tensor) else x for key, x in found.items()}
+
+    def _assign(self, value: float, groups: list[dict[str, Any]]) -> None:
+        if self.attribute == "clip_epsilon" and isinstance(self.target, ClipPPOLoss):
+            require_clip_epsilon(value)
+        self.value = value
         for group in groups:
             scaled = value * group.get(f"{self.attribute}_scale", 1)
             if not _fill(group[self.attribute], scaled):
@@ -95,8 +133,8 @@ class Every:
     """Runs a hook after every n-th update, as TD3 does with its target update."""
 
     def __init__(self, n: int, hook: Callable[[], object], clocks: Clocks) -> None:
-        self._n, self._hook, self._clocks = n, hook, clocks
+        self._n, self.hook, self._clocks = n, hook, clocks
 
     def __call__(self) -> None:
         if self._clocks.updates % self._n == 0:
-            self._hook()
+            run_hook(self.hook)

@@ -1,5 +1,6 @@
 """The losses' outputs, combined over passes and ranks as if there had been one pass."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -15,8 +16,6 @@ from truestep.components.optim.ranks import Ranks
 VARIANCE_MOMENTS = "variance_moments"
 
 NOT_COMBINABLE = {"ESS", "explained_variance"}
-# TorchRL averages these over masked elements too.
-IGNORE_MASKS = {"clip_fraction", "entropy", "kl_approx", "max_ratio", "mean_ratio"}
 
 
 def is_maximum(key: str) -> bool:
@@ -32,7 +31,7 @@ class WindowMetrics:
         for key, value in outputs.items():
             if key not in NOT_COMBINABLE:
                 if value.dim() and key != VARIANCE_MOMENTS:
-                    value = value.double().mean()
+                    value = value.cpu().double().mean()
                 self._entries.append((f"{name}/{key}", count, value))
 
     def combine(self, ranks: Ranks) -> dict[str, float]:
@@ -58,6 +57,20 @@ class WindowMetrics:
             (key, count, np.array(value.tolist()) if value.dim() else next(numbers))
             for key, count, value in self._entries
         ]
+
+
+def with_totals(
+    metrics: dict[str, float], weights: Mapping[str, float], norms: Mapping[str, float]
+) -> dict[str, float]:
+    """Add the weighted sum of the losses, and the gradient's norm in all and by optimizer."""
+    total = sum(
+        weight * value
+        for name, weight in weights.items()
+        for key, value in metrics.items()
+        if key.startswith(f"{name}/loss")
+    )
+    by_optimizer = {f"grad_norm/{name}": norm for name, norm in norms.items() if name}
+    return metrics | {"loss": total, "grad_norm": math.hypot(*norms.values())} | by_optimizer
 
 
 def explained_variance(moments: Tensor) -> Tensor:

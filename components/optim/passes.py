@@ -11,7 +11,7 @@ from torchrl.objectives import A2CLoss, PPOLoss
 
 from truestep.components import torchrl_internals
 from truestep.components.errors import SetupError
-from truestep.components.optim.metrics import IGNORE_MASKS
+from truestep.components.optim.masked_metrics import forward_with_masked_metrics
 from truestep.components.optim.term import Term, count_of, valid_mask
 
 
@@ -22,7 +22,6 @@ class Pass:
     minibatch: TensorDictBase
     rows: slice | Tensor
     count: float
-    partly_masked: bool
 
     def batch(self) -> TensorDictBase:
         """A TensorDict of its own, so that what one loss writes never reaches another."""
@@ -48,14 +47,12 @@ def plan_passes(
     mask = valid_mask(term.loss, minibatch) if share and term.count is None else None
     for start in range(share.start, share.stop, size):
         span = slice(start, min(start + size, share.stop))
-        part = Pass(minibatch, span, 0.0, partly_masked=False)
+        part = Pass(minibatch, span, 0.0)
         if mask is not None:
             # Multiplying by a mask does not stop a NaN, so rows without a valid element stay out.
-            elements = mask[span].reshape(span.stop - start, -1)
-            kept = elements.any(1)
+            kept = mask[span].reshape(span.stop - start, -1).any(1)
             if not kept.all():
                 part.rows = kept.nonzero()[:, 0] + start
-            part.partly_masked = not elements[kept].all()
         part.count = count_of(term, minibatch if part.is_whole else part.batch())
         if part.count > 0:
             yield part
@@ -66,7 +63,10 @@ def evaluate(
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The entries to optimise, and all the entries detached."""
     with torch.set_grad_enabled(not term.metrics_only):
-        result = term.loss(batch)
+        if isinstance(term.loss, PPOLoss | A2CLoss) and valid_mask(term.loss, batch) is not None:
+            result = forward_with_masked_metrics(term.loss, batch)
+        else:
+            result = term.loss(batch)
         if not hasattr(result, "items"):
             raise SetupError(
                 f"loss {name!r} must return a TensorDict such as TensorDict(loss=value), "
@@ -100,13 +100,6 @@ def evaluate(
 def total(losses: Mapping[str, Tensor]) -> Tensor:
     first, *rest = (value.reshape(()) if value.dim() else value for value in losses.values())
     return sum(rest, first)
-
-
-def reportable(term: Term, part: Pass, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The outputs, without those in which masked elements would have a say."""
-    if part.partly_masked and isinstance(term.loss, PPOLoss | A2CLoss):
-        return {key: value for key, value in outputs.items() if key not in IGNORE_MASKS}
-    return outputs
 
 
 def priority_key(term: Term) -> Any:

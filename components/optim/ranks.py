@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 
+from truestep.components.optim.gradients import laid_out_like
+
 T = TypeVar("T")
 
 
@@ -61,7 +63,7 @@ class Ranks:
         *sums, present = flat.split([*map(len, pieces), len(parameters)])
         for parameter, total, anywhere in zip(parameters, sums, present.tolist(), strict=True):
             if anywhere:
-                parameter.grad = total.view_as(parameter).to(parameter.dtype)
+                parameter.grad = laid_out_like(parameter, total)
 
     def synchronize(self, modules: Iterable[nn.Module], extra: Iterable[Tensor] = ()) -> None:
         """Give every rank the first rank's parameters, and its buffers, which hold the targets."""

@@ -176,7 +176,12 @@ def schedule_from_dict(data: Mapping[str, Any]) -> Schedule:
 
 
 def schedule_to_dict(schedule: Schedule) -> dict[str, Any]:
-    kind = next(name for name, cls in _KINDS.items() if type(schedule) is cls)
+    kind = next((name for name, cls in _KINDS.items() if type(schedule) is cls), None)
+    if kind is None:
+        raise SetupError(
+            f"a {type(schedule).__name__} cannot be written to config.yaml. Use a piecewise "
+            "schedule, or call stepper.schedule(target, attribute, schedule) in your build."
+        )
     fields = {name: getattr(schedule, name) for name in schedule.__dataclass_fields__}
     shared = {name: fields.pop(name) for name in Schedule.__dataclass_fields__}
     return {"kind": kind, **fields, **shared}

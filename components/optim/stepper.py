@@ -16,35 +16,40 @@ from torch.optim import Optimizer
 from truestep.components.compiling.losses import CompiledLoss, require_compiler
 from truestep.components.errors import NonFiniteGradientError, SetupError
 from truestep.components.named_state import (
-    Stateful,
     load_parts,
     save_parts,
     unused_name,
-    with_state,
 )
 from truestep.components.optim.audit import GradientAudit, refuse_autograd_graph
 from truestep.components.optim.clocks import Clocks
-from truestep.components.optim.gradients import clip, gradient_norm, held_by
+from truestep.components.optim.gradients import clip, gradient_norm, held_by, require_norm
 from truestep.components.optim.hook_state import (
     hooks_by_name,
     keeping_groups,
-    name_listed_states,
-    owner_of,
+    load_hooks,
+    save_hooks,
+    schedule_hooks,
 )
-from truestep.components.optim.hooks import ScheduleHook
-from truestep.components.optim.metrics import WindowMetrics
+from truestep.components.optim.hooks import ScheduleHook, run_hook
+from truestep.components.optim.metrics import WindowMetrics, with_totals
 from truestep.components.optim.passes import (
     Pass,
     evaluate,
     keep_priorities,
     own_copy,
     plan_passes,
-    reportable,
     total,
 )
 from truestep.components.optim.ranks import Ranks
 from truestep.components.optim.schedules import Clock, Schedule
-from truestep.components.optim.term import Exemptions, Term, check_inputs, check_splittable, listed
+from truestep.components.optim.term import (
+    Exemptions,
+    Term,
+    check_inputs,
+    check_splittable,
+    listed,
+    require_count,
+)
 
 
 class Stepper:
@@ -94,10 +99,10 @@ class Stepper:
         if not isinstance(optimizer, Optimizer | Mapping):
             raise SetupError("optimizer must be one, or several by name, as in {'actor': ...}")
         if not isinstance(accumulate, Schedule):
-            _require_count("accumulate", accumulate)
+            require_count("accumulate", accumulate)
         if micro_batch_size is not None:
-            _require_count("micro_batch_size", micro_batch_size)
-        _require_norm(max_grad_norm)
+            require_count("micro_batch_size", micro_batch_size)
+        require_norm(max_grad_norm)
         self.terms = {n: x if isinstance(x, Term) else Term(x) for n, x in losses.items()}
         self.optimizers = dict(optimizer) if isinstance(optimizer, Mapping) else {"": optimizer}
         self.accumulate = accumulate
@@ -150,6 +155,8 @@ class Stepper:
         A hook is a callable without arguments, or an object with `step()`, such as a
         `torch.optim.lr_scheduler`. If it has `attach(stepper)`, that is called now.
         """
+        if not isinstance(name, str) or not (callable(hook) or hasattr(hook, "step")):
+            raise SetupError("add_hook takes a name, and then a callable or an object with step()")
         if name in self.hooks:
             raise SetupError(f"the stepper has a hook named {name!r} already")
         if hasattr(hook, "attach"):
@@ -166,7 +173,10 @@ class Stepper:
         clock: Clock | None = None,
         name: str | None = None,
     ) -> None:
-        """Set `attribute` of `target` before every update. See `ScheduleHook`."""
+        """Set `attribute` of `target` before every update, instead of any earlier schedule."""
+        for earlier in schedule_hooks(self.hooks).values():
+            if earlier.target is target and earlier.attribute == attribute:
+                self.before_update[:] = [h for h in self.before_update if h is not earlier]
         hook = ScheduleHook(schedule, target, attribute, self.clocks, clock=clock, name=name)
         self.add_hook(unused_name(hook.name, self.hooks), hook, before=True)
 
@@ -211,7 +221,7 @@ class Stepper:
             return None
 
         _run(self.before_update)
-        _require_norm(self.max_grad_norm)  # A hook may have set it.
+        require_norm(self.max_grad_norm)  # A hook may have set it.
         if self.audit is not None and self.audit.is_outdated():
             self.audit = self._new_audit()
         weights = {name: self.clocks.evaluate(self.terms[name].weight) for name in totals}
@@ -226,7 +236,9 @@ class Stepper:
         norms = {
             name: gradient_norm(held_by(optimizer)) for name, optimizer in self.optimizers.items()
         }
-        self.metrics = self._report(outputs.combine(self.ranks), weights, norms)
+        self.scheduled = self._scheduled_values(weights)
+        trained = {name: w for name, w in weights.items() if not self.terms[name].metrics_only}
+        self.metrics = with_totals(outputs.combine(self.ranks), trained, norms) | self.scheduled
         if not math.isfinite(self.metrics["grad_norm"]):
             self._skip({name: passes[name] for name in totals})
             return self.metrics
@@ -253,11 +265,13 @@ class Stepper:
         if audit is not None and (term.metrics_only or audit.has_seen(name)):
             audit = None
         outputs = None
-        if self.compiled is not None and audit is None:
-            if name not in self.compiled:
-                hooks = self.before_update
-                self.compiled[name] = CompiledLoss(name, term, self._parameters(), hooks)
-            outputs = self.compiled[name].backward(batch, scale)
+        if compiled := self._compiled_loss(name):
+            if audit is not None:
+                # In a pass of its own, since a resumed run audits passes that the first did not.
+                with compiled.without_trace():
+                    audit.inspect(name, evaluate(name, term, part.batch())[0])
+                audit = None
+            outputs = compiled.backward(batch, scale)
         if outputs is None:
             losses, outputs = evaluate(name, term, batch)
             if audit is not None:
@@ -265,26 +279,20 @@ class Stepper:
             if losses and (loss := total(losses)).requires_grad:
                 loss.backward(loss.new_full((), scale))
         keep_priorities(term, part, batch)
-        return reportable(term, part, outputs)
+        return outputs
 
-    def _report(
-        self, metrics: dict[str, float], weights: dict[str, float], norms: dict[str, float]
-    ) -> dict[str, float]:
-        metrics["loss"] = sum(
-            weight * value
-            for name, weight in weights.items()
-            for key, value in metrics.items()
-            if key.startswith(f"{name}/loss") and not self.terms[name].metrics_only
-        )
-        metrics["grad_norm"] = math.hypot(*norms.values())
-        metrics |= {f"grad_norm/{name}": norm for name, norm in norms.items() if name}
-        self.scheduled = self._scheduled_values(weights)
-        return metrics | self.scheduled
+    def _compiled_loss(self, name: str) -> CompiledLoss | None:
+        if self.compiled is None:
+            return None
+        if name not in self.compiled:
+            term, hooks = self.terms[name], self.before_update
+            self.compiled[name] = CompiledLoss(name, term, self._parameters(), hooks)
+        return self.compiled[name]
 
     def _scheduled_values(self, weights: dict[str, float]) -> dict[str, float]:
         first_group = next(iter(self.optimizers.values())).param_groups[0]
         values = {"lr": float(first_group["lr"])} if "lr" in first_group else {}
-        values["accumulate"] = self._window_size
+        values["accumulate"] = len(self.window)
         values |= {f"{n}_weight": w for n, w in weights.items() if self.terms[n].weight != 1.0}
         for hook in self.before_update:
             if isinstance(hook, ScheduleHook) and hook.value is not None:
@@ -323,7 +331,8 @@ class Stepper:
         state = {
             "losses": save_parts(self._trained_losses()),
             "optimizers": save_parts(self.optimizers),
-            "hooks": save_parts(self._stateful_hooks() | self._stateful_prepares()),
+            **save_hooks(self.hooks, self.terms),
+            "compiled": save_parts(self.compiled or {}),
             "clocks": dataclasses.asdict(self.clocks),
             "window": [(held.to_dict(), list(held.batch_size)) for held in self.window],
             "window_size": self._window_size,
@@ -335,10 +344,10 @@ class Stepper:
         load_parts(self._trained_losses(), state["losses"], "loss")
         with keeping_groups(self.optimizers.values()):
             load_parts(self.optimizers, copy.deepcopy(state["optimizers"]), "optimizer")
-        hooks, prepares, saved = self._stateful_hooks(), self._stateful_prepares(), state["hooks"]
-        if isinstance(saved, list):
-            saved = name_listed_states(saved, hooks, prepares)
-        load_parts(hooks | prepares, copy.deepcopy(saved), "hook")
+        load_hooks(self.hooks, self.terms, state)
+        for name, saved in state.get("compiled", {}).items():
+            if name in self.terms and (compiled := self._compiled_loss(name)):
+                compiled.load_state_dict(saved)
         vars(self.clocks).update(state["clocks"])
         device = self._parameters()[0].device
         self.window = [TensorDict(d, size).clone().to(device) for d, size in state["window"]]
@@ -348,23 +357,7 @@ class Stepper:
     def _trained_losses(self) -> dict[str, nn.Module]:
         return {name: term.loss for name, term in self.terms.items() if not term.metrics_only}
 
-    def _stateful_hooks(self) -> dict[str, Stateful]:
-        return with_state({name: owner_of(hook) for name, hook in self.hooks.items()})
-
-    def _stateful_prepares(self) -> dict[str, Stateful]:
-        return with_state({f"{name}.prepare": term.prepare for name, term in self.terms.items()})
-
 
 def _run(hooks: Sequence[Any]) -> None:
     for hook in hooks:
-        (hook if callable(hook) else hook.step)()
-
-
-def _require_count(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-        raise SetupError(f"{name} must be a whole number of at least 1, but got {value!r}")
-
-
-def _require_norm(value: float | None) -> None:
-    if value is not None and not value > 0:
-        raise SetupError(f"max_grad_norm must be positive or None, but got {value}")
+        run_hook(hook)

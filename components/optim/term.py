@@ -8,7 +8,7 @@ from numbers import Real
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
-from torchrl.objectives import A2CLoss, KLPENPPOLoss, LossModule, PPOLoss
+from torchrl.objectives import A2CLoss, ClipPPOLoss, KLPENPPOLoss, LossModule, PPOLoss
 from torchrl.objectives.common import AUTO_LOSS_MASK_KEYS
 
 from truestep.components import torchrl_internals
@@ -99,7 +99,9 @@ def count_of(term: Term, batch: TensorDictBase) -> float:
             raise SetupError(f"a loss's count must be finite and not negative, but got {count}")
         return count
     weights = _product([valid_mask(term.loss, batch), _priority_weights(term.loss, batch)])
-    return float(batch.shape.numel() if weights is None else weights.sum(dtype=torch.float64))
+    if weights is None:
+        return float(batch.shape.numel())
+    return float(weights.cpu().sum(dtype=torch.float64))
 
 
 def _priority_weights(loss: nn.Module, batch: TensorDictBase) -> Tensor | None:
@@ -133,6 +135,8 @@ def check_splittable(name: str, loss: nn.Module) -> None:
                 "by itself. Pass normalize_advantage=False and standardise once per collected "
                 "batch, with truestep.components.Advantages or GAE(average_gae=True)."
             )
+        if isinstance(module, ClipPPOLoss):
+            require_clip_epsilon(float(module.clip_epsilon))
         if isinstance(module, KLPENPPOLoss):
             raise SetupError(
                 f"loss {name!r} adapts its KL penalty on every micro-batch. Use ClipPPOLoss, with "
@@ -160,6 +164,12 @@ def check_splittable(name: str, loss: nn.Module) -> None:
         )
 
 
+def require_clip_epsilon(value: float) -> None:
+    # TorchRL takes the logarithm of 1 - clip_epsilon, and past 1 the actor gets no gradient.
+    if not 0 <= value <= 1:
+        raise SetupError(f"clip_epsilon must lie between 0 and 1, but got {value:g}")
+
+
 def check_inputs(name: str, term: Term, batch: TensorDictBase) -> None:
     """Catch batches on which a loss would quietly do something else than it seems to."""
     loss = term.loss
@@ -175,3 +185,8 @@ def check_inputs(name: str, term: Term, batch: TensorDictBase) -> None:
             f"loss {name!r} needs the key {loss.tensor_keys.advantage!r}. Run an advantage "
             "estimator on the collected batch before it is shuffled."
         )
+
+
+def require_count(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise SetupError(f"{name} must be a whole number of at least 1, but got {value!r}")

@@ -1,0 +1,26 @@
+"""Learning the values of inactive agents, whose later rewards count."""
+
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+
+
+class InactiveValueLoss(nn.Module):
+    """The critic's squared error on the elements that `("collector", "mask")` rules out.
+
+    Other losses skip those. But where an inactive agent is still paid, returns bootstrap from its
+    value, so that has to be learnt. Use it as `Term(loss, count=loss.count)`.
+    """
+
+    def __init__(self, critic: nn.Module) -> None:
+        super().__init__()
+        self.critic = critic
+
+    def count(self, batch: TensorDictBase) -> float | Tensor:
+        """How many elements are inactive."""
+        mask = batch.get(("collector", "mask"), None)
+        return 0 if mask is None else (~mask).sum()
+
+    def forward(self, batch: TensorDictBase) -> TensorDict:
+        inactive = ~batch.get(("collector", "mask"))
+        errors = (self.critic(batch).get("state_value") - batch.get("value_target"))[..., 0]
+        return TensorDict(loss=errors.where(inactive, 0.0).square().sum() / inactive.sum())
