@@ -1,19 +1,29 @@
 """How memory and time grow: python benchmarks/scaling.py [NAME ...]"""
 
 import argparse
+import contextlib
 import itertools
+import json
 import operator
 import os
+import resource
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import psutil
 import torch
+from tensordict import TensorDict
 
+from truestep.pipelines import evaluate, resume
+from truestep.pipelines.records.checkpoints import Checkpoints, find_checkpoint
+from truestep.pipelines.records.compare import compare
 from truestep.recipes import a2c, mappo, ppo, sac
 
 QUIET = {"total_frames": 10**9, "eval_episodes": 0, "preset": False}
@@ -104,6 +114,79 @@ def envs_and_agents() -> None:
             print(f"{label}: {take(pipeline, 2) * 1e6:,.0f} us per frame")
 
 
+def _cost(action) -> str:
+    """The time, and the growth of peak memory, in a child process that has no earlier peak."""
+    read, write = os.pipe()
+    if os.fork() == 0:
+        before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+        with contextlib.redirect_stdout(None):
+            action()
+        seconds = time.perf_counter() - began
+        grown = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+        os.write(write, f"{seconds:.2f} s, +{grown:,.0f} MiB".encode())
+        os._exit(0)
+    os.close(write)
+    os.wait()
+    return os.read(read, 100).decode() or "failed"
+
+
+def _run_with_a_log(folder: str, rows: int, seed: int = 0) -> None:
+    """A finished run whose log and counters are made to look `rows` iterations long."""
+    config = ppo.Config(
+        **QUIET | {"total_frames": 8}, frames_per_batch=8, seed=seed, run_dir=folder
+    )
+    row = next(ppo.build(config)) | {"train/return": 1.0}
+    with Path(folder, "metrics.jsonl").open("w") as log:
+        for iteration in range(1, rows + 1):
+            print(json.dumps(row | {"iteration": iteration, "frames": 8 * iteration}), file=log)
+    state = find_checkpoint(Path(folder))
+    state["progress"] |= {"iterations": rows, "frames": 8 * rows}
+    Checkpoints(Path(folder)).save(state, rows, keep=2)
+
+
+def long_log() -> None:
+    """Resuming a run for one iteration, with its export and its plot."""
+    for rows in (100_000, 1_000_000):
+        _run_with_a_log(f"log-{rows}", rows)
+        pipeline = partial(resume, f"log-{rows}", total_frames=8 * rows + 8)
+        print(f"{rows:,} rows: {_cost(lambda make=pipeline: make().run())}")
+
+
+def many_runs() -> None:
+    """`compare` on runs of 10,000 rows."""
+    _run_with_a_log("one", 10_000)
+    for count in (10, 100):
+        for seed in range(count):
+            file = shutil.copytree("one", Path(f"runs-{count}", str(seed))) / "config.yaml"
+            file.write_text(file.read_text().replace("seed: 0", f"seed: {seed}"))
+        print(f"{count} runs: {_cost(partial(compare, [f'runs-{count}'], Path('plot.png')))}")
+
+
+def many_envs() -> None:
+    """A checkpoint of Pendulum environments, 50 steps in."""
+    for count in (100, 1000):
+        sizes = {"num_envs": count, "frames_per_batch": 50 * count, "minibatch_size": 50 * count}
+        with ppo.build(ppo.Config(**QUIET, **sizes, env="Pendulum-v1", epochs=1)) as pipeline:
+            next(pipeline)
+            save = _cost(lambda: Checkpoints(Path()).save(pipeline.state_dict(), 1, keep=2))
+            print(f"{count:,} envs: save {save}; read {_cost(partial(find_checkpoint, Path()))}")
+
+
+def large_buffer() -> None:
+    """Evaluating a run of SAC, and the size of its checkpoints, by the rows in its buffer."""
+    for rows in (100_000, 1_000_000):
+        folder = Path(f"buffer-{rows}")
+        pipeline = sac.build(sac.Config(total_frames=250, eval_episodes=1, run_dir=folder))
+        flags, values = torch.zeros(rows - 250, 1), torch.zeros(rows - 250, 3)
+        following = {"observation": values, "reward": flags, "terminated": flags}
+        shown = {"observation": values, "action": flags, "next": following}
+        pipeline.add_demonstrations(TensorDict(shown, len(flags)))
+        next(pipeline)
+        best, last = (file.stat().st_size / 2**20 for file in sorted(folder.glob("*/*.pt")))
+        cost = _cost(partial(evaluate, folder, 1))
+        print(f"{rows:,} rows: evaluate {cost}; best.pt {best:.1f} MiB, the latest {last:.1f} MiB")
+
+
 def ranks() -> None:
     """SAC with 256x256 networks and minibatches of 1,024, on one rank and on two, in turns."""
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
@@ -134,7 +217,18 @@ def as_rank() -> None:
 
 MEASUREMENTS = {
     f.__name__: f
-    for f in (activation_memory, micro_batch_cost, run_length, pong, envs_and_agents, ranks)
+    for f in (
+        activation_memory,
+        micro_batch_cost,
+        run_length,
+        pong,
+        envs_and_agents,
+        long_log,
+        many_runs,
+        many_envs,
+        large_buffer,
+        ranks,
+    )
 }
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ def members(cls) -> str:
     lines = []
     for name, member in vars(cls).items():
         is_method = inspect.isfunction(member)
-        if name.startswith("_") or not (is_method or isinstance(member, property)):
+        if name.startswith(("_", "model_")) or not (is_method or isinstance(member, property)):
             continue
         if member.__doc__:
             title = signature(name, member) if is_method else name
@@ -79,7 +79,10 @@ def entry(name: str, thing) -> str:
     if inspect.isclass(thing) and issubclass(thing, BaseModel | Exception):
         title = f"class {name}({', '.join(base.__name__ for base in thing.__bases__)})"
     else:
-        title = signature(name, thing)
+        # A metaclass or a protocol would hide the real parameters.
+        is_protocol = getattr(thing, "_is_protocol", False)
+        maker = getattr(thing, "__call__" if is_protocol else "__init__")
+        title = signature(name, maker if inspect.isfunction(maker) else thing)
     text = f"\n### {name}\n\n`{title}`\n\n{markdown(thing.__doc__)}\n"
     if inspect.isclass(thing) and issubclass(thing, BaseModel):
         own = [f"`{field}`" for field in thing.model_fields if field in thing.__annotations__]

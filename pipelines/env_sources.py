@@ -1,6 +1,7 @@
 """From settings to a function that makes batches of environments."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -18,9 +19,16 @@ _BYTES_PER_ENV, _BYTES_PER_WORKER = 5_000, 40_000_000
 
 Envs = TypeVar("Envs", bound=EnvBase, covariant=True)
 
+evaluating = ContextVar("evaluating", default=False)
+"""Set while a source makes environments for evaluation."""
+
 
 class EnvSource(Protocol[Envs]):
-    """Makes any TorchRL environment, for training and again for evaluation."""
+    """Makes any TorchRL environment, for training and again for evaluation.
+
+    It is a function that gives a batch of `len(members)` environments on `device`, with their
+    transforms. With `render`, they must be able to draw themselves.
+    """
 
     def __call__(
         self, members: range, seed: int, device: torch.device, render: bool = False
@@ -38,8 +46,21 @@ def gymnasium_source(
         require_memory(len(members) * each, f"num_envs: {len(members):,} environments")
         kwargs = config.env_kwargs | ({"render_mode": "rgb_array"} if render else {})
         source = factory or config.env
+        atari, is_first_release = config.atari, config.behavior_version == 1
+        if atari is not None and evaluating.get():  # Returns are those of whole games.
+            atari = {k: v for k, v in atari.items() if k != "terminal_on_life_loss"}
+        make_env = partial(
+            make_gym_env,
+            source,
+            kwargs,
+            config.max_episode_steps,
+            config.frame_stack,
+            atari=atari,
+            one_hot_stacks=not is_first_release,
+            atari_by_name=is_first_release,
+        )
         return GymEnvs(
-            partial(make_gym_env, source, kwargs, config.max_episode_steps, config.frame_stack),
+            make_env,
             len(members),
             seed=seed,
             first_index=members.start,

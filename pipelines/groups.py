@@ -18,12 +18,14 @@ def prefixed(group: str, key: str) -> str:
     return f"{group}/{key}" if group else key
 
 
-def group_view(batch: TensorDictBase, group: str, state_of: Iterable[str] = ()) -> TensorDictBase:
+def group_view(
+    batch: TensorDictBase, group: str, state_of: Iterable[str] = (), count_inactive: bool = False
+) -> TensorDictBase:
     """A group's entries at the root, as `[envs, steps, agents, ...]` tensors.
 
     Single-agent losses then serve unchanged. Inactive agents are ruled out by
-    `("collector", "mask")`, and an agent's last active step is terminal for it. With `state_of`,
-    "state" joins the observations of all agents in those groups.
+    `("collector", "mask")`, and unless `count_inactive`, an agent's last active step is terminal
+    for it. With `state_of`, "state" joins the observations of all agents in those groups.
     """
     if not group:
         return batch.copy()
@@ -34,11 +36,12 @@ def group_view(batch: TensorDictBase, group: str, state_of: Iterable[str] = ()) 
         flag = batch.get(("next", key), None)
         if flag is not None:
             flag = flag.unsqueeze(-2).expand_as(reward)
-            if active is not None and key != "truncated":
+            if active is not None and not count_inactive and key != "truncated":
                 flag = flag | ~view.get(("next", "active"))
             view.set(("next", key), flag)
     if active is not None:
         view.set(("collector", "mask"), active[..., 0])
+    if active is not None and not count_inactive:
         view.set(("next", "reward"), reward.where(active, 0.0))
     if names := list(state_of):
         view.set("state", _state(batch, names))

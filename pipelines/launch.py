@@ -1,5 +1,6 @@
 """A recipe as a command."""
 
+import logging
 import os
 import sys
 import traceback
@@ -11,9 +12,13 @@ from typing import Any
 from truestep.components.errors import EnvError, SetupError, TruestepError
 from truestep.components.errors import Interrupted as Interrupted
 from truestep.pipelines.records.origin import recipe
-from truestep.pipelines.records.run_folder import refuse_existing_run
+from truestep.pipelines.records.run_folder import RunFolder, refuse_existing_run
 from truestep.pipelines.settings.base import RunSettings
 from truestep.pipelines.settings.flags import EPILOG, Parser, parse_settings
+
+_logger = logging.getLogger("truestep")
+
+_RESTART_COUNTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
 
 
 def main(
@@ -38,7 +43,7 @@ def parse_runs(
     )
     options, settings = parse_settings(parser, config_class, argv)
     config = config_class(**settings)
-    config.resolved()
+    config.resolved().require_trainable()
     if options.seeds is None:
         return [config]
     if "seed" in vars(options) or len(set(options.seeds)) < len(options.seeds):
@@ -48,12 +53,48 @@ def parse_runs(
 
 
 def train(configs: Sequence[RunSettings], build: Callable[[Any], Any]) -> None:
+    """Train each run in turn. Where the same job was cut off before, go on with what it left."""
+    begun = [config for config in configs if _has_begun(config)]
+    finished = [c for c in begun if RunFolder(c.run_dir or "").status() == "finished"]
+    if len(finished) == len(configs) and not _is_restart():
+        begun = finished = []  # Nothing is left to do, so the folders are refused as taken.
     if os.environ.get("RANK", "0") == "0":
         for config in configs[1:]:
-            if config.run_dir is not None:
+            if config.run_dir is not None and config not in begun:
                 refuse_existing_run(config.run_dir)
     for config in configs:
-        recipe(build)(config).run()
+        if config in finished:
+            continue
+        if config in begun:
+            from truestep.pipelines.saved_runs import resume
+
+            resume(config.run_dir or "", build=recipe(build), config_class=type(config)).run()
+        else:
+            if config.run_dir is None and _is_restart():
+                _logger.warning("The job was restarted, but without a run_dir it starts afresh.")
+            recipe(build)(config).run()
+
+
+def _is_restart() -> bool:
+    return any(os.environ.get(name, "0") != "0" for name in _RESTART_COUNTS)
+
+
+def _has_begun(config: RunSettings) -> bool:
+    """Whether its folder holds a run with the same settings."""
+    if config.run_dir is None:
+        return False
+    folder = RunFolder(config.run_dir)
+    if not all((folder.path / name).is_file() for name in ("run.json", "config.yaml")):
+        return False
+    if _is_restart():
+        return True
+    stored = config.earlier_values | folder.settings()
+    wanted, own = config.resolved().to_data(), folder.settings()
+    for name in config.earlier_values:
+        is_older = name not in own or name in folder.implied_settings("earlier")
+        if is_older and name not in config.chosen():
+            wanted[name] = stored[name]
+    return stored == wanted
 
 
 @contextmanager

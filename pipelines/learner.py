@@ -9,6 +9,7 @@ from typing import Any
 from tensordict import TensorDictBase
 from torch import nn
 
+from truestep.components.errors import SetupError
 from truestep.components.losses.advantages import Advantages
 from truestep.components.named_state import (
     Stateful,
@@ -20,7 +21,7 @@ from truestep.components.named_state import (
 from truestep.components.networks.preprocessor import Preprocessor
 from truestep.components.optim.ranks import Ranks
 from truestep.components.optim.stepper import Stepper
-from truestep.pipelines.stages import Stage
+from truestep.pipelines.stages import GroupView, Stage
 
 
 @dataclass(kw_only=True)
@@ -31,7 +32,8 @@ class Learner:
         actor: The policy that is evaluated and exported.
         critic: Saved with the actor. Its normalisers are kept up to date, like the actor's.
         stages: Applied in order to each collected `[envs, steps]` batch, to give the rows that
-            the buffer stores. If there are none, the loop puts in its usual ones.
+            the buffer stores. Give all of them. If there are none, the loop puts in its usual
+            ones.
         advantage: The stage that adds advantages and value targets. On-policy only.
         buffer: Any TorchRL replay buffer. Off-policy learners all have the same one.
         stepper: None freezes the group: it acts and does not learn.
@@ -52,23 +54,27 @@ class Learner:
 
     def __post_init__(self) -> None:
         self.stages = list(self.stages)
-        if self.advantage is None:
-            estimators = [stage for stage in self.stages if isinstance(stage, Advantages)]
-            vars(self)["advantage"] = estimators[0] if estimators else None
+        estimators = [stage for stage in self.stages if isinstance(stage, Advantages)]
+        if self.advantage is None and estimators:
+            self.advantage = estimators[0]
+        if self.stages and self.advantage is not None and self.advantage not in self.stages:
+            raise SetupError("stages must list all of a learner's stages, its advantage included")
+        self._first_advantage = self.advantage
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        # `advantage` stands for one of the stages, so assigning to it replaces that stage.
-        replaced = vars(self).get("advantage") if name == "advantage" else None
-        if replaced is not None:
-            swapped = [value if stage is replaced else stage for stage in self.stages]
-            self.stages = [stage for stage in swapped if stage is not None]
-        super().__setattr__(name, value)
+    def stages_to_run(self) -> list[Stage]:
+        """The stages. If `advantage` has been assigned to, that takes the first one's place."""
+        stages = [self.advantage if s is self._first_advantage else s for s in self.stages]
+        return [stage for stage in stages if stage is not None]
 
     def named_stages(self) -> dict[str, Stage]:
-        """The stages, by the names under which their state is saved."""
+        """The stages by their `name`, or else by that of their class. State is saved under it."""
         named: dict[str, Stage] = {}
-        for stage in self.stages:
-            name = "advantages" if stage is self.advantage else default_name(stage)
+        for stage in self.stages_to_run():
+            name = str(getattr(stage, "name", None) or default_name(stage))
+            if stage is self.advantage:
+                name = "advantages"
+            if name in named and hasattr(stage, "state_dict"):
+                raise SetupError(f"two stages with state are called {name!r}: give one a `name`")
             named[unused_name(name, named)] = stage
         return named
 
@@ -106,3 +112,12 @@ class Learner:
 def steppers_of(learners: Mapping[str, Learner]) -> dict[str, Stepper]:
     """The steppers of the groups that learn, by group."""
     return {name: one.stepper for name, one in learners.items() if one.stepper is not None}
+
+
+def counting_inactive(learners: Mapping[str, Learner]) -> list[str]:
+    """The groups whose returns include what their agents are paid while inactive."""
+    return [
+        name
+        for name, learner in learners.items()
+        if any(isinstance(stage, GroupView) and stage.count_inactive for stage in learner.stages)
+    ]

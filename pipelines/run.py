@@ -1,6 +1,7 @@
 """The context in which a recipe builds its parts."""
 
 import atexit
+import inspect
 import logging
 import os
 from collections.abc import Callable, Iterator
@@ -15,11 +16,14 @@ import torch
 from torch import distributed as dist
 from torchrl.envs import EnvBase
 
+from truestep.components.envs.any_env import own_env
 from truestep.components.errors import SetupError, TruestepError
+from truestep.components.notices import notice
 from truestep.components.optim.ranks import Ranks
 from truestep.components.seeding import RandomStream, derive_seed
 from truestep.pipelines.capacity import keep_freed_memory, require_memory
 from truestep.pipelines.env_sources import Envs, EnvSource
+from truestep.pipelines.settings import usage
 from truestep.pipelines.settings.base import RunSettings
 
 T = TypeVar("T")
@@ -36,8 +40,16 @@ class Run:
     resuming = ContextVar("resuming", default=False)
     """Set while a saved run is rebuilt, which needs nothing from its `init_from`."""
 
+    playing = ContextVar("playing", default=False)
+    """Set while a saved run is rebuilt only to be evaluated, which needs no replay buffer."""
+
     def __init__(self, config: RunSettings) -> None:
         self.config = config.resolved()
+        with usage.recording_reads():  # Checking a setting is not using it.
+            if not Run.playing.get():
+                self.config.require_trainable()
+            for name, size in config.memory_needs().items():
+                require_memory(size, f"{name}: {getattr(config, name)}")
         self.device = _pick_device(config.device)
         self.ranks = _join_job(self.device)
         self.source: EnvSource[Any] | None = None
@@ -46,13 +58,11 @@ class Run:
         self._members = self.ranks.share(config.num_envs)
         self._opened: list[EnvBase] = []
         self._seeded = ExitStack()
-        for name, size in config.memory_needs().items():
-            require_memory(size, f"{name}: {getattr(config, name)}")
         logging.getLogger("torchrl").setLevel(logging.WARNING)
 
     def __enter__(self) -> Self:
         self._seeded.enter_context(RandomStream(self.seed("networks")).active())
-        torch.set_num_threads(self.threads)
+        self._seeded.enter_context(self.own_threads())
         keep_freed_memory()
         return self
 
@@ -63,6 +73,19 @@ class Run:
         if error is not None:
             for envs in self._opened:
                 envs.close()
+
+    @contextmanager
+    def own_threads(self) -> Iterator[None]:
+        """Give torch this run's number of threads, and restore the program's afterwards."""
+        outside = torch.get_num_threads()
+        if outside == self.threads:
+            yield
+            return
+        torch.set_num_threads(self.threads)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(outside)
 
     def seed(self, *purpose: object) -> int:
         """A seed for one purpose, the same on every rank."""
@@ -75,9 +98,20 @@ class Run:
 
     def open_envs(self, source: EnvSource[Envs]) -> Envs:
         """This rank's share of the environments. An idle rank gets one, only to read its spaces."""
+        try:
+            inspect.signature(source).bind(self._members, 0, self.device)
+        except TypeError:
+            raise SetupError(
+                "an env source must be a function of (members, seed, device, render=False)"
+            ) from None
         self.source = source
+        for name, value in self.config.env_kwargs.items():
+            if isinstance(value, str) and value.lower() in ("yes", "no", "on", "off", "none"):
+                notice(f"env_kwargs.{name} is the text {value!r}, and not true, false or null.")
         with RandomStream(self.seed("env construction", self.ranks.rank)).active():
             envs = source(self._members or range(1), self.seed("envs"), self.device)
+            if own_env(envs) is None:  # Truestep's own have taken the seed already.
+                envs.set_seed(self.seed("envs") + self._members.start)
         self._opened.append(envs)
         return envs
 
@@ -116,6 +150,8 @@ def _ranks_here() -> int:
 def _pick_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name.startswith("cuda") and not torch.cuda.is_available():
+        raise SetupError(f"device: {name!r} cannot be used: torch finds no GPU here")
     gpus = torch.cuda.device_count() if name == "cuda" else 1
     if name.startswith("cuda") and _ranks_here() > gpus:
         raise SetupError(
@@ -124,9 +160,13 @@ def _pick_device(name: str) -> torch.device:
     if name == "cuda" and "LOCAL_RANK" in os.environ:
         name = f"cuda:{os.environ['LOCAL_RANK']}"
     try:
-        return torch.zeros(1, device=name).device
+        device = torch.zeros(1, device=name).device
     except (AssertionError, ImportError, RuntimeError) as error:
         raise SetupError(f"device: {name!r} cannot be used: {str(error).splitlines()[0]}") from None
+    # Copies to the host wait only for the current device.
+    if device.index is not None and hasattr(torch.get_device_module(device), "set_device"):
+        torch.get_device_module(device).set_device(device.index)
+    return device
 
 
 @contextmanager
@@ -146,10 +186,8 @@ def _new_threads_do_not_preempt() -> Iterator[None]:
 
 def _join_job(device: torch.device) -> Ranks:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
         # The others wait while the first rank evaluates or saves, which may take long.
-        backend = "nccl" if device.type == "cuda" else "gloo"
+        backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
         with _new_threads_do_not_preempt():
             dist.init_process_group(backend, timeout=timedelta(hours=2))
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)

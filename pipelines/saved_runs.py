@@ -21,6 +21,7 @@ from truestep.pipelines.records.checkpoints import BEST, Checkpoints, find_check
 from truestep.pipelines.records.origin import load_recipe, recipe
 from truestep.pipelines.records.run_folder import RunFolder
 from truestep.pipelines.run import Run
+from truestep.pipelines.settings import usage
 from truestep.pipelines.settings.base import RunSettings
 from truestep.pipelines.settings.stored import as_stored, changed_on_resume
 
@@ -60,7 +61,7 @@ def resume(
         latest = Checkpoints(folder.path).latest_good()
         if latest is None and folder.status() != "running":
             raise SetupError(f"the checkpoints of {folder.path} are gone, so it cannot be resumed")
-        pipeline = _rebuild(folder, config, build, has_weights=latest is not None)
+        pipeline = _rebuild(folder, config, build, resuming=latest is not None)
         on_failure.callback(pipeline.close)
         pipeline.continue_in(folder)
         if latest is None:
@@ -132,7 +133,7 @@ def evaluate(
         compile=False,
         device="cpu" if exported else "auto",
     )
-    with _rebuild(folder, config, build, has_weights=True) as pipeline:
+    with _rebuild(folder, config, build, resuming=True, playing=True) as pipeline:
         if exported:
             policy = _exported_policy(pipeline, folder)
         else:
@@ -154,16 +155,26 @@ def _checkpoint(folder: RunFolder, best: bool) -> dict[str, Any]:
 
 
 def _exported_policy(pipeline: Pipeline, folder: RunFolder) -> Any:
-    policies = {}
+    policies, latest = {}, Checkpoints(folder.path).latest_good()
     for name, spaces in pipeline.spaces.items():
         if not (folder.path / policy_file(name)).exists():
             raise _needs_python(folder, "evaluate")
         policies[name] = ExportedPolicy(folder.path / policy_file(name), spaces)
+        # A run that was extended and then killed has trained on since it wrote the file.
+        if latest and not policies[name].has_weights(latest[1]["learners"][name]["actor"]):
+            raise _needs_python(folder, "evaluate")
     return joint_policy(policies)
 
 
 def _saved_config(folder: RunFolder, config_class: type[RunSettings] | None) -> RunSettings:
-    return as_stored(config_class or _recipe_module(folder).Config, folder.settings())
+    known, stored = config_class or _recipe_module(folder).Config, folder.settings()
+    unknown = [name for name in stored if name not in known.model_fields]
+    if unknown:
+        raise SetupError(
+            f"{folder.path} has the setting {unknown[0]!r}, which its recipe lacks. If the run had "
+            "a Config of your own, pass that as config_class= to resume or evaluate."
+        )
+    return as_stored(known, stored)
 
 
 def _recipe_module(folder: RunFolder) -> Any:
@@ -177,13 +188,17 @@ def _recipe_module(folder: RunFolder) -> Any:
 
 
 def _rebuild(
-    folder: RunFolder, config: RunSettings, build: Build | None, has_weights: bool
+    folder: RunFolder,
+    config: RunSettings,
+    build: Build | None,
+    resuming: bool,
+    playing: bool = False,
 ) -> Pipeline:
-    token = Run.resuming.set(has_weights)
-    try:
+    with ExitStack() as stack:
+        stack.callback(Run.resuming.reset, Run.resuming.set(resuming))
+        stack.callback(Run.playing.reset, Run.playing.set(playing))
+        stack.enter_context(usage.recording_reads())  # Its settings were accounted for before.
         return (build or recipe(_recipe_module(folder).build))(config)
-    finally:
-        Run.resuming.reset(token)
 
 
 def _needs_python(folder: RunFolder, function: str) -> SetupError:

@@ -2,17 +2,22 @@
 
 A stage is any callable from a TensorDict to a TensorDict. It may also have:
 
-- `state_dict()` and `load_state_dict(state)`, to be checkpointed;
+- `state_dict()` and `load_state_dict(state)`, to be checkpointed, under its `name` if it has one;
 - `forget_open_episodes()`, called when a resumed run has to begin fresh episodes;
 - `metrics`, a dict of numbers about its latest batch, which are logged;
-- `in_keys`, the entries that it reads, which the off-policy loop then keeps for it.
+- `in_keys`, the entries that it reads, which the off-policy loop then keeps for it;
+- `single(rows)`, which demonstrations go through instead, if it joins steps or should skip them.
 """
 
+import logging
 from collections.abc import Callable, Iterable
 
 from tensordict import TensorDictBase
+from torch import Tensor
 
 from truestep.pipelines.groups import group_view
+
+_logger = logging.getLogger("truestep")
 
 Stage = Callable[[TensorDictBase], TensorDictBase]
 
@@ -26,13 +31,29 @@ class GroupView:
     Args:
         group: The group's name.
         state_of: The groups whose observations are joined into "state", for a centralised critic.
+        count_inactive: Whether an agent's return goes on after it has become inactive.
     """
 
-    def __init__(self, group: str, state_of: Iterable[str] = ()) -> None:
-        self.group, self.state_of = group, list(state_of)
+    def __init__(
+        self, group: str, state_of: Iterable[str] = (), count_inactive: bool = False
+    ) -> None:
+        self.group, self.state_of, self.count_inactive = group, list(state_of), count_inactive
+        self._warned = False
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
-        return group_view(batch, self.group, self.state_of)
+        active = batch.get((self.group, "active"), None)
+        if active is not None and not (self.count_inactive or self._warned):
+            self._warn_if_paid(batch.get(("next", self.group, "reward"))[~active])
+        return group_view(batch, self.group, self.state_of, self.count_inactive)
+
+    def _warn_if_paid(self, rewards: Tensor) -> None:
+        if rewards.nan_to_num(0.0).any():
+            self._warned = True
+            _logger.warning(
+                f"Inactive agents of the group {self.group!r} are paid, and learning ignores that. "
+                "An agent may learn to drop out to escape a cost. To count these rewards, set "
+                "inactive_rewards: count."
+            )
 
 
 def flatten_time(batch: TensorDictBase) -> TensorDictBase:

@@ -1,23 +1,23 @@
 """Multi-agent PPO (Yu et al., 2022) on a VMAS scenario, with one learner for each agent group."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 
-from pydantic import PositiveFloat
 from torch import nn
 from torchrl.data import ReplayBuffer, SamplerWithoutReplacement
 from torchrl.objectives import ClipPPOLoss
 
 from truestep.components import (
     GroupPolicy,
+    InactiveValueLoss,
     KLLimit,
     RowStorage,
     Spaces,
+    Term,
     make_collector,
     trainable_parameters,
 )
 from truestep.pipelines import (
-    EpochSettings,
     GroupView,
     Learner,
     OnPolicyPipeline,
@@ -28,9 +28,8 @@ from truestep.pipelines import (
 )
 from truestep.pipelines.env_sources import vmas_source
 from truestep.pipelines.groups import by_group
-from truestep.pipelines.settings.fields import Scheduled
 from truestep.recipes import parts
-from truestep.recipes.settings import PRESETS, VmasSettings
+from truestep.recipes.settings import PRESETS, PPOSettings, VmasSettings
 
 T = TypeVar("T")
 PerGroup: TypeAlias = T | dict[str, T] | None
@@ -38,7 +37,7 @@ PerGroup: TypeAlias = T | dict[str, T] | None
 
 
 class Config(
-    EpochSettings,
+    PPOSettings,
     VmasSettings,
     defaults={
         "env": "navigation",
@@ -59,11 +58,11 @@ class Config(
     """Multi-agent PPO on VMAS, with a critic that sees every agent."""
 
     presets_file = PRESETS / "mappo.yaml"
+    earlier_values: ClassVar = {"inactive_rewards": "ignore"}
+    fixed_settings = group_settings = frozenset({"inactive_rewards"})
 
-    clip_epsilon: Scheduled = 0.2
-    """How far the probability ratio may move from 1: a number or a schedule."""
-    target_kl: PositiveFloat | None = None
-    """End an iteration's updates after one whose KL divergence exceeds this."""
+    inactive_rewards: Literal["ignore", "count"] = "ignore"
+    """Whether what an agent is paid after it has become inactive goes into its return."""
 
 
 @recipe
@@ -88,6 +87,9 @@ def build(
             optimizer=optimizer,
             extra_losses=extra_losses,
         )
+        parts.refuse_parts_for_frozen_groups(
+            config, critic=critic, optimizer=optimizer, extra_losses=extra_losses
+        )
         learners = {
             name: _learner(run, config.for_group(name), envs.groups, name, swaps[name])
             for name in envs.groups
@@ -100,23 +102,25 @@ def build(
 def _learner(
     run: Run, config: Config, groups: Mapping[str, Spaces], name: str, swaps: Mapping[str, Any]
 ) -> Learner:
-    if swaps["actor"] is None:
-        actor = parts.make_actor(run, config, groups[name], swaps["encoder"])
-    else:
-        actor = swaps["actor"](groups[name]).to(run.device)
+    actor = parts.make_group_actor(run, config, groups[name], swaps["actor"], swaps["encoder"])
     if config.frozen:
         return Learner(actor=actor, init_from=config.init_from)
     value = parts.make_group_critic(run, config, groups, name, swaps["critic"])
 
-    view = GroupView(name, state_of=groups if config.centralized_critic else ())
-    advantages = parts.make_advantages(run, config, value)
+    counts = config.inactive_rewards == "count"
+    view = GroupView(name, groups if config.centralized_critic else (), count_inactive=counts)
+    advantages = parts.make_advantages(run, config, value, count_masked=counts)
     buffer = ReplayBuffer(
         storage=RowStorage(run.local_frames(config.frames_per_batch), device=run.device),
         sampler=SamplerWithoutReplacement(),
     )
 
     ppo = ClipPPOLoss(actor, value, **parts.PPO_OPTIONS)
-    losses = parts.with_auxiliary_losses(run, config, {"ppo": ppo}, actor, swaps["extra_losses"])
+    terms = {"ppo": Term(ppo)}
+    if counts:
+        inactive = InactiveValueLoss(value)
+        terms["inactive_values"] = Term(inactive, config.critic_coeff, count=inactive.count)
+    losses = parts.with_auxiliary_losses(run, config, terms, actor, swaps["extra_losses"])
 
     parameters = trainable_parameters(*losses.values())
     stepper = parts.make_stepper(

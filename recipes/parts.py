@@ -1,7 +1,5 @@
 """Parts that several recipes make in the same way from their settings."""
 
-import tempfile
-import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -25,8 +23,11 @@ from truestep.components import (
     Term,
     trainable_parameters,
 )
+from truestep.components.disk_storage import DiskStorage
+from truestep.components.networks.actions import ActionLayout
 from truestep.components.networks.encoder import Network as Network
 from truestep.components.networks.encoder import default_network
+from truestep.components.optim.copied_networks import CopiedNetworks, refuse_shared_parameters
 from truestep.pipelines import Run
 from truestep.pipelines.groups import state_space
 from truestep.pipelines.settings.loops import LearningSettings, OffPolicyLoopSettings
@@ -85,15 +86,42 @@ def make_actor(
     run: Run, config: OnPolicySettings, spaces: Spaces, encoder: Network | None
 ) -> Actor:
     """A stochastic actor, for a policy gradient."""
-    actor = Actor(
-        make_encoder(run, config, spaces, encoder),
-        spaces,
-        initial_std=config.initial_std,
-        squash=config.squash_actions,
-        share_parameters=config.one_network_per_group,
-    )
+    options: dict[str, Any] = {"share_parameters": config.one_network_per_group}
+    if ActionLayout(spaces.action).continuous:
+        options |= {"initial_std": config.initial_std, "squash": config.squash_actions}
+        options["entropy_before_squash"] = config.behavior_version == 1
+    actor = Actor(make_encoder(run, config, spaces, encoder), spaces, **options)
     actor.to(run.device)
     return actor
+
+
+def make_group_actor(
+    run: Run,
+    config: OnPolicySettings,
+    spaces: Spaces,
+    actor: Callable[[Spaces], nn.Module] | None,
+    encoder: Network | None,
+) -> nn.Module:
+    """The user's actor for a group, or else the usual one on the user's encoder."""
+    if actor is None:
+        return make_actor(run, config, spaces, encoder)
+    if encoder is not None:
+        raise SetupError("actor and encoder were both given, but an actor brings its own encoder")
+    return actor(spaces).to(run.device)
+
+
+def refuse_parts_for_frozen_groups(config: TeamSettings, **parts: Any) -> None:
+    """Parts that only learning uses cannot be given by name to a group that does not learn."""
+    for argument, by_group in parts.items():
+        if isinstance(by_group, dict):
+            for group, part in by_group.items():
+                if part is not None and config.for_group(group).frozen:
+                    raise SetupError(f"{argument}: the group {group!r} is frozen, and needs none")
+
+
+def _needs_head(config: NetworkSettings, network: Network | None) -> bool:
+    """A user's network with one output gives the value itself. The default layers never do."""
+    return network is None and config.behavior_version > 1
 
 
 def make_critic(
@@ -107,7 +135,7 @@ def make_critic(
     if share is None:
         share = same_inputs and actor.encoder.preprocessor.has_images
     encoder = actor.encoder if share else make_encoder(run, config, actor.spaces, network, "critic")
-    critic = Critic(encoder)
+    critic = Critic(encoder, always_head=_needs_head(config, network))
     critic.to(run.device)
     return critic
 
@@ -126,7 +154,9 @@ def make_group_critic(
         )
     else:
         encoder = make_encoder(run, config, groups[name], network, "critic")
-    critic = Critic(encoder, agents=agents, share_parameters=share)
+    critic = Critic(
+        encoder, agents=agents, share_parameters=share, always_head=_needs_head(config, network)
+    )
     critic.to(run.device)
     return critic
 
@@ -138,11 +168,19 @@ def make_q_values(
     if count > 1 and isinstance(network, nn.Module):
         raise SetupError("critic: pass a function that makes the network, since there are several")
     preprocessor = _preprocessor(run, config, actor.spaces, "critic")
+    head = _needs_head(config, network)
     network = network or default_network(config.hidden_sizes, config.activation)
-    return [QValue(preprocessor, actor.layout, network).to(run.device) for _ in range(count)]
+    q_values = [
+        QValue(preprocessor, actor.layout, network, always_head=head, copy_network=False)
+        for _ in range(count)
+    ]
+    refuse_shared_parameters(actor, q_values)
+    return [q_value.to(run.device) for q_value in q_values]
 
 
-def make_advantages(run: Run, config: OnPolicySettings, critic: nn.Module) -> Advantages:
+def make_advantages(
+    run: Run, config: OnPolicySettings, critic: nn.Module, count_masked: bool = False
+) -> Advantages:
     """The stage that estimates advantages with `critic`."""
     return Advantages(
         critic,
@@ -152,6 +190,8 @@ def make_advantages(run: Run, config: OnPolicySettings, critic: nn.Module) -> Ad
         normalize_rewards=config.normalize_rewards,
         chunk_size=config.micro_batch_size,
         ranks=run.ranks,
+        clip_rewards=config.behavior_version == 1,
+        count_masked=count_masked,
     )
 
 
@@ -203,6 +243,8 @@ def make_optimizer(
         raise SetupError(
             "optimizer: pass a class or function to call as optimizer(parameters, lr=)"
         )
+    if make is not None and "optimizer" in config.chosen() and not Run.resuming.get():
+        raise SetupError("optimizer was given both as a setting and to build; keep only one")
     optimizer = (make or _OPTIMIZERS[config.optimizer])(list(parameters), lr=rate)
     rates = [
         getattr(make, "keywords", {}).get("lr", rate),
@@ -248,6 +290,9 @@ def make_stepper(
         **options,
     }
     stepper = Stepper(losses, optimizer, **options)
+    copies = CopiedNetworks(term.loss for term in stepper.terms.values())
+    if copies.pairs:
+        stepper.add_hook("copied_networks", copies, before=True)
     for each in stepper.optimizers.values():
         stepper.schedule(each, "lr", config.lr)
     return stepper
@@ -255,15 +300,19 @@ def make_stepper(
 
 def make_storage(config: OffPolicyLoopSettings) -> LazyTensorStorage:
     """Room for raw transitions: in memory, or in files that go when the storage does."""
-    if config.buffer_dir is None:
+    if config.buffer_dir is None or Run.playing.get():
         return LazyTensorStorage(config.buffer_size)
-    try:
-        config.buffer_dir.mkdir(parents=True, exist_ok=True)
-        folder = tempfile.TemporaryDirectory(prefix="buffer-", dir=config.buffer_dir)
-    except OSError as error:
+    return DiskStorage(config.buffer_size, config.buffer_dir)
+
+
+def require_fitting_buffer(config: OffPolicyLoopSettings, buffer: Any) -> None:
+    """A user's buffer must not contradict the settings that were chosen for it."""
+    if Run.resuming.get():
+        return
+    storage = buffer.storage
+    if "buffer_size" in config.chosen() and config.buffer_size != storage.max_size:
         raise SetupError(
-            f"buffer_dir: cannot write to {config.buffer_dir}: {error.strerror}"
-        ) from None
-    storage = LazyMemmapStorage(config.buffer_size, scratch_dir=folder.name)
-    weakref.finalize(storage, folder.cleanup)
-    return storage
+            f"buffer_size is {config.buffer_size:,}, but the buffer holds {storage.max_size:,}"
+        )
+    if config.buffer_dir is not None and not isinstance(storage, LazyMemmapStorage):
+        raise SetupError("buffer_dir is set, but the given buffer is not kept on disk")

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from pydantic import PositiveFloat
 from torchrl.data import ReplayBuffer, SamplerWithoutReplacement
 from torchrl.objectives import ClipPPOLoss
 
@@ -15,7 +14,6 @@ from truestep.components import (
     trainable_parameters,
 )
 from truestep.pipelines import (
-    EpochSettings,
     Learner,
     OnPolicyPipeline,
     Run,
@@ -24,20 +22,14 @@ from truestep.pipelines import (
     recipe,
 )
 from truestep.pipelines.env_sources import gymnasium_source
-from truestep.pipelines.settings.fields import Scheduled
 from truestep.recipes import parts
-from truestep.recipes.settings import PRESETS, SingleAgentSettings
+from truestep.recipes.settings import PRESETS, PPOSettings, SingleAgentSettings
 
 
-class Config(EpochSettings, SingleAgentSettings):
+class Config(PPOSettings, SingleAgentSettings):
     """Proximal policy optimisation."""
 
     presets_file = PRESETS / "ppo.yaml"
-
-    clip_epsilon: Scheduled = 0.2
-    """How far the probability ratio may move from 1: a number or a schedule."""
-    target_kl: PositiveFloat | None = None
-    """End an iteration's updates after one whose KL divergence exceeds this."""
 
 
 @recipe

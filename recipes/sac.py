@@ -65,6 +65,7 @@ def build(
         collector = make_collector(envs, explorer, run.local_frames(config.num_envs))
         if buffer is None:
             buffer = TensorDictReplayBuffer(storage=parts.make_storage(config))
+        parts.require_fitting_buffer(config, buffer)
 
         size = actor.layout.continuous
         sac = SACLoss(

@@ -8,11 +8,13 @@ from typing import Any, Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from truestep.components.errors import SetupError
+from truestep.components.optim.schedules import Schedule
 from truestep.pipelines.settings.base import RunSettings
 from truestep.pipelines.settings.envs import GymnasiumEnvSettings, VmasEnvSettings
 from truestep.pipelines.settings.fields import Fraction, Scheduled
 from truestep.pipelines.settings.groups import GroupSettings
 from truestep.pipelines.settings.loops import (
+    EpochSettings,
     LearningSettings,
     OffPolicyLoopSettings,
     OnPolicyLoopSettings,
@@ -57,6 +59,12 @@ class Settings(LearningSettings, NetworkSettings):
 
     inverse_dynamics_weight: Scheduled = 0.0
     """Weight of the inverse-dynamics loss, which 0 leaves out: a number or a schedule."""
+
+    def account_for(self, reads: set[str]) -> None:
+        name = "inverse_dynamics_weight"
+        if name in self.chosen() and name not in reads:
+            raise SetupError(f"{name} is set, but this recipe has no such loss to give it to")
+        super().account_for(reads)
 
     def require_same_parts_as(self, saved: Self) -> None:
         super().require_same_parts_as(saved)
@@ -116,11 +124,28 @@ class OnPolicySettings(OnPolicyLoopSettings, Settings):
     standardize_advantages: Literal["batch", "agent", "none"] = "batch"
     """Over each group's collected batch, over each agent's part of it, or not at all."""
     normalize_rewards: bool = True
-    """Divide rewards by the running standard deviation of the discounted return."""
+    """Remove a large offset, and divide by the running spread of the discounted return."""
     initial_std: PositiveFloat = 0.5
     """Of continuous actions, in units where the bounds lie at -1 and 1."""
     squash_actions: bool = False
     """Bring continuous actions within their bounds by tanh, instead of clipping them."""
+
+
+class PPOSettings(EpochSettings, OnPolicySettings):
+    """For the clipped objective, with one agent or several."""
+
+    clip_epsilon: Scheduled = 0.2
+    """How far the probability ratio may move from 1, at most 1: a number or a schedule."""
+    target_kl: PositiveFloat | None = None
+    """End an iteration's updates after one whose KL divergence exceeds this."""
+
+    def require_trainable(self) -> None:
+        super().require_trainable()
+        # Past 1, TorchRL's loss gives the actor no gradient.
+        for own in [self, *map(self.for_group, self.group_changes)]:
+            value = own.clip_epsilon
+            if max(value.extremes() if isinstance(value, Schedule) else [value]) > 1:
+                raise SetupError(f"clip_epsilon: must be at most 1, but got {value}")
 
 
 class SingleAgentSettings(OnPolicySettings, GymnasiumSettings):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt
 from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
 from torchrl.objectives import SoftUpdate
 
@@ -49,7 +49,7 @@ class Config(
     """The largest such noise."""
     policy_delay: PositiveInt = 2
     """The actor and the targets move at every n-th update."""
-    num_critics: PositiveInt = 2
+    num_critics: PositiveInt = Field(default=2, le=1000)
     """Q networks, of which targets take the minimum."""
 
 
@@ -76,6 +76,7 @@ def build(
         collector = make_collector(envs, explorer, run.local_frames(config.num_envs))
         if buffer is None:
             buffer = TensorDictReplayBuffer(storage=parts.make_storage(config))
+        parts.require_fitting_buffer(config, buffer)
 
         td3 = make_td3_loss(actor, q_values, config.gamma)
         noise = RowNoise(

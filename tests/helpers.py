@@ -171,3 +171,23 @@ def with_ratios(*ratios):
     return TensorDict(
         entries | {"action_log_prob": (0.5 / torch.tensor(ratios)).log()}, len(ratios)
     )
+
+
+class Convolves(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer = nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)
+
+    def forward(self, batch):
+        return TensorDict(loss=self.layer(batch["x"]).square().mean())
+
+
+def trained_convolution(**options):
+    loss = Convolves()
+    stepper = Stepper(
+        {"main": loss}, torch.optim.Adam(loss.parameters(), 0.01, fused=True), **options
+    )
+    for images in torch.randn(6, 4, 3, 5, 5):
+        stepper.step(TensorDict(x=images, batch_size=4))
+    return loss.layer.weight

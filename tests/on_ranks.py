@@ -28,6 +28,7 @@ from helpers import (
     read_rows,
     rows,
     take,
+    trained_convolution,
     uniform_ppo,
     weights,
     with_ratios,
@@ -201,7 +202,13 @@ def resuming_is_exact(ranks):
             assert_same_run(f"whole-{recipe.__name__}", folder)
 
 
+def a_channels_last_layer_trains_as_in_one_process(ranks):
+    shared = trained_convolution(process_group=ranks.group, replicated=True)
+    torch.testing.assert_close(shared, trained_convolution())
+
+
 CHECKS = [
+    a_channels_last_layer_trains_as_in_one_process,
     unequal_shares_give_one_process_s_gradient,
     ppo_on_shares_equals_one_process,
     off_policy_on_ranks_equals_one_process,

@@ -31,8 +31,14 @@ def test_pipelines_touch_no_private_member_of_another_object():
             is_private = isinstance(node, ast.Attribute) and node.attr[:1] == "_" != node.attr[1:2]
             if is_private and ast.unparse(node.value) not in ("self", "cls", "super()"):
                 found.append(node.attr)
-    # On a copy of the same settings, on the parser of argparse, and among the operators of torch.
-    assert set(found) == {"_from_preset", "_option_string_actions", "_assert_tensor_metadata"}
+    # Two on a copy of the same settings, one of argparse's, and two of torch's.
+    assert set(found) == {
+        "_from_preset",
+        "_given",
+        "_option_string_actions",
+        "_assert_tensor_metadata",
+        "_checkpoint_offset",
+    }
 
 
 @pytest.mark.parametrize(("package", "name"), [(components, "Stepper"), (pipelines, "Learner")])

@@ -1,9 +1,8 @@
 """Evaluating a policy, on environments and a random stream of its own."""
 
-import copy
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -14,9 +13,12 @@ from torchrl.envs import EnvBase, Transform
 
 from truestep.components.envs import any_env
 from truestep.components.envs.collector import make_collector
-from truestep.components.errors import SetupError
-from truestep.components.seeding import RandomStream
+from truestep.components.envs.transform_statistics import TransformStatistics
+from truestep.components.errors import SetupError, TruestepError
+from truestep.components.seeding import RandomStream, derive_seed, seed_everything
+from truestep.pipelines.env_sources import evaluating
 from truestep.pipelines.evaluation.episodes import EpisodeTracker
+from truestep.pipelines.learner import Learner, counting_inactive
 from truestep.pipelines.run import Run
 
 _logger = logging.getLogger("truestep")
@@ -35,6 +37,8 @@ class Evaluator:
         seed: For the starting states.
         max_steps: Where episodes are cut off if the environment has no time limit.
         transforms: Those of the training environments, whose statistics evaluation borrows.
+        count_inactive: The groups whose returns include what inactive agents are paid.
+        seeds_each_round: False gives the starting states of the first release.
     """
 
     def __init__(
@@ -44,27 +48,55 @@ class Evaluator:
         seed: int,
         max_steps: int,
         transforms: Transform | None = None,
+        count_inactive: Sequence[str] = (),
+        seeds_each_round: bool = True,
     ) -> None:
         self._make_envs, self._groups, self._seed = make_envs, groups, seed
         self._max_steps, self._transforms = max_steps, transforms
         self._envs: EnvBase | None = None
-        self._warned = False
+        self._whole = [groups.index(name) for name in count_inactive]
+        self._seeds_each_round, self._warned = seeds_each_round, False
+
+    def open(self) -> EnvBase:
+        """The environments, which are made at the first call."""
+        if self._envs is None:
+            token = evaluating.set(True)
+            try:
+                with RandomStream(self._seed).active():
+                    self._envs = self._make_envs()
+            finally:
+                evaluating.reset(token)
+        return self._envs
+
+    def check(self) -> None:
+        """Make the environments now, so that a run does not fail for want of them later."""
+        try:
+            self.open()
+        except TruestepError as error:
+            raise SetupError(
+                f"the environments for evaluation cannot be made: {error}. With eval_episodes=0 "
+                "none are needed."
+            ) from error
 
     def __call__(
         self, policy: Any, episodes: int, on_frame: Callable[[Any], object] | None = None
     ) -> dict[str, NDArray[np.float64]]:
         """The episodes' returns for each group. `on_frame` gets pictures of the first episode."""
-        with RandomStream(self._seed).active():
-            envs = self._envs = self._make_envs() if self._envs is None else self._envs
+        envs = self.open()
         self._borrow_statistics(envs)
         modes = {module: module.training for module in policy.modules()}
+        rounds = []
         try:
             with RandomStream(self._seed).active(), torch.no_grad():
                 envs.set_seed(self._seed)
-                rounds = [
-                    self._play_round(envs, policy.eval(), on_frame if index == 0 else None)
-                    for index in range(math.ceil(episodes / envs.batch_size.numel()))
-                ]
+                for index in range(math.ceil(episodes / envs.batch_size.numel())):
+                    if index > 0 and self._seeds_each_round:
+                        # Or its starts would depend on how the round before it went.
+                        seed_everything(derive_seed(self._seed, index))
+                        envs.set_seed(derive_seed(self._seed, index))
+                    rounds.append(
+                        self._play_round(envs, policy.eval(), None if index else on_frame)
+                    )
         finally:
             for module, training in modes.items():
                 module.training = training
@@ -75,11 +107,17 @@ class Evaluator:
 
     def _borrow_statistics(self, envs: EnvBase) -> None:
         own = any_env.transforms_of(envs)
+        if own is None and self._transforms is not None and not self._warned:
+            self._warned = True
+            _logger.warning(
+                "Evaluation lacks the transforms that training has. Add them inside the source "
+                "that run.open_envs is given."
+            )
         if own is not None and self._transforms is not None:
-            own.load_state_dict(copy.deepcopy(self._transforms.state_dict()))
-            for transform in any_env.each_transform(own):
-                if hasattr(transform, "freeze"):
-                    transform.freeze()
+            envs.reset()  # Some transforms make room for their statistics only now.
+            statistics = TransformStatistics(own)
+            statistics.load_state_dict(TransformStatistics(self._transforms).state_dict())
+            statistics.freeze()
 
     def _play_round(
         self, envs: EnvBase, policy: Any, on_frame: Callable[[Any], object] | None
@@ -87,17 +125,22 @@ class Evaluator:
         """One episode in each environment."""
         count, limit = envs.batch_size.numel(), any_env.time_limit_of(envs) or self._max_steps
         steps = 1 if on_frame else max(n for n in range(1, _STEPS_PER_BATCH + 1) if limit % n == 0)
-        collector = iter(make_collector(envs, policy, count * steps, deterministic=True))
-        tracker, finished = EpisodeTracker(self._groups), dict[int, NDArray[np.float64]]()
+        collector = make_collector(envs, policy, count * steps, deterministic=True)
+        batches = iter(collector)
+        tracker, finished = (
+            EpisodeTracker(self._groups, self._whole),
+            dict[int, NDArray[np.float64]](),
+        )
         for _ in range(limit // steps):
             for env, totals in zip(
-                *tracker.update(next(collector).reshape(count, steps)), strict=True
+                *tracker.update(next(batches).reshape(count, steps)), strict=True
             ):
                 finished.setdefault(int(env), totals)
             if on_frame and 0 not in finished:
                 on_frame(any_env.picture_of(envs))
             if len(finished) == count:
                 break
+        collector.shutdown(close_env=False)
         if len(finished) < count and not self._warned:
             self._warned = True
             _logger.warning(
@@ -108,9 +151,9 @@ class Evaluator:
         return np.stack([finished.get(env, tracker.open[env]) for env in range(count)])
 
     def close(self) -> None:
-        if self._envs is not None:
-            self._envs.close()
-            self._envs = None
+        envs, self._envs = self._envs, None
+        if envs is not None:
+            envs.close(raise_if_closed=False)
 
     def __enter__(self) -> Self:
         return self
@@ -121,7 +164,7 @@ class Evaluator:
 
 def make_evaluator(
     run: Run,
-    groups: Sequence[str],
+    learners: Mapping[str, Learner],
     num_envs: int | None,
     render: bool,
     transforms: Transform | None,
@@ -132,4 +175,12 @@ def make_evaluator(
         raise SetupError("evaluation needs environments: use run.open_envs, or eval_episodes=0")
     members = range(num_envs or min(config.eval_episodes or config.num_envs, config.num_envs))
     make_envs = partial(source, members, seed, run.device, render)
-    return Evaluator(make_envs, groups, seed, config.eval_max_steps, transforms)
+    return Evaluator(
+        make_envs,
+        list(learners),
+        seed,
+        config.eval_max_steps,
+        transforms,
+        counting_inactive(learners),
+        seeds_each_round=config.behavior_version > 1,
+    )

@@ -146,10 +146,15 @@ class ExportedPolicy(Policy):
         super().__init__()
         program = torch.export.load(path)
         self._module = program.module().forward
-        self._agent = agent
+        self._agent, self._weights = agent, program.state_dict
         observation = program.example_inputs[0][0]
         self._entries = list(observation) if isinstance(observation, dict) else None
         self.in_keys, self.out_keys = ["observation"], ["action"]
+
+    def has_weights(self, actor_state: Mapping[str, Any]) -> bool:
+        """Whether this was exported from an actor with that `state_dict`."""
+        own = {key.removeprefix("actor."): value for key, value in self._weights.items()}
+        return all(torch.equal(own[key], actor_state[key]) for key in own.keys() & actor_state)
 
     def act(self, inputs: Tree, deterministic: bool = False) -> dict[str, Any]:
         observation = unnest(self._agent.observation, inputs["observation"])

@@ -1,6 +1,6 @@
 """A pipeline's side of the collector: batches in one shape, episode totals, and saved episodes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tensordict import TensorDictBase
@@ -8,9 +8,14 @@ from tensordict import TensorDictBase
 from truestep.components.envs import any_env
 from truestep.components.envs.batched import NotRestored
 from truestep.components.envs.collector import LeanCollector
+from truestep.components.envs.transform_statistics import TransformStatistics
 from truestep.components.errors import SetupError
+from truestep.components.named_state import Stateful
 from truestep.components.notices import notice
 from truestep.pipelines.evaluation.episodes import EpisodeTracker
+from truestep.pipelines.groups import prefixed
+from truestep.pipelines.learner import Learner, counting_inactive
+from truestep.pipelines.loops.reward_watch import RewardWatch
 from truestep.pipelines.loops.tally import Tally
 from truestep.pipelines.run import Run
 
@@ -22,15 +27,29 @@ class Collection:
         transforms: The environment's, if it has any.
     """
 
-    def __init__(self, run: Run, collector: Any, groups: Sequence[str]) -> None:
+    def __init__(self, run: Run, collector: Any, learners: Mapping[str, Learner]) -> None:
+        groups = list(learners)
         self._run, self._collector, self._names = run, collector, groups
         env = getattr(collector, "env", None)
         self._env = any_env.own_env(env)
         self.groups = {} if env is None else any_env.spaces_of(env, groups)
         self.transforms = any_env.transforms_of(env)
         self._batches: Iterator[TensorDictBase] | None = None
-        self._episodes = EpisodeTracker(groups)
+        self._watch = RewardWatch()
+        # Where agents can be inactive, the whole episode's return is a column of its own.
+        specs = {} if env is None else env.observation_spec
+        marked = [name for name in groups if name and "active" in specs.get(name, {})]
+        whole = [groups.index(name) for name in counting_inactive(learners)]
+        whole += range(len(groups), len(groups) + len(marked))
+        self._episodes = EpisodeTracker(groups + marked, whole)
+        self._keys = [prefixed(name, "train/return") for name in groups]
+        self._keys += [prefixed(name, "train/episode_return") for name in marked]
         self._empty: TensorDictBase | None = None
+
+    def stateful_transforms(self) -> dict[str, Stateful]:
+        return (
+            {} if self.transforms is None else {"transforms": TransformStatistics(self.transforms)}
+        )
 
     def next_batch(self, tally: Tally) -> TensorDictBase:
         """This rank's next `[envs, steps]` batch, which on an idle rank has no environments."""
@@ -42,7 +61,8 @@ class Collection:
             assert self._empty is not None
             return self._empty.to(run.device).copy()
         tally.frames += batch.shape.numel()
-        tally.add_episodes(self._names, self._episodes.update(batch)[1])
+        tally.add_episodes(self._keys, self._episodes.update(batch)[1])
+        self._watch.look_at(self._episodes.rewards)
         tally.add_batch_info(batch, self._names)
         return batch
 
@@ -77,8 +97,28 @@ class Collection:
             except NotRestored as reason:
                 obstacle = str(reason)
         obstacle = next(filter(None, self._run.ranks.gather(obstacle)), None)
-        self._episodes.open = None if obstacle else state["open_episodes"]
         if obstacle is not None:
+            self._episodes.open = None
             self._collector.set_seed(seed)
             notice(f"The environments were not restored ({obstacle}), so fresh episodes begin.")
-        return obstacle is None
+            return False
+        self._episodes.open = self._with_every_column(state["open_episodes"])
+        self._report_unrestored()
+        return True
+
+    def _with_every_column(self, totals: Any) -> Any:
+        """Format 1 kept no total of the whole episode, so the return so far stands in for it."""
+        if totals is None or totals.shape[1] == len(self._keys) + 1:
+            return totals
+        sources = [self._keys.index(key.replace("episode_", "")) for key in self._keys]
+        return totals[:, [*sources, -1]]
+
+    def _report_unrestored(self) -> None:
+        own = [] if self._env is None else self._env.unrestored
+        names = list(dict.fromkeys(name for one in self._run.ranks.gather(own) for name in one))
+        if names:
+            more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+            notice(
+                f"Part of the environments' state was not restored, so the run may differ: "
+                f"{', '.join(names[:5])}{more}. A state_dict and load_state_dict can cover it."
+            )

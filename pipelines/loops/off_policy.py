@@ -13,13 +13,12 @@ from torchrl.data import RandomSampler
 
 from truestep.components.errors import SetupError
 from truestep.components.losses.n_step import NStep
-from truestep.components.named_state import GeneratorState
+from truestep.components.named_state import GeneratorState, unused_name
 from truestep.components.networks.off_policy import Explorer
 from truestep.components.notices import notice
 from truestep.components.optim.stepper import Stepper
 from truestep.components.optim.window_hooks import PriorityUpdate
 from truestep.components.seeding import RandomStream
-from truestep.components.torchrl_internals import buffer_generator
 from truestep.pipelines.capacity import transition_bytes
 from truestep.pipelines.groups import prefixed
 from truestep.pipelines.learner import Learner, steppers_of
@@ -27,6 +26,7 @@ from truestep.pipelines.loops import replay
 from truestep.pipelines.loops.demonstrations import checked_transitions, rows_from_transitions
 from truestep.pipelines.loops.pipeline import Pipeline
 from truestep.pipelines.loops.run_state import Parts
+from truestep.pipelines.loops.staging import stateful_stages, through_stages
 from truestep.pipelines.loops.tally import Tally
 from truestep.pipelines.run import Run
 from truestep.pipelines.settings.loops import OffPolicyLoopSettings
@@ -61,14 +61,17 @@ class OffPolicyPipeline(Pipeline):
         self._explorers = dict(explorer) if isinstance(explorer, Mapping) else {}
         if explorer is not None and not isinstance(explorer, Mapping):
             self._explorers[""] = explorer
+        self._rows_fit = False
         self._updates_owed = _UpdatesOwed()
         self._buffer = self._shared_buffer()
         for name, one in self.learners.items():
             one.stages = one.stages or self._usual_stages(name)
         for stepper in steppers_of(self.learners).values():
             self._connect(stepper)
-        if buffer_generator(self._buffer) is None:
-            self._buffer.set_rng(torch.Generator().manual_seed(run.seed("buffer")))
+        replay.give_generator(self._buffer, run.seed("buffer"))
+        self._only_plays = Run.playing.get()
+        if self._only_plays:
+            return
         row_bytes = transition_bytes(self.spaces.values())
         replay.require_room(self._buffer.storage, self.config, row_bytes)
         if len(self._buffer):
@@ -99,7 +102,7 @@ class OffPolicyPipeline(Pipeline):
             if stepper.window[0].get("priority_weight", None) is not None:
                 give_errors()
 
-        stepper.add_hook("priorities", update_priorities)
+        stepper.add_hook(unused_name("priorities", stepper.hooks), update_priorities)
 
     def add_demonstrations(self, transitions: TensorDictBase) -> None:
         """Put a single agent's transitions in the buffer. Every rank must add the same ones.
@@ -107,6 +110,8 @@ class OffPolicyPipeline(Pipeline):
         They need "observation", "action" (in the environment's units), and "observation",
         "reward" and "terminated" under "next".
         """
+        if self._only_plays:
+            return
         if "" not in self.spaces:
             raise SetupError("demonstrations need a single agent whose spaces are known")
         checked = checked_transitions(transitions, self.spaces[""])
@@ -116,7 +121,7 @@ class OffPolicyPipeline(Pipeline):
                 f"buffer_size leaves room for {room:,} of the {len(checked):,} demonstrations"
             )
         self.learner.update_normalizers(checked.to(self._run.device))
-        self._buffer.extend(rows_from_transitions(checked, self.learner.stages))
+        self._buffer.extend(rows_from_transitions(checked, self.learner.stages_to_run()))
 
     def _iterate(self, tally: Tally) -> None:
         config, frames, samples = self.config, self.progress.frames, 0
@@ -158,9 +163,14 @@ class OffPolicyPipeline(Pipeline):
             batch = torch.cat([TensorDict(data, shape) for data, shape in parts if shape[0]])
         for name, learner in self._normalizing.items():
             learner.update_normalizers((batch.get(name) if name else batch).to(self._run.device))
-        by_group = {name: self._through_stages(name, batch, tally) for name in self.learners}
+        by_group = {
+            name: through_stages(one, name, batch, tally) for name, one in self.learners.items()
+        }
         rows = replay.joint_rows(by_group)
         if len(rows):
+            if not self._rows_fit:
+                replay.require_same_entries(self._buffer, rows)
+                self._rows_fit = True
             self._buffer.extend(rows)
         return int(batch.shape.numel())
 
@@ -181,7 +191,7 @@ class OffPolicyPipeline(Pipeline):
                 return samples
 
     def _loop_parts(self) -> Parts:
-        shared = self._stateful_stages()
+        shared = stateful_stages(self.learners)
         shared |= {"buffer": replay.BufferState(self._buffer), "updates_owed": self._updates_owed}
         explorers = self._explorers.items()
         return Parts(

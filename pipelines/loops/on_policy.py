@@ -14,6 +14,7 @@ from truestep.pipelines.capacity import require_memory, transition_bytes
 from truestep.pipelines.learner import Learner, steppers_of
 from truestep.pipelines.loops.pipeline import Pipeline
 from truestep.pipelines.loops.run_state import Parts
+from truestep.pipelines.loops.staging import stateful_stages, through_stages
 from truestep.pipelines.loops.tally import Tally
 from truestep.pipelines.run import Run
 from truestep.pipelines.stages import GroupView, Stage, flatten_time
@@ -54,7 +55,8 @@ class OnPolicyPipeline(Pipeline):
     def _iterate(self, tally: Tally) -> None:
         batch = self._collection.next_batch(tally)
         for name, stepper in steppers_of(self.learners).items():
-            learner, rows = self.learners[name], self._through_stages(name, batch, tally)
+            learner = self.learners[name]
+            rows = through_stages(learner, name, batch, tally)
             for metrics in self._learn(learner, stepper, rows):
                 tally.add_update(name, metrics)
             # Only now, so that the updates saw observations as the collecting policy did.
@@ -95,7 +97,7 @@ class OnPolicyPipeline(Pipeline):
         return [after - earlier for earlier, after in itertools.pairwise([0, *taken])]
 
     def _loop_parts(self) -> Parts:
-        return Parts(per_rank=self._stateful_stages())
+        return Parts(per_rank=stateful_stages(self.learners))
 
 
 def _apportion(rows: int, counts: list[int]) -> list[int]:

@@ -8,9 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from tensordict import TensorDictBase
 
 from truestep.components.envs.spaces import Spaces
 from truestep.components.errors import SetupError
@@ -23,6 +21,7 @@ from truestep.pipelines.groups import prefixed
 from truestep.pipelines.learner import Learner, steppers_of
 from truestep.pipelines.loops.collection import Collection
 from truestep.pipelines.loops.console import Console
+from truestep.pipelines.loops.edits import Edits
 from truestep.pipelines.loops.run_state import Parts, RunState
 from truestep.pipelines.loops.stopping import Stopping
 from truestep.pipelines.loops.tally import Tally
@@ -57,7 +56,7 @@ class Pipeline:
         self.origin, self.progress = Origin(), Progress()
 
         self._run, self._started = run, False
-        self._collection = Collection(run, collector, list(self.learners))
+        self._collection = Collection(run, collector, self.learners)
         self._random = RandomStream(run.seed("training", run.ranks.rank))
         self._added_parts = Parts()
         self._stopping = Stopping()
@@ -75,6 +74,7 @@ class Pipeline:
         if not Run.resuming.get():
             take_initial_weights(self.learners, self.config)
         self._set_clocks()
+        self._edits = Edits(self.learners)
 
     def _iterate(self, tally: Tally) -> None:
         """Collect and learn for one iteration."""
@@ -116,6 +116,8 @@ class Pipeline:
         Call this inside `build`, so that a resumed run has the part before its state is loaded.
         Unless it is `per_rank`, the first rank's state is saved and every rank gets it back.
         """
+        if not with_state({name: part}):
+            raise SetupError(f"the part {name!r} needs a state_dict and a load_state_dict")
         added = Parts(per_rank={name: part}) if per_rank else Parts(shared={name: part})
         if name in {*self._parts().names(), "random", "collection"}:
             raise SetupError(f"the run has a part named {name!r} already")
@@ -131,8 +133,9 @@ class Pipeline:
         with self, self._stopping.listening():
             for row in self:
                 last = row
-        if not self.finished:
-            self._stopping.raise_if_stopped()
+        # Also if the run has finished, so that a script does not go on to its next one.
+        self._stopping.agree(self.ranks.gather(self._stopping.received))
+        self._stopping.raise_if_stopped()
         return last
 
     def __iter__(self) -> Iterator[Row]:
@@ -144,11 +147,12 @@ class Pipeline:
                 raise StopIteration
             raise SetupError("this pipeline has been closed")
         try:
-            if not self._started:
-                self._start()
-            row = None if self.finished else self._advance()
-            if self.finished or self._stopping.agreed:
-                self._end()
+            with self._run.own_threads():
+                if not self._started:
+                    self._start()
+                row = None if self.finished else self._advance()
+                if self.finished or self._stopping.agreed:
+                    self._end()
         except BaseException:
             self.close()
             raise
@@ -157,6 +161,9 @@ class Pipeline:
         return row
 
     def _start(self) -> None:
+        self._parts()  # A part that cannot be saved shows now, and not at the first checkpoint.
+        if self._evaluator is not None and not self.finished:
+            self._run.on_first_rank(self._evaluator.check)
         self._recorder.start(self.origin, self.progress)
         self._started = True
         if self._recorder.folder is not None:
@@ -179,27 +186,34 @@ class Pipeline:
                 every is not None and every > 0 and row["frames"] // every > frames_before // every
             )
 
-        is_best = False
-        if self._evaluator is not None and is_due(self.config.eval_every):
-            is_best = self._add_evaluation(row)
-        progress.seconds += time.perf_counter() - began
-        row["seconds"] = progress.seconds
-        saving = is_best or self._stopping.agreed or is_due(self.config.checkpoint_every)
-        self._recorder.record(row, self.state_dict() if saving else None, is_best)
-        self._observers.observe(row)
+        is_best, must_save = False, self._stopping.agreed or is_due(self.config.checkpoint_every)
+        try:
+            if self._evaluator is not None and is_due(self.config.eval_every):
+                is_best = self._add_evaluation(row)
+        except Exception:
+            self._record(row, began, save=True, is_best=False)  # The training itself went well.
+            raise
+        self._record(row, began, bool(must_save or is_best), is_best)
         return row
+
+    def _record(self, row: Row, began: float, save: bool, is_best: bool) -> None:
+        self.progress.seconds += time.perf_counter() - began
+        row["seconds"] = self.progress.seconds
+        if save:
+            self._state().require_finite()
+        self._recorder.record(row, self.state_dict() if save else None, is_best)
+        self._observers.observe(row)
 
     def _train(self) -> Row:
         """One iteration on every rank, and the row that they agree on."""
         tally = Tally()
-        if torch.get_num_threads() != self._run.threads:
-            torch.set_num_threads(self._run.threads)
+        self._edits.report()
         with self._random.active():
             self._iterate(tally)
         self._collection.add_info(tally)
         reports = self.ranks.gather((tally.local(), self._stopping.received))
         tally.combine(counts for counts, _ in reports)
-        self._stopping.agreed = next((signal for _, signal in reports if signal), None)
+        self._stopping.agree(signal for _, signal in reports)
         return tally.row(self.progress, steppers_of(self.learners))
 
     def _add_evaluation(self, row: Row) -> bool:
@@ -227,27 +241,10 @@ class Pipeline:
             clocks.frames, clocks.episodes = progress.frames, progress.episodes
             clocks.iterations = progress.iterations
 
-    def _through_stages(self, group: str, batch: TensorDictBase, tally: Tally) -> TensorDictBase:
-        frames, batch = batch.shape.numel(), batch.copy()
-        for stage in self.learners[group].stages:
-            batch = stage(batch)
-            if not isinstance(batch, TensorDictBase):
-                raise SetupError(f"the stage {stage!r} must return the batch, not {batch!r:.60}")
-            for key, value in getattr(stage, "metrics", {}).items():
-                tally.add(prefixed(group, key), float(value) * frames, frames)
-        return batch
-
-    def _stateful_stages(self) -> dict[str, Stateful]:
-        return {
-            prefixed(group, name): stage
-            for group, learner in self.learners.items()
-            for name, stage in with_state(learner.named_stages()).items()
-        }
-
     def make_evaluator(self, num_envs: int | None = None, render: bool = False) -> Evaluator:
         """An evaluator with environments of its own, which the caller must close."""
         transforms = self._collection.transforms
-        return make_evaluator(self._run, list(self.learners), num_envs, render, transforms)
+        return make_evaluator(self._run, self.learners, num_envs, render, transforms)
 
     def evaluate(self, episodes: int | None = None) -> dict[str, NDArray[np.float64]]:
         """The returns of episodes with deterministic actions, by group ("" for a single agent)."""
@@ -258,8 +255,8 @@ class Pipeline:
             return evaluator(self.policy, episodes)
 
     def _parts(self) -> Parts:
-        transforms = Parts(per_rank=with_state({"transforms": self._collection.transforms}))
-        return transforms | self._loop_parts() | self._added_parts
+        own = Parts({"edits": self._edits}, self._collection.stateful_transforms())
+        return own | self._loop_parts() | self._added_parts
 
     def _state(self) -> RunState:
         return RunState(self._run, self.progress, self.learners, self._collection, self._random)

@@ -11,6 +11,8 @@ from torchrl.data import LazyMemmapStorage, TensorStorage
 
 from truestep.components import torchrl_internals
 from truestep.components.errors import SetupError
+from truestep.components.notices import notice
+from truestep.components.optim.schedules import Schedule
 from truestep.pipelines.capacity import require_memory
 from truestep.pipelines.learner import Learner
 from truestep.pipelines.settings.loops import OffPolicyLoopSettings
@@ -44,6 +46,8 @@ def _within(group: str, key: NestedKey) -> NestedKey:
 
 def joint_rows(rows: Mapping[str, TensorDictBase]) -> TensorDictBase:
     """Each group's rows under its name. A single agent's are at the root."""
+    if any(own.dim() != 1 for own in rows.values()):
+        raise SetupError("an off-policy learner's stages must end in single rows, as NStep gives")
     if "" in rows:
         return rows[""]
     lengths = {len(own) for own in rows.values()}
@@ -52,15 +56,28 @@ def joint_rows(rows: Mapping[str, TensorDictBase]) -> TensorDictBase:
     return TensorDict(dict(rows), [lengths.pop()])
 
 
+def require_same_entries(buffer: Any, rows: TensorDictBase) -> None:
+    """TorchRL would fill in zeros for an entry that the stored rows lack."""
+    if len(buffer):
+        stored = set(buffer.storage[0].keys(True, True)) - {"index"}
+        added = [key for key in rows.keys(True, True) if key not in stored]
+        if added:
+            raise SetupError(
+                f"new rows have the entry {added[0]!r}, which those in the buffer lack. Begin with "
+                "an empty buffer, as a new run with init_from does."
+            )
+
+
 def as_seen_by(group: str, sample: TensorDictBase) -> TensorDictBase:
     """A sample with one group's entries at the root too. The others stay under their names."""
     return sample.exclude(group).update(sample.get(group)) if group else sample
 
 
 def require_room(storage: Any, config: OffPolicyLoopSettings, row_bytes: int) -> None:
-    require_memory(
-        config.minibatch_size * row_bytes, f"minibatch_size: {config.minibatch_size:,} rows"
-    )
+    accumulate = config.accumulate
+    minibatches = max(accumulate.extremes()) if isinstance(accumulate, Schedule) else accumulate
+    window = int(config.minibatch_size * minibatches)
+    require_memory(window * row_bytes, f"accumulate and minibatch_size: {window:,} rows")
     # A list grows as it is filled, and has no limit by default.
     rows = storage.max_size if isinstance(storage, TensorStorage) else 0
     what, size = f"buffer_size: {rows:,} transitions", rows * row_bytes
@@ -72,6 +89,14 @@ def require_room(storage: Any, config: OffPolicyLoopSettings, row_bytes: int) ->
         raise SetupError(
             f"{what} need {size / 2**30:,.1f} GiB, more than is free in {config.buffer_dir}"
         )
+
+
+def give_generator(buffer: Any, seed: int) -> None:
+    """Samplers draw their indices on the storage's device."""
+    if torchrl_internals.buffer_generator(buffer) is None:
+        device = getattr(buffer.storage, "device", None)
+        device = "cpu" if device in (None, "auto") else device
+        buffer.set_rng(torch.Generator(device).manual_seed(seed))
 
 
 def stored_rows(buffer: Any) -> TensorDictBase:
@@ -106,7 +131,10 @@ class BufferState:
             buffer.extend(rows[start : start + _ROWS_PER_WRITE].exclude("index"))
         torchrl_internals.load_sampler_state(buffer.sampler, state["sampler"])
         buffer.writer.load_state_dict(state["writer"])
-        self._generator.set_state(state["generator"].clone())
+        if len(state["generator"]) == len(self._generator.get_state()):
+            self._generator.set_state(state["generator"].clone())
+        else:
+            notice("The buffer has moved to another kind of device, so it draws other samples.")
 
 
 def _own_memory_only(view: Tensor) -> Tensor:

@@ -5,10 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from truestep.components.errors import SetupError
-from truestep.components.named_state import Stateful, load_parts, save_parts, with_state
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from truestep.components.errors import NonFiniteGradientError, SetupError
+from truestep.components.named_state import Stateful, load_parts, save_parts
+from truestep.components.optim.gradients import held_by
 from truestep.components.seeding import RandomStream
-from truestep.pipelines.learner import Learner
+from truestep.pipelines.learner import Learner, steppers_of
 from truestep.pipelines.loops.collection import Collection
 from truestep.pipelines.records.formats import FORMAT, migrate_state
 from truestep.pipelines.records.observers import Progress
@@ -62,8 +66,22 @@ class RunState:
             "progress": dataclasses.asdict(self.progress),
             "learners": save_parts(self.learners),
             "shared": save_parts(parts.shared),
-            "ranks": self.run.ranks.gather(own),
+            # From the host, or every rank would allocate on the other ranks' devices.
+            "ranks": self.run.ranks.gather(pytree.tree_map_only(Tensor, Tensor.cpu, own)),
         }
+
+    def require_finite(self) -> None:
+        """A checkpoint of ruined weights would push out the ones that the run can go on from."""
+        for stepper in steppers_of(self.learners).values():
+            for optimizer in stepper.optimizers.values():
+                moments = [x for own in optimizer.state.values() for x in own.values()]
+                tensors = [x for x in [*held_by(optimizer), *moments] if isinstance(x, Tensor)]
+                if not all(tensor.to_dense().isfinite().all() for tensor in tensors):
+                    raise NonFiniteGradientError(
+                        "The weights or the optimizer's state have become NaN or infinite, so no "
+                        "checkpoint is written of them. The earlier ones are intact. Lower the "
+                        "learning rate, or set max_grad_norm."
+                    )
 
     def restore(self, parts: Parts, state: Mapping[str, Any]) -> None:
         state, ranks = migrate_state(state), self.run.ranks
@@ -96,7 +114,7 @@ class RunState:
                 raise SetupError(f"the run has the groups {groups}, but not {name!r}")
             learner.load_actor(state["learners"][name])
         saved = {name: part for name, part in state["ranks"][0].items() if name == "transforms"}
-        load_parts(with_state({"transforms": self.collection.transforms}), saved)
+        load_parts(self.collection.stateful_transforms(), saved)
 
     def _restore_envs(
         self, saved: Mapping[str, Any], settings: Mapping[str, Any], same_ranks: bool

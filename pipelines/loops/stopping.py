@@ -2,6 +2,7 @@
 
 import signal
 import threading
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 
 from torchrl.checkpoint import StopOnSignal
@@ -30,6 +31,10 @@ class Stopping:
         """The signal that this rank has got."""
         name: str | None = self._handler.signal_name
         return name
+
+    def agree(self, received: Iterable[str | None]) -> None:
+        """Take the signals that all ranks have received."""
+        self.agreed = next(filter(None, received), None)
 
     def raise_if_stopped(self) -> None:
         if self.agreed is not None:

@@ -8,12 +8,15 @@ import numpy as np
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from truestep.components.errors import SetupError
 from truestep.components.optim.hooks import ScheduleHook
 from truestep.components.optim.metrics import is_maximum
 from truestep.components.optim.stepper import Stepper
 from truestep.pipelines.groups import prefixed
 from truestep.pipelines.records.observers import Progress
 from truestep.pipelines.records.run_folder import Row
+
+_OWN_KEYS = ("iteration", "frames", "episodes", "updates", "seconds", "lr", "loss", "grad_norm")
 
 
 class Tally:
@@ -28,9 +31,9 @@ class Tally:
         before = self._sums.get(key, (0.0, 0.0))
         self._sums[key] = before[0] + total, before[1] + count
 
-    def add_episodes(self, groups: Sequence[str], totals: np.ndarray) -> None:
+    def add_episodes(self, return_keys: Sequence[str], totals: np.ndarray) -> None:
         self.episodes += len(totals)
-        keys = [*(prefixed(group, "train/return") for group in groups), "train/length"]
+        keys = [*return_keys, "train/length"]
         for key, column in zip(keys, totals.T, strict=True):
             self.add(key, float(column.sum()), len(column))
 
@@ -41,6 +44,12 @@ class Tally:
             for key, values in info.items():
                 if isinstance(values, Tensor):
                     self.add(prefixed(group, f"info/{key}"), float(values.sum()), values.numel())
+
+    def add_stage_metrics(self, group: str, metrics: Mapping[str, float], frames: int) -> None:
+        for key, value in metrics.items():
+            if key in _OWN_KEYS or key.startswith(("train/", "eval/")):
+                raise SetupError(f"a stage reports the metric {key!r}, which is the run's own")
+            self.add(prefixed(group, key), float(value) * frames, frames)
 
     def add_update(self, group: str, metrics: Mapping[str, float] | None) -> None:
         if metrics is not None:
@@ -88,6 +97,8 @@ class Tally:
         row |= {key: max(v) if is_maximum(key) else sum(v) / len(v) for key, v in values.items()}
         if self._updates[group]:
             row |= stepper.scheduled
+            # The fullest window, since an epoch may end with a short one.
+            row["accumulate"] = max(metrics["accumulate"] for metrics in self._updates[group])
         else:
             hooks = [hook for hook in stepper.before_update if isinstance(hook, ScheduleHook)]
             row |= {hook.name: hook.present_value() for hook in hooks}

@@ -1,7 +1,10 @@
 """The learning curves in a run's folder."""
 
+from truestep.pipelines.records import metrics_log
 from truestep.pipelines.records.observers import Observer, RunStatus
 from truestep.pipelines.records.run_folder import RunFolder
+
+_POINTS = 2000
 
 
 class Curves(Observer):
@@ -10,5 +13,5 @@ class Curves(Observer):
     def end(self, status: RunStatus) -> None:
         from truestep.pipelines.records.plots import learning_curves  # Matplotlib is slow to load.
 
-        folder = RunFolder(status.run_dir)
-        folder.write("curves.png", learning_curves(folder.rows()))
+        rows = metrics_log.sampled_rows(status.run_dir / metrics_log.NAME, _POINTS, "eval/return")
+        RunFolder(status.run_dir).write("curves.png", learning_curves(rows))

@@ -57,7 +57,7 @@ def _name_the_loop_s_parts(state: Data) -> Data:
             for group, advantages in saved["loop"].items():
                 own[f"{group}/advantages" if group else "advantages"] = advantages
         ranks.append(own)
-    return state | {"shared": shared, "ranks": ranks}
+    return state | {"shared": shared | {"edits": {}}, "ranks": ranks}
 
 
 def _record_the_status(record: Data, folder: Any) -> Data:
@@ -68,7 +68,7 @@ def _record_the_status(record: Data, folder: Any) -> Data:
         limits = {"frames": settings["total_frames"], "episodes": settings["total_episodes"]}
         reached = any(limit and last.get(key, 0) >= limit for key, limit in limits.items())
         status = "finished" if reached else "stopped"
-    return record | {"status": status, "implied": []}
+    return record | {"status": status, "implied": {}}
 
 
 # By the format that they start from.

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
+from torchrl.objectives import LossModule
 
 from truestep.components.errors import SetupError
 from truestep.components.notices import notice
@@ -63,11 +64,23 @@ def _load_if_alike(module: nn.Module, saved: Mapping[str, Any] | None) -> bool:
     own = module.state_dict()
     if saved is None or _shapes(own) != _shapes(saved):
         return False
-    # The discount is a setting of the new run, although TorchRL keeps it among the weights.
-    module.load_state_dict(
-        {k: own[k] if is_value_estimator_state(k) else v for k, v in saved.items()}
-    )
+    module.load_state_dict({**saved, **{key: own[key] for key in _settings_in(module, saved)}})
     return True
+
+
+def _settings_in(module: nn.Module, saved: Mapping[str, Any]) -> list[str]:
+    """TorchRL keeps a loss's settings among its weights, and the new run's must stand."""
+    keys = [key for key in saved if is_value_estimator_state(key)]
+    for path, loss in module.named_modules():
+        if isinstance(loss, LossModule) and type(loss).__module__.startswith("torchrl."):
+            buffers = dict(loss.named_buffers(path, recurse=False))
+            keys += buffers.keys() & saved.keys()
+            # What the loss itself has learnt, such as a temperature, began from its settings.
+            if any(
+                not value.cpu().equal(saved.get(key, value).cpu()) for key, value in buffers.items()
+            ):
+                keys += [key for key, _ in loss.named_parameters(path, recurse=False)]
+    return keys
 
 
 def _shapes(state: Mapping[str, Any]) -> dict[str, Any]:

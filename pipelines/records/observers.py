@@ -1,5 +1,6 @@
 """Observers receive a run's rows of metrics: the console, TensorBoard, plots, and users' own."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -88,7 +89,7 @@ class Observers:
             self._call(lambda one: one.end(status), self._members)
 
     def close(self) -> None:
-        self._call(lambda one: one.close(), self._members)
+        self._call(_close, self._members)
 
     def _call(self, action: Callable[[Observer], None], observers: list[Observer]) -> None:
         if self._status is None:  # Not begun, or not the first rank.
@@ -102,3 +103,10 @@ class Observers:
                     f"{type(observer).__name__} raised {type(error).__name__}: {error}. "
                     "The run goes on without it."
                 )
+                if action is not _close:
+                    with contextlib.suppress(Exception):
+                        observer.close()
+
+
+def _close(observer: Observer) -> None:
+    observer.close()

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 
 from truestep.components.errors import SetupError
 from truestep.components.user_code import load_file
+from truestep.pipelines.settings import usage
 
 Build = TypeVar("Build", bound=Callable[..., Any])
 
@@ -40,7 +41,20 @@ def recipe(build: Build) -> Build:
 
     @functools.wraps(build)
     def recorded(config: Any, *args: Any, **parts: Any) -> Any:
-        pipeline = build(config.resolved(), *args, **parts)
+        if (env := parts.get("env")) is not None:
+            name = getattr(env, "__name__", type(env).__name__).strip("<>")
+            config = config.for_own_env(f"<{name}>")
+        if usage.is_recording():  # Another recipe's build has called this one.
+            pipeline = build(config.resolved(), *args, **parts)
+        else:
+            config = config.resolved()
+            with usage.recording_reads() as reads:
+                pipeline = build(config, *args, **parts)
+            try:
+                pipeline.config.account_for(reads)
+            except SetupError:
+                pipeline.close()
+                raise
         swapped = [name for name, part in parts.items() if part is not None]
         pipeline.origin = Origin(source, (*swapped, *(["positional arguments"] if args else [])))
         return pipeline

@@ -2,7 +2,9 @@
 
 import io
 from collections.abc import Sequence
+from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
@@ -18,6 +20,17 @@ def panels(count: int, columns: int = 3, size: tuple[float, float] = (4.2, 3.0))
         axes.grid(alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
     return figure
+
+
+def as_text(text: object) -> str:
+    """So that Matplotlib shows a user's text as it is, and reads no formula into it."""
+    return str(text).replace("$", r"\$")
+
+
+def add_legend(axes: Axes, **options: Any) -> None:
+    """Of every line. Left to itself, Matplotlib skips labels that start with an underscore."""
+    lines = list(axes.lines)
+    axes.legend(lines, [as_text(line.get_label()) for line in lines], **options)
 
 
 def to_png(figure: Figure) -> bytes:
@@ -42,8 +55,8 @@ def learning_curves(rows: Sequence[Row]) -> bytes:
             points = [(row["frames"], row[key]) for row in rows if row.get(key) is not None]
             marker = "o" if "eval/" in key or len(points) == 1 else None
             axes.plot(*zip(*points, strict=True), marker=marker, markersize=4, label=key)
-        axes.set(title=title, xlabel="frames")
+        axes.set(title=as_text(title), xlabel="frames")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         if len(members) > 1:
-            axes.legend()
+            add_legend(axes)
     return to_png(figure)

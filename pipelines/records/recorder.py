@@ -34,16 +34,16 @@ class Recorder:
         self.path = self._run.on_first_rank(lambda: self._open(origin, progress))
 
     def _open(self, origin: Origin, progress: Progress) -> Path:
-        config, implied = self._config, []
+        config, predated = self._config, []
         if self.folder is None:
             self.folder = self._claim_new_folder(origin)
         else:
             stored = self.folder.settings()
-            implied = self.folder.implied_settings()
-            implied += [name for name in config.earlier_values if name not in stored]
+            predated = self.folder.implied_settings("earlier")
+            predated += [name for name in config.earlier_values if name not in stored]
         # Settings under which nothing is trained must not label the run.
         settings = self.folder.settings() if progress.has_reached(config) else config.to_data()
-        implied = implied_settings(config, implied)
+        implied = implied_settings(config, predated)
         self.folder.begin(origin, settings, progress.iterations, progress.frames, implied)
         Checkpoints(self.folder.path).set_aside_after(progress.iterations)
         return self.path or self.folder.path

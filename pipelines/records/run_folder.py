@@ -7,8 +7,7 @@ import math
 import os
 import re
 import time
-from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, Literal
 
@@ -16,11 +15,12 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from truestep.components.errors import CheckpointError, SetupError
 from truestep.components.user_code import split_reference
+from truestep.pipelines.records import metrics_log
 from truestep.pipelines.records.formats import FORMAT, migrate_record
+from truestep.pipelines.records.metrics_log import Row as Row
 from truestep.pipelines.records.origin import Origin
-from truestep.pipelines.settings.files import read_settings, to_yaml
+from truestep.pipelines.settings.files import read_own_file, to_yaml
 
-Row = dict[str, Any]
 Status = Literal["running", "stopped", "finished"]
 
 _RUN_FILES = ("config.yaml", "metrics.jsonl", "checkpoints", "policy*.pt2", "curves.png")
@@ -83,11 +83,11 @@ class RunFolder:
         return settings
 
     def stored_settings(self) -> dict[str, Any]:
-        return read_settings(self.path / "config.yaml")
+        return read_own_file(self.path / "config.yaml")
 
-    def implied_settings(self) -> list[str]:
-        """Those that earlier releases lacked and that nobody has chosen for this run."""
-        return list(self._record()["implied"])
+    def implied_settings(self, source: Literal["earlier", "default"]) -> list[str]:
+        """The added settings that the run is older than, or that it has left at their default."""
+        return [name for name, found in self._record()["implied"].items() if found == source]
 
     def status(self) -> Status:
         """A run that was killed or has failed is still "running"."""
@@ -107,27 +107,22 @@ class RunFolder:
                 inside = sorted(str(file.parent) for file in self.path.glob("*/run.json"))
                 hint = f". Name one of the runs in it: {', '.join(inside)}" if inside else ""
                 raise SetupError(f"{self.path} is not a run's folder: it has no {name}{hint}")
-        return migrate_record(read_settings(self.path / "run.json"), self)
+        return migrate_record(read_own_file(self.path / "run.json"), self)
 
     def _relocated(self, file: Path, record: Mapping[str, Any]) -> Path:
-        """Where a file is now, if it has moved together with the run."""
+        """Where a file is now, if it has been moved or copied together with the run."""
         moved = (self.path / os.path.relpath(file, record["folder"])).resolve()
-        return moved if moved.is_file() and not file.is_file() else file
+        return moved if moved.is_file() else file
 
     def each_row(self) -> Iterator[Row]:
         """The log's whole rows. A killed run or a power cut may leave part of one."""
-        log = self.path / "metrics.jsonl"
-        if log.exists():
-            with log.open("rb") as lines:
-                for line in lines:
-                    with contextlib.suppress(ValueError):
-                        yield json.loads(line)
+        return metrics_log.each_row(self.path / metrics_log.NAME)
 
     def rows(self) -> list[Row]:
         return list(self.each_row())
 
     def last_row(self) -> Row | None:
-        return next(iter(deque(self.each_row(), maxlen=1)), None)
+        return metrics_log.last_row(self.path / metrics_log.NAME)
 
     def claim(self) -> None:
         """Become the folder's only writer, until `close` or the end of the process."""
@@ -136,6 +131,11 @@ class RunFolder:
             self.path = self.path.resolve()  # The working directory may change during a run.
             self._lock = FileLock(self.path / ".lock", thread_local=False)
             self._lock.acquire(blocking=False)
+            for left_by_a_kill in [
+                *self.path.glob(".*.partial"),
+                *self.path.glob("checkpoints/.*.partial"),
+            ]:
+                left_by_a_kill.unlink()
         except Timeout:
             raise SetupError(f"another process is writing to {self.path}") from None
         except OSError as error:
@@ -147,7 +147,7 @@ class RunFolder:
         settings: Mapping[str, Any],
         iterations: int,
         frames: int,
-        implied: Sequence[str] = (),
+        implied: Mapping[str, str] | None = None,
     ) -> None:
         """Record what runs, and drop the rows that a resumed run is about to write again."""
         changes = []
@@ -162,12 +162,11 @@ class RunFolder:
             "swapped": origin.swapped,
             "folder": str(self.path),
             "changes": changes,
-            "implied": implied,
+            "implied": implied or {},
         }
-        kept = (json.dumps(row) + "\n" for row in self.rows() if row["iteration"] <= iterations)
         self._write_record(record)
         self.write("config.yaml", to_yaml(settings).encode())
-        self.write("metrics.jsonl", "".join(kept).encode())
+        metrics_log.cut_back(self.path / metrics_log.NAME, iterations)
 
     def set_status(self, status: Status) -> None:
         self._write_record(self._record() | {"status": status})
@@ -181,7 +180,7 @@ class RunFolder:
 
     def log(self, row: Row, durable: bool) -> None:
         finite = {k: v if v is None or math.isfinite(v) else None for k, v in row.items()}
-        path = self.path / "metrics.jsonl"
+        path = self.path / metrics_log.NAME
         try:
             with path.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(finite) + "\n")

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import math
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -22,8 +22,11 @@ from pydantic import (
 from truestep.components.errors import SetupError
 from truestep.components.optim.schedules import Clock, Schedule, schedule_to_dict
 from truestep.components.user_code import split_reference
-from truestep.pipelines.settings.fields import explain
-from truestep.pipelines.settings.files import overlay, read_settings, with_path
+from truestep.pipelines.settings import usage
+from truestep.pipelines.settings.fields import explain, recordable
+from truestep.pipelines.settings.files import overlay, read_settings, require_shallow, with_path
+
+_LARGEST_COUNT = 10**18  # Counts must fit torch's integers.
 
 
 class RunSettings(BaseModel):
@@ -51,10 +54,13 @@ class RunSettings(BaseModel):
         defer_build=True,
     )
     presets_file: ClassVar[Path | None] = None
-    fixed_settings: ClassVar[frozenset[str]] = frozenset({"env", "seed", "init_from", "preset"})
+    fixed_settings: ClassVar[frozenset[str]] = frozenset(
+        {"env", "seed", "init_from", "preset", "behavior_version"}
+    )
     group_settings: ClassVar[frozenset[str]] = frozenset({"init_from"})
     weight_settings: ClassVar[frozenset[str]] = frozenset()
-    earlier_values: ClassVar[dict[str, Any]] = {}
+    earlier_values: ClassVar[dict[str, Any]] = {"behavior_version": 1}
+    _loop_settings: ClassVar[tuple[str, ...]] = ()
 
     env: str = "CartPole-v1"
     """A Gymnasium id (for multi-agent recipes, a VMAS scenario) or path/to/file.py:Name."""
@@ -78,10 +84,12 @@ class RunSettings(BaseModel):
     """Start from the tuned settings for this environment, if the recipe has any."""
     device: str = "auto"
     """A torch device. auto picks CUDA where there is one."""
-    threads: PositiveInt | None = None
+    threads: PositiveInt | None = Field(default=None, le=1024)
     """Torch's threads per process. By default 1, or with images this rank's share of the cores."""
     compile: bool = False
     """Compile each loss's forward and backward pass. Needs a C++ compiler."""
+    behavior_version: Literal[1, 2] = 2
+    """With 1, learning keeps the faults of the first release, as the runs that it stored do."""
 
     eval_episodes: NonNegativeInt = 10
     """Episodes per evaluation. With 0, no second environment is made."""
@@ -95,6 +103,17 @@ class RunSettings(BaseModel):
     """How many of the latest checkpoints to keep, besides the best."""
 
     _from_preset: dict[str, Any] = PrivateAttr(default_factory=dict)
+    _given: dict[str, Any] = PrivateAttr(default_factory=dict)
+
+    if not TYPE_CHECKING:  # Type checkers would accept any attribute.
+
+        def __getattribute__(self, name: str) -> Any:
+            usage.note_read(name)
+            return super().__getattribute__(name)
+
+    def __eq__(self, other: object) -> bool:
+        """By the settings alone, wherever each came from."""
+        return type(other) is type(self) and vars(other) == vars(self)
 
     def __init_subclass__(cls, defaults: dict[str, Any] | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -116,6 +135,8 @@ class RunSettings(BaseModel):
 
     def __init__(self, **given: Any) -> None:
         cls = type(self)
+        for name, value in given.items():
+            require_shallow(name, value)
         preset = {k: v for k, v in cls._preset_for(given).items() if k not in given}
         if given.get("total_episodes") is not None and "total_frames" not in given:
             given["total_frames"] = None
@@ -131,7 +152,7 @@ class RunSettings(BaseModel):
             super().__init__(**values)
         except ValidationError as error:
             raise SetupError(explain(error, cls.model_fields)) from None
-        self._from_preset = preset
+        self._from_preset, self._given = preset, given
 
     @classmethod
     def _preset_for(cls, given: dict[str, Any]) -> dict[str, Any]:
@@ -140,24 +161,26 @@ class RunSettings(BaseModel):
         if cls.presets_file is None or not wanted or not isinstance(env, str):
             return {}
         presets = read_settings(cls.presets_file)
+        if ".py:" not in env:  # Gymnasium's `module:id` names the same environment as `id`.
+            env = env.rpartition(":")[2]
         preset: dict[str, Any] = presets.get(env) or presets.get(f"{env.partition('/')[0]}/*", {})
         return preset
 
     @field_validator("*", mode="before")
     @classmethod
-    def _refuse_flags_as_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+    def _refuse_odd_numbers(cls, value: Any, info: ValidationInfo) -> Any:
         annotation = str(cls.model_fields[info.field_name or ""].annotation)
         if isinstance(value, bool) and "bool" not in annotation:
             raise SetupError(f"is not a switch, but got {value}")
+        is_count = "int" in annotation and "float" not in annotation and info.field_name != "seed"
+        if is_count and isinstance(value, int | float) and value > _LARGEST_COUNT:
+            raise SetupError(f"must be at most {_LARGEST_COUNT:.0e}")
         return value
 
     @field_validator("env_kwargs")
     @classmethod
     def _check_env_kwargs(cls, kwargs: dict[str, Any]) -> dict[str, Any]:
-        for name, value in kwargs.items():
-            if isinstance(value, str) and value in ("yes", "no", "on", "off", "Yes", "No", "None"):
-                raise SetupError(f"{name} is the text {value!r}; write true, false or null")
-        return {name: _recordable(name, value) for name, value in kwargs.items()}
+        return {name: recordable(name, value) for name, value in kwargs.items()}
 
     @model_validator(mode="after")
     def _require_an_end(self) -> Self:
@@ -190,13 +213,42 @@ class RunSettings(BaseModel):
         """A validated copy with some settings changed."""
         changed = type(self)(**overlay(dict(self), changes))
         changed._from_preset = {k: v for k, v in self._from_preset.items() if k not in changes}
+        changed._given = overlay(self._given, changes)
         return changed
+
+    def for_own_env(self, name: str) -> Self:
+        """The settings for an environment that comes from Python, unless `env` was given too.
+
+        The default environment's name and preset do not apply to it.
+        """
+        return self if "env" in self._given else type(self)(**self._given, env=name)
+
+    def chosen(self) -> list[str]:
+        """The settings that were given, for the run or for a group, and are not the usual ones."""
+        given = dict.fromkeys(name.partition(".")[0] for name in self._given)
+        usual = {
+            n: f.get_default(call_default_factory=True) for n, f in type(self).model_fields.items()
+        }
+        preset, values = self._preset_for(dict(self)), dict(self)
+        chosen = [name for name in given if values[name] not in (usual[name], preset.get(name))]
+        return chosen + [name for changes in self.group_changes.values() for name in changes]
+
+    def account_for(self, reads: set[str]) -> None:
+        """Speak up about each chosen setting that a recipe's `build` has not read."""
+        # The loop reads its settings while it runs.
+        usage.report_unread(
+            type(self),
+            set(self.chosen()) - reads - {*RunSettings.model_fields, *self._loop_settings},
+        )
+
+    def require_trainable(self) -> None:
+        """Raise `SetupError` for settings that an earlier release stored but that cannot learn."""
 
     def resolved(self) -> Self:
         """The settings with every derived value written out, as config.yaml holds them."""
         config = self.replace(**self._derived())
         config = config.replace(**{name: config.with_duration(name, v) for name, v in config})
-        config._from_preset = self._from_preset
+        config._from_preset, config._given = self._from_preset, self._given
         return config
 
     def _derived(self) -> dict[str, Any]:
@@ -251,21 +303,3 @@ class RunSettings(BaseModel):
         """Every setting but `run_dir`, as plain data."""
         data = self.model_dump(mode="json", exclude={"run_dir"})
         return data | {"env_kwargs": copy.deepcopy(self.env_kwargs)}
-
-
-def _recordable(name: str, value: Any) -> Any:
-    """`value` as config.yaml will give it back, so that a resumed run gets the same environment."""
-    if isinstance(value, dict):
-        return {_recordable(name, k): _recordable(name, item) for k, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_recordable(name, item) for item in value)
-    if getattr(value, "shape", None) == ():
-        return value.item()
-    if isinstance(value, Path):
-        return str(value)
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    raise SetupError(
-        f"{name} is a {type(value).__name__}, which config.yaml cannot record. To give the "
-        "environment Python objects, pass build(config, env=factory)."
-    )

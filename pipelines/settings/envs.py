@@ -1,8 +1,8 @@
 """The settings of each kind of environment."""
 
-from typing import Self
+from typing import Any, ClassVar, Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from truestep.components.errors import SetupError
 from truestep.pipelines.settings.base import RunSettings
@@ -11,10 +11,13 @@ from truestep.pipelines.settings.base import RunSettings
 class GymnasiumEnvSettings(RunSettings):
     """What `gymnasium_source` reads."""
 
-    fixed_settings = frozenset({"frame_stack", "action_masks"})
+    fixed_settings = frozenset({"frame_stack", "action_masks", "atari"})
+    earlier_values: ClassVar = {"atari": None}
 
-    frame_stack: PositiveInt | None = None
+    frame_stack: PositiveInt | None = Field(default=None, le=1000)
     """Observe this many of the latest frames. By default 1, or 4 for Atari."""
+    atari: dict[str, Any] | None = None
+    """Options of Gymnasium's AtariPreprocessing, as in {terminal_on_life_loss: true}."""
     action_masks: bool = True
     """Obey an action_mask in the environment's info or observation."""
     env_workers: bool = False

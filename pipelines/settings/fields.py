@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
 from pydantic import Field, PlainSerializer, PlainValidator, TypeAdapter, ValidationError
@@ -12,7 +13,7 @@ from truestep.components.optim.schedules import Schedule, schedule_from_dict, sc
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
-def _number_or_schedule(number: Any, least: float) -> PlainValidator:
+def _number_or_schedule(number: Any, least: float, most: float = math.inf) -> PlainValidator:
     adapter = TypeAdapter(number)
 
     def validate(value: Any) -> Any:
@@ -23,9 +24,13 @@ def _number_or_schedule(number: Any, least: float) -> PlainValidator:
                 value = adapter.validate_python(value)
         except ValidationError as error:
             raise SetupError(explain(error, ())) from None
+        if isinstance(value, Schedule):
+            schedule_to_dict(value)  # It must be one that config.yaml can record.
         extremes = value.extremes() if isinstance(value, Schedule) else (value,)
         if not all(least <= extreme < math.inf for extreme in extremes):
             raise SetupError(f"must be finite and at least {least}, but got {value}")
+        if max(extremes) > most:
+            raise SetupError(f"must be at most {most:,}, but got {value}")
         return value
 
     return PlainValidator(validate)
@@ -34,7 +39,7 @@ def _number_or_schedule(number: Any, least: float) -> PlainValidator:
 _AS_DATA = PlainSerializer(lambda v: schedule_to_dict(v) if isinstance(v, Schedule) else v)
 
 Scheduled = Annotated[float | Schedule, _number_or_schedule(float, 0), _AS_DATA]
-ScheduledCount = Annotated[int | Schedule, _number_or_schedule(int, 1), _AS_DATA]
+ScheduledCount = Annotated[int | Schedule, _number_or_schedule(int, 1, 1_000_000), _AS_DATA]
 
 
 def mentioned_types(annotation: Any) -> list[Any]:
@@ -69,3 +74,21 @@ def _is_search_space(value: object) -> bool:
     if isinstance(value, Mapping):
         return "grid_search" in value
     return type(value).__module__.partition(".")[0] in ("ray", "hyperopt", "optuna", "scipy")
+
+
+def recordable(name: str, value: Any) -> Any:
+    """`value` as config.yaml will give it back, so that a resumed run gets the same environment."""
+    if isinstance(value, dict):
+        return {recordable(name, k): recordable(name, item) for k, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(recordable(name, item) for item in value)
+    if getattr(value, "shape", None) == ():
+        return value.item()
+    if isinstance(value, Path):
+        return str(value)
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    raise SetupError(
+        f"{name} is a {type(value).__name__}, which config.yaml cannot record. To give the "
+        "environment Python objects, pass build(config, env=factory)."
+    )

@@ -2,11 +2,11 @@
 
 import io
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
+from ruamel.yaml import YAML, events
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.reader import ReaderError
@@ -17,6 +17,10 @@ from truestep.components.errors import SetupError
 # Some environments need a tuple where YAML would give back a list.
 _TUPLE = "tag:yaml.org,2002:python/tuple"
 
+_MOST_BYTES = 1_000_000
+_MOST_LEVELS = 30
+_MOST_VALUES = 1_000_000
+
 
 class _Constructor(SafeConstructor):
     pass
@@ -26,7 +30,13 @@ _Constructor.add_constructor(_TUPLE, lambda self, node: tuple(self.construct_seq
 
 
 def parse(text: str | bytes, source: str) -> Any:
+    return _parse(text, source, limited=True)
+
+
+def _parse(text: str | bytes, source: str, limited: bool) -> Any:
     try:
+        if limited:
+            _require_modest_size(YAML(typ="safe", pure=True).parse(text))
         yaml = YAML(typ="safe", pure=True)
         yaml.Constructor = _Constructor
         return yaml.load(text)
@@ -41,11 +51,58 @@ def parse(text: str | bytes, source: str) -> Any:
         raise SetupError(f"{where}: {problem}") from None
 
 
+def _require_modest_size(stream: Iterable[Any]) -> None:
+    """Count what the aliases would expand to, before anything is built."""
+    values, anchored = 0, dict[str, int]()
+    open_levels: list[tuple[str | None, int]] = []
+    for event in stream:
+        if isinstance(event, events.CollectionStartEvent):
+            open_levels.append((event.anchor, values))
+            values += 1
+        elif isinstance(event, events.CollectionEndEvent):
+            anchor, before = open_levels.pop()
+            anchored[anchor or ""] = values - before
+        elif isinstance(event, events.AliasEvent):
+            if any(anchor == event.anchor for anchor, _ in open_levels):
+                raise ValueError(f"the alias *{event.anchor} refers to itself")
+            values += anchored.get(event.anchor, 1)
+        else:
+            values += 1
+        if len(open_levels) > _MOST_LEVELS:
+            raise ValueError(f"settings may be nested at most {_MOST_LEVELS} levels deep")
+        if values > _MOST_VALUES:
+            raise ValueError(f"settings may hold at most {_MOST_VALUES:,} values, with aliases")
+
+
+def require_shallow(name: str, value: Any) -> None:
+    """The same limit on depth for what comes from Python, from dotted names, or through aliases."""
+    level = [value]
+    for _ in range(_MOST_LEVELS - name.count(".")):
+        containers = {id(x): x for x in level if isinstance(x, Mapping | list | tuple)}.values()
+        level = [y for x in containers for y in (x.values() if isinstance(x, Mapping) else x)]
+        if not level:
+            return
+    raise SetupError(f"{name:.60}: settings may be nested at most {_MOST_LEVELS} levels deep")
+
+
 def read_settings(path: str | Path) -> dict[str, Any]:
+    return _read(path, limited=True)
+
+
+def read_own_file(path: Path) -> dict[str, Any]:
+    """A file that Truestep wrote, which must open whatever its size."""
+    return _read(path, limited=False)
+
+
+def _read(path: str | Path, limited: bool) -> dict[str, Any]:
     try:
-        data = parse(Path(path).expanduser().read_bytes(), str(path))
+        with Path(path).expanduser().open("rb") as file:
+            text = file.read(_MOST_BYTES + 1 if limited else -1)
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    if limited and len(text) > _MOST_BYTES:
+        raise SetupError(f"{path}: a settings file may have at most {_MOST_BYTES:,} bytes")
+    data = _parse(text, str(path), limited)
     if not isinstance(data, dict | None):
         raise SetupError(f"{path} must hold lines of `name: value`, but holds {data!r:.60}")
     return {str(name): value for name, value in (data or {}).items()}

@@ -2,8 +2,11 @@
 
 import argparse
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
+
+from pydantic.fields import FieldInfo
 
 from truestep.components.errors import SetupError, suggest
 from truestep.pipelines.settings.base import RunSettings
@@ -34,27 +37,12 @@ def parse_settings(
         help="settings as YAML or JSON; later files win",
     )
     group = parser.add_argument_group("settings")
-    fields, argv = config_class.model_fields, [_with_dashes(word) for word in argv]
+    fields, argv = (
+        config_class.model_fields,
+        _with_negative_values([_with_dashes(word) for word in argv]),
+    )
     for name, field in fields.items():
-        kinds = mentioned_types(field.annotation)
-        default = field.get_default(call_default_factory=True)
-        shown = "" if default in (None, {}) else f" [{default}]"
-        group.add_argument(
-            _flag(name),
-            dest=name,
-            nargs="*" if tuple in kinds else "?" if bool in kinds else None,
-            const="true" if bool in kinds else None,
-            metavar="BOOL"
-            if bool in kinds
-            else "|".join(k for k in kinds if isinstance(k, str)) or "X",
-            default=argparse.SUPPRESS,
-            help=f"{field.description or ''}{shown}".replace("%", "%%"),
-        )
-        if bool in kinds:
-            hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
-            group.add_argument(
-                _flag(f"no_{name}"), dest=name, action="store_const", const="false", **hidden
-            )
+        _add_flag(group, name, field)
     for flag in dict.fromkeys(word.partition("=")[0] for word in argv if word.startswith("--")):
         head, dot, path = flag[2:].partition(".")
         if dot and (name := head.replace("-", "_")) in fields:
@@ -74,6 +62,24 @@ def parse_settings(
     return options, functools.reduce(overlay, [*map(read_settings, options.config or ()), flags])
 
 
+def _add_flag(group: Any, name: str, field: FieldInfo) -> None:
+    kinds = mentioned_types(field.annotation)
+    default = field.get_default(call_default_factory=True)
+    shown = "" if default in (None, {}) else f" [{default}]"
+    text = f"{field.description or ''}{shown}".replace("%", "%%")
+    shared = {"dest": name, "default": argparse.SUPPRESS}
+    if bool in kinds and tuple not in kinds:
+        group.add_argument(
+            _flag(name), nargs="?", const="true", metavar="BOOL", help=text, **shared
+        )
+        off = {"action": "store_const", "const": "false", "help": argparse.SUPPRESS}
+        group.add_argument(_flag(f"no_{name}"), **off, **shared)
+    else:
+        choices = "|".join(kind for kind in kinds if isinstance(kind, str))
+        nargs = "*" if tuple in kinds else None
+        group.add_argument(_flag(name), nargs=nargs, metavar=choices or "X", help=text, **shared)
+
+
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -83,6 +89,18 @@ def _with_dashes(word: str) -> str:
         return word
     flag, equals, value = word.partition("=")
     return flag.replace("_", "-") + equals + value
+
+
+def _with_negative_values(words: list[str]) -> list[str]:
+    """argparse takes `-1` and `-0.1` for values, but `-1e-1` for a flag."""
+    joined: list[str] = []
+    for word in words:
+        follows_a_flag = bool(joined) and joined[-1].startswith("--") and "=" not in joined[-1]
+        if follows_a_flag and re.fullmatch(r"-\.?\d[\d_.]*(e[-+]?\d+)?|-\.?inf", word, re.I):
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
 
 
 def _value(name: str, words: str | list[str], config_class: type[RunSettings]) -> Any:

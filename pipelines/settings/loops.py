@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from truestep.pipelines.settings.base import RunSettings
 from truestep.pipelines.settings.fields import Fraction, Scheduled, ScheduledCount
@@ -37,6 +37,8 @@ class LearningSettings(RunSettings):
 
 class OnPolicyLoopSettings(LearningSettings):
     """What `OnPolicyPipeline` reads."""
+
+    _loop_settings = ("frames_per_batch",)
 
     frames_per_batch: PositiveInt = 1024
     """Frames collected per iteration, rounded up to a multiple of num_envs."""
@@ -72,6 +74,7 @@ class OffPolicyLoopSettings(LearningSettings):
 
     # N-step returns in the buffer were discounted with gamma.
     fixed_settings = frozenset({"buffer_size", "n_step", "gamma"})
+    _loop_settings = ("updates_per_frame", "warmup_frames", "frames_per_iteration")
 
     updates_per_frame: PositiveFloat = 1.0
     """Optimizer updates per collected frame after warm-up, whole or fractional."""
@@ -81,7 +84,7 @@ class OffPolicyLoopSettings(LearningSettings):
     """Transitions in the replay buffer."""
     buffer_dir: Path | None = None
     """Keep the buffer in memory-mapped files under this folder, for sizes beyond RAM."""
-    n_step: PositiveInt = 1
+    n_step: PositiveInt = Field(default=1, le=10_000)
     """Steps of reward in each target."""
     frames_per_iteration: PositiveInt = 250
     """Frames per row of metrics, rounded up to a multiple of num_envs."""

@@ -1,7 +1,7 @@
 """The settings of a stored run, which outlive changes to defaults and presets."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,19 +29,22 @@ def as_stored(config_class: type[Config], stored: Mapping[str, Any]) -> Config:
     return config_class(**values)
 
 
-def implied_settings(config: RunSettings, before: list[str]) -> list[str]:
-    """The added settings that nobody chose, and that therefore do not set this run apart.
+def implied_settings(config: RunSettings, predated: Container[str]) -> dict[str, str]:
+    """The added settings that nobody chose, each with where its value is from.
+
+    That is "earlier" if the run is older than the setting, and otherwise "default".
 
     Args:
         config: The run's settings.
-        before: Those that were implied or absent when it was last stored.
+        predated: Those that did not exist when the run began.
     """
-    implied = []
+    implied = {}
     for name, earlier in config.earlier_values.items():
         value, field = getattr(config, name), type(config).model_fields[name]
-        is_default = value == field.get_default(call_default_factory=True)
-        if is_default or (name in before and value == earlier):
-            implied.append(name)
+        if name in predated and value == earlier:
+            implied[name] = "earlier"
+        elif value == field.get_default(call_default_factory=True):
+            implied[name] = "default"
     return implied
 
 

@@ -55,8 +55,12 @@ def _scratch_home(home: Path) -> Iterator[None]:
     for entry in real.glob("*"):
         with contextlib.suppress(OSError):
             (home / entry.name).symlink_to(entry)
-    os.environ["HOME"] = str(home)
+    names = ("HOME", "USERPROFILE")  # Windows reads the second.
+    before = {name: os.environ[name] for name in names if name in os.environ}
+    os.environ.update(dict.fromkeys(names, str(home)))
     try:
         yield
     finally:
-        os.environ["HOME"] = str(real)
+        for name in names:
+            del os.environ[name]
+        os.environ.update(before)

@@ -45,7 +45,7 @@ def summarize(trials: Sequence[Trial], folder: Path, metric: str, minimize: bool
     lines += [f"{trial.path.name} failed: {trial.error}" for trial in ranked if trial.error]
     text = "\n".join(lines)
     (folder / "trials.txt").write_text(text + "\n", encoding="utf-8")
-    if not ranked or ranked[0].status != "finished":
+    if not ranked or ranked[0].status != "finished" or ranked[0].score is None:
         print(text)
         raise TruestepError("no trial has finished, so there is no best.yaml")
     best = ranked[0]
@@ -58,14 +58,14 @@ def summarize(trials: Sequence[Trial], folder: Path, metric: str, minimize: bool
 
 
 def _cell(value: Any, digits: int = 4) -> str:
-    return (
-        "-" if value is None else f"{value:.{digits}g}" if isinstance(value, float) else str(value)
-    )
+    if value is None:
+        return "-"
+    return f"{value:.{digits}g}" if isinstance(value, float) else str(value)
 
 
 def _plot(trials: Sequence[Trial], names: Sequence[str], metric: str) -> bytes:
     """The score against each searched setting."""
-    from truestep.pipelines.records.plots import panels, to_png
+    from truestep.pipelines.records.plots import add_legend, as_text, panels, to_png
 
     figure = panels(len(names))
     for axes, name in zip(figure.axes, names, strict=True):
@@ -73,11 +73,11 @@ def _plot(trials: Sequence[Trial], names: Sequence[str], metric: str) -> bytes:
         numeric = all(type(value) in (int, float) for value in values)
         for status, marker in (("finished", "o"), ("stopped", "x")):
             own = [t for t in trials if t.status == status and t.score is not None]
-            positions = [t.sample[name] if numeric else str(t.sample[name]) for t in own]
+            positions = [t.sample[name] if numeric else as_text(t.sample[name]) for t in own]
             if own:
                 axes.plot(positions, [t.score or 0 for t in own], marker, label=status)
         if numeric and min(values) > 0 and max(values) > 10 * min(values):
             axes.set_xscale("log")
-        axes.set(xlabel=name, ylabel=metric)
-    figure.axes[0].legend()
+        axes.set(xlabel=as_text(name), ylabel=as_text(metric))
+    add_legend(figure.axes[0])
     return to_png(figure)

@@ -1,11 +1,13 @@
 """A sweep's space file: settings, some of which are distributions. No torch or Ray here."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from truestep.components.errors import SetupError, suggest
+from truestep.components.optim.schedules import Schedule
 from truestep.pipelines.settings.base import RunSettings
 from truestep.pipelines.settings.fields import mentioned_types
 from truestep.pipelines.settings.files import overlay
@@ -60,10 +62,10 @@ class SearchSpace:
 def _is_distribution(value: Any) -> bool:
     if not isinstance(value, Mapping) or len(value) != 1:
         return False
-    ((kind, _),) = value.items()
-    return bool(suggest(str(kind), _KINDS)) and str(kind).endswith(
-        ("form", "int", "choice", "choices")
-    )
+    ((key, values),) = value.items()
+    # Another spelling counts too, as in `log_uniform: [...]`, so that it gets a clear error.
+    spelling = re.sub(r"[-_ ]|s$", "", str(key).lower())
+    return key in _KINDS or (spelling in _KINDS and isinstance(values, list))
 
 
 def _find_dimensions(
@@ -114,7 +116,10 @@ def round_counts(config_class: type[RunSettings], sample: Mapping[str, Any]) -> 
         if field is None or path[0] == "env_kwargs" or not isinstance(value, float):
             return value
         types = mentioned_types(field.annotation)
-        is_count = path[-1] in ("warmup", "duration") or (int in types and float not in types)
-        return round(value) if is_count and path[-1] != "rate" else value
+        if Schedule in types and len(path) > 1:
+            is_count = path[-1] in ("warmup", "duration") or (int in types and path[-1] != "rate")
+        else:
+            is_count = int in types and float not in types
+        return round(value) if is_count else value
 
     return {name: rounded(name.split("."), value) for name, value in sample.items()}

@@ -1,6 +1,7 @@
 """A recipe as a Ray Tune trainable."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -60,7 +61,9 @@ def scored_rows(source: str, config: RunSettings, metric: str) -> Any:
     assert config.run_dir is not None
     begun = (config.run_dir / "config.yaml").exists()
     with resume(config.run_dir) if begun else recipe(load_recipe(source).build)(config) as pipeline:
-        earlier = RunFolder(config.run_dir).rows()[: pipeline.progress.iterations]
+        earlier = itertools.islice(
+            RunFolder(config.run_dir).each_row(), pipeline.progress.iterations
+        )
         rows: Iterator[Row] = (row for part in (earlier, pipeline) for row in part)
         key, scored = metric_key(pipeline, metric), False
         for row in rows:

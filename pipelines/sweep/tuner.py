@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,7 +62,8 @@ class Sweep:
     def run(self, folder: Path, parallel: int, address: str | None = None, gpus: float = 0) -> str:
         """Run the trials, or those that an interrupted sweep in `folder` has left, and report."""
         folder = folder.expanduser().resolve()
-        if address is None:  # A cluster may have environments that this machine lacks.
+        if address is None:  # A cluster may have GPUs and environments that this machine lacks.
+            _require_gpus(gpus)
             module, first = load_recipe(self.recipe), self.space.config(self.space.first)
             with recipe(module.build)(module.Config(**dict(first))) as trial:
                 metric_key(trial, self.metric)
@@ -69,7 +71,9 @@ class Sweep:
             print(f"{self._planned} trials, {parallel} at a time, in {folder}", flush=True)
             results = self._tuner(folder, parallel, gpus, earlier_values).fit()
             trials = [self._trial(result) for result in results]
-            if results.num_terminated + results.num_errors < max(len(results), self._planned):
+            # Ray calls a trial terminated also if an interruption has ended it.
+            ended = sum(bool(one.error or (one.metrics or {}).get("done")) for one in results)
+            if ended < max(len(results), self._planned):
                 print(f"The sweep was interrupted. Repeat the command to go on with {folder}")
                 raise KeyboardInterrupt
         return summarize(trials, folder, self.metric, self.minimize)
@@ -86,7 +90,7 @@ class Sweep:
         record = {**vars(self), "space": dimensions, "settings": self.space.fixed}
         folder.mkdir(parents=True, exist_ok=True)
         try:
-            with FileLock(folder / ".lock", blocking=False):
+            with FileLock(folder / ".lock").acquire(blocking=False):
                 file = folder / "sweep.yaml"
                 if not file.exists():
                     known = list(self.space.config_class.earlier_values)
@@ -115,8 +119,12 @@ class Sweep:
             self.recipe, metric=self.metric, **earlier_values | self.space.fixed
         )
         dimensions = self.space.dimensions
+        # Ray lets a trial that asked for no GPU see all of them, and "auto" would take the first.
+        hides_gpus = gpus == 0 and self.space.config(self.space.first).device == "auto"
 
         def train(drawn: dict[str, Any]) -> None:
+            if hides_gpus:
+                os.environ["CUDA_VISIBLE_DEVICES"] = ""
             train_sample(_decode(dimensions, drawn))
 
         function = tune.with_resources(train, {"cpu": 1, "gpu": gpus})
@@ -188,6 +196,14 @@ class Sweep:
             used, finished = run.settings(), run.status() == "finished"
             sample |= {name: used[name] for name in sample if isinstance(used.get(name), int)}
         return Trial(path, sample, metrics.get("score"), metrics.get("frames", 0), finished, error)
+
+
+def _require_gpus(per_trial: float) -> None:
+    import torch
+
+    present = torch.cuda.device_count()
+    if not 0 <= per_trial <= present:
+        raise SetupError(f"--gpus-per-trial is {per_trial:g}, but this machine has {present} GPUs")
 
 
 def _decode(dimensions: dict[str, Any], drawn: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,8 @@ import torch
 from truestep.components import CheckpointError, EnvError, SetupError
 from truestep.pipelines import evaluate, resume
 from truestep.pipelines.groups import prefixed
-from truestep.pipelines.records.checkpoints import Checkpoints, find_checkpoint, read_checkpoint
+from truestep.pipelines.records.checkpoint_file import read_checkpoint
+from truestep.pipelines.records.checkpoints import Checkpoints, find_checkpoint
 from truestep.recipes import sac
 
 import toys
@@ -143,6 +144,9 @@ def test_runs_stored_in_format_1_open_whole(recipe, caplog):
     learners = pipeline.state_dict()["learners"]
     for learner in learners.values():  # Format 1 listed the hooks' states without their names.
         learner["stepper"]["hooks"] = list(learner["stepper"]["hooks"].values())
+        del learner["stepper"]["overruled"], learner["stepper"]["compiled"]
+    if recipe == "sac":  # Its "critic" was the untrained original of those in the loss.
+        del learners[""]["critic"], saved["learners"][""]["critic"]
     assert_same(saved["learners"], learners)
     pipeline.run()
     assert read_rows("run")[:-1] == before

@@ -85,7 +85,8 @@ def test_an_inactive_agent_s_rewards_change_nothing(standardize):
         for reward in (0.0, 1e6)
     )
     assert torch.equal(quiet[0], loud[0])
-    assert quiet[1] | {"seconds": 0} == loud[1] | {"seconds": 0}
+    apart = {"seconds": 0, "agents/train/episode_return": 0}
+    assert quiet[1] | apart == loud[1] | apart
 
 
 def first_rows(**settings):

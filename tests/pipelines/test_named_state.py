@@ -152,7 +152,7 @@ def test_a_stored_run_keeps_its_settings_and_still_counts_as_a_seed():
         settings = stored | {"seed": seed, "novelty": novelty}
         a2c.build(Later(**settings, run_dir=f"runs/new-{seed}")).run()
     table = [line.split()[:2] for line in compare(["runs"], Path("plot.png")).splitlines()[1:]]
-    assert table == [["a2c", "3"], ["novelty=5.0", "1"]]
+    assert table == [["novelty=1.0", "3"], ["novelty=5.0", "1"]]
     assert len(read_rows("runs/resumed")) == 5
 
 

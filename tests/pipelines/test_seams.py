@@ -14,7 +14,15 @@ from torchrl.data import (
     SamplerWithoutReplacement,
     TensorDictReplayBuffer,
 )
-from torchrl.envs import GymEnv, ObservationNorm, StepCounter, TransformedEnv
+from torchrl.envs import (
+    CatFrames,
+    GymEnv,
+    ObservationNorm,
+    SerialEnv,
+    StepCounter,
+    TransformedEnv,
+    VecNormV2,
+)
 from torchrl.modules import MLP, ProbabilisticActor, ValueOperator
 from torchrl.objectives import ClipPPOLoss
 
@@ -118,7 +126,7 @@ def test_assigning_the_advantage_replaces_its_stage():
     pipeline = start()
     learner = pipeline.learner
     learner.advantage = other = Advantages(learner.critic, gamma=0.5)
-    assert learner.stages == [other, flatten_time]
+    assert learner.stages_to_run() == [other, flatten_time]
 
 
 def test_the_buffer_stores_what_stages_add_and_losses_read():
@@ -259,11 +267,13 @@ def test_off_policy_groups_learn_from_one_buffer_and_resume(no_export):
     assert_same_run("whole", "broken")
 
 
-def torchrl_ppo(config, transform=lambda env: env):
+def cartpole():
+    return GymEnv("CartPole-v1", categorical_action_encoding=True)
+
+
+def torchrl_ppo(config, transform=lambda env: env, batched=False):
     def source(members, seed, device, render=False):
-        env = transform(GymEnv("CartPole-v1", categorical_action_encoding=True))
-        env.set_seed(seed)
-        return env
+        return transform(SerialEnv(len(members), cartpole) if batched else cartpole())
 
     with Run(config) as run:
         env = run.open_envs(source)
@@ -312,6 +322,49 @@ def test_evaluation_borrows_the_statistics_of_an_env_s_transforms(no_export):
     assert all(torch.equal(transform.loc, made[0].loc) for transform in made)
 
 
+@pytest.mark.filterwarnings("ignore:Querying state_dict")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: StepCounter(50),
+        lambda: VecNormV2(["observation"]),
+        lambda: CatFrames(2, -1, ["observation"], ["stacked"]),
+    ],
+)
+def test_a_batch_of_torchrl_envs_is_seeded_and_fits_any_number_of_envs(make, no_export):
+    def build(config):
+        return torchrl_ppo(config, lambda env: TransformedEnv(env, make()), batched=True)
+
+    settings = OWN_ENV | {"num_envs": 4, "eval_episodes": 2}
+    for name in ("first", "second"):
+        build(OnPolicyLoopSettings(**settings, run_dir=name)).run()
+    assert read_rows("first") == read_rows("second")
+    own = {"build": build, "config_class": OnPolicyLoopSettings}
+    assert len(evaluate("first", 3, **own)[""]) == 3
+    assert resume("first", **own, num_envs=2, total_frames=128).run()["iteration"] == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda stages: stages.pop(), "must end in single rows"),
+        (lambda stages: stages.extend([Bonus(), Bonus()]), "give one a `name`"),
+        (lambda stages: stages.append(lambda batch: None), "must return the batch"),
+    ],
+)
+def test_mistakes_with_stages_are_named(change, message):
+    pipeline = sac.build(sac.Config(**SMALL_OFF_POLICY))
+    change(pipeline.learner.stages)
+    with pytest.raises(SetupError, match=message):
+        take(pipeline, 1)
+
+
+def test_a_new_entry_is_not_made_up_for_the_rows_of_a_resumed_buffer(no_export):
+    sac.build(sac.Config(**SMALL_OFF_POLICY, total_frames=20, run_dir="run")).run()
+    with pytest.raises(SetupError, match="'paid', which those in the buffer lack"):
+        resume("run", build=with_bonus(sac), total_frames=40).run()
+
+
 class Diary(Observer):
     def __init__(self, fails_at=None):
         self.entries, self.fails_at = [], fails_at
@@ -339,5 +392,6 @@ def test_observers_get_the_rows_and_cannot_end_or_change_the_run(no_export, capl
     assert [row["frames"] for row in pipeline] == [128, 192]
     assert early.entries == ["begin at 0", 64, 128, 192, "finished: True", "closed"]
     assert late.entries == ["begin at 64", 128, 192, "finished: True", "closed"]
+    assert failing.entries == ["begin at 0", 64, "closed"]
     assert caplog.text.count("Diary raised AssertionError: the server is down") == 1
     assert len(read_rows(Path("run"))) == 3

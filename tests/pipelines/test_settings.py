@@ -29,7 +29,6 @@ def from_flags(*argv, recipe=ppo):
         ({"lr": Linear(1, 0), "total_episodes": 5}, "lr: .*needs a duration"),
         ({"frames_per_batch": 3071.6}, "frames_per_batch: .*fractional part"),
         ({"hidden_sizes": [64, 0]}, "hidden_sizes.1"),
-        ({"env_kwargs": {"continuous": "no"}}, "write true, false or null"),
         ({"total_frames": None}, "the run has no end"),
     ],
 )

@@ -1,0 +1,174 @@
+"""Changing any setting of any recipe changes the run, unless it is listed here with the reason.
+
+A new recipe or setting falls under this by itself. Its other value is made from its type.
+"""
+
+import functools
+import json
+import tempfile
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from truestep.pipelines.records.origin import load_recipe
+from truestep.pipelines.settings.fields import mentioned_types
+from truestep.pipelines.settings.files import read_settings
+from truestep.recipes.catalog import RECIPES, settings_of
+
+import scenarios
+from helpers import weights
+
+NO_EFFECT_ON_RESULTS = {
+    "run_dir": "where the run is written",
+    "buffer_dir": "where the buffer is kept",
+    "checkpoint_every": "when it is saved",
+    "keep_checkpoints": "how much is kept",
+    "replay_episodes": "only a resume uses it",
+    "device": "where it is computed",
+    "threads": "how it is computed",
+    "compile": "how it is computed",
+    "env_workers": "where the environments run",
+    "micro_batch_size": "it changes memory alone",
+}
+# These take only continuous actions, which have no masks and which Atari lacks.
+NOTHING_TO_APPLY_TO = {
+    (r, name) for r in ("sac", "td3", "ddpg") for name in ("action_masks", "atari")
+}
+
+SMALL = {
+    "preset": False,
+    "hidden_sizes": [4],
+    "num_envs": 2,
+    "max_episode_steps": 5,
+    "total_frames": 16,
+    "minibatch_size": 4,
+    "eval_episodes": 1,
+    "eval_every": 0,
+    "checkpoint_every": 0,
+    "frames_per_batch": 8,
+    "epochs": 2,
+    "frames_per_iteration": 8,
+    "warmup_frames": 6,
+    "updates_per_frame": 0.5,
+    "lr": 0.1,
+}
+
+
+class Dial(gymnasium.Env):
+    """Observes a Dict, and has a use for each setting of a single agent."""
+
+    def __init__(self, choices=False, gain=1.0):
+        self.choices, self.gain = choices, gain
+        self.action_space = spaces.Discrete(3) if choices else spaces.Box(-1, 1, (1,))
+        self.observation_space = spaces.Dict(x=spaces.Box(-9, 9, (2,)), y=spaces.Box(-9, 9, (1,)))
+
+    def show(self):
+        values = self.np_random.random(3, np.float32)
+        info = {"action_mask": np.array([1, 0, 1])} if self.choices else {}
+        return {"x": values[:2], "y": values[2:]}, info
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.show()
+
+    def step(self, action):
+        observation, info = self.show()
+        return (
+            observation,
+            self.gain * float(np.sum(action) + observation["y"][0]),
+            False,
+            False,
+            info,
+        )
+
+
+DIAL, GATHER = f"{__file__}:Dial", scenarios.path("Gather")
+
+
+def special_cases(is_team):
+    """By setting: what else it needs in order to matter, and another value if its type has none."""
+    own_env = {"env_kwargs": ({}, {"constant_reward": 2.0} if is_team else {"gain": 2.0})}
+    return own_env | {
+        "env": ({}, "balance" if is_team else "Pendulum-v1"),
+        "groups": ({}, {"agents": {"lr": 0.5}}),
+        "total_episodes": ({"total_frames": 64}, 1),
+        "eval_every": ({}, 8),
+        "eval_max_steps": ({"max_episode_steps": None, "eval_max_steps": 3}, 4),
+        "max_grad_norm": ({"optimizer": "sgd"}, 1e-3),
+        "target_kl": ({}, 1e-9),
+        "target_noise": ({}, 0.4),
+        "target_noise_clip": ({"target_noise": 1.0}, 0.01),
+        "buffer_size": ({}, 3),
+        "hidden_sizes": ({}, [5]),
+        "actor_observations": ({}, ["x"]),
+        "critic_observations": ({}, ["x"]),
+        "action_masks": ({"env_kwargs": {"choices": True}}, False),
+        "multidiscrete_actions": ({"continuous_actions": False}, True),
+        "inactive_rewards": ({"env_kwargs": {"drop_at": 2, "late_reward": 1.0}}, "count"),
+        "behavior_version": ({"hidden_sizes": [1]}, 1),
+        "atari": ({"env": "ALE/Pong-v5"}, {"screen_size": 42}),
+    }
+
+
+def other_value(field, value):
+    kinds = mentioned_types(field.annotation)
+    if bool in kinds:
+        return not value
+    if isinstance(value, str):
+        return next(kind for kind in reversed(kinds) if isinstance(kind, str) and kind != value)
+    if int in kinds:
+        return 2 if value in (None, 0) else 2 * value
+    return value / 2 if value else 0.25
+
+
+@functools.cache
+def outcome(recipe, settings_text):
+    module = load_recipe(recipe)
+    settings = {
+        k: v for k, v in json.loads(settings_text).items() if k in module.Config.model_fields
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        pipeline = module.build(module.Config(**settings, run_dir=folder))
+        # Not the whole rows: they repeat some settings, whether or not those were obeyed.
+        rows = [{k: v for k, v in row.items() if k.endswith("/return")} for row in pipeline]
+    return rows, weights(pipeline).tolist()
+
+
+def cases():
+    seen = set()
+    for recipe in RECIPES:
+        for name in settings_of(recipe).model_fields:
+            if name not in NO_EFFECT_ON_RESULTS and (recipe, name) not in NOTHING_TO_APPLY_TO:
+                # Each setting is tried quickly in the first recipe that has it.
+                is_slow = name in seen or name == "atari"
+                yield pytest.param(recipe, name, marks=[pytest.mark.slow] if is_slow else [])
+                seen.add(name)
+
+
+@pytest.mark.parametrize(("recipe", "name"), cases())
+def test_changing_a_setting_changes_the_run(recipe, name, no_export):
+    config_class = load_recipe(recipe).Config
+    fields = config_class.model_fields
+    is_team = "groups" in fields
+    base = SMALL | {"env": GATHER if is_team else DIAL}
+    if name in special_cases(is_team):
+        needs, value = special_cases(is_team)[name]
+        base |= needs
+    elif name == "frozen":
+        base, name, value = base | {"env": "simple_tag"}, "groups", {"agent": {"frozen": True}}
+    elif name == "init_from":
+        own = {k: v for k, v in base.items() if k in fields}
+        load_recipe(recipe).build(config_class(**own, run_dir="other")).run()
+        value = "other"
+    elif name == "preset":
+        tuned = read_settings(config_class.presets_file)
+        env = next(iter(tuned)).replace("*", "Pong-v5")
+        assert config_class(env=env).to_data() != config_class(env=env, preset=False).to_data() | {
+            "preset": True
+        }
+        return
+    else:
+        value = other_value(fields[name], base.get(name, fields[name].default))
+    assert outcome(recipe, json.dumps(base | {name: value})) != outcome(recipe, json.dumps(base))
