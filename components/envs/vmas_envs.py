@@ -204,7 +204,7 @@ class VmasWorlds(BatchedEnv):
         totals, self._info_totals = self._info_totals, {}
         for key, pieces in self._info.items():
             values, (total, count) = torch.cat(pieces), totals.get(key, (0.0, 0))
-            totals[key] = total + float(values.sum(dtype=torch.float64)), count + len(values)
+            totals[key] = total + float(values.cpu().sum(dtype=torch.float64)), count + len(values)
         self._info.clear()
         return totals
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
-from torchrl.data import RandomSampler
 
 from truestep.components.errors import SetupError
 from truestep.components.losses.n_step import NStep
@@ -176,9 +175,8 @@ class OffPolicyPipeline(Pipeline):
 
     def _update(self, group: str, stepper: Stepper, tally: Tally) -> int:
         """Fill one window, and return how many rows that took."""
-        # Another sampler may draw from the global generators, which differ between ranks.
         shared, samples = None, 0
-        if type(self._buffer.sampler) is not RandomSampler:
+        if not replay.draws_from_own_generator(self._buffer):
             purpose = prefixed(group, "sample")
             shared = RandomStream(self._run.seed(purpose, stepper.updates, stepper.skipped_updates))
         while True:

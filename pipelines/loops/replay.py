@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase, unravel_key
 from torch import Tensor
-from torchrl.data import LazyMemmapStorage, TensorStorage
+from torchrl.data import LazyMemmapStorage, RandomSampler, TensorStorage
 
 from truestep.components import torchrl_internals
 from truestep.components.errors import SetupError
-from truestep.components.notices import notice
 from truestep.components.optim.schedules import Schedule
 from truestep.pipelines.capacity import require_memory
 from truestep.pipelines.learner import Learner
@@ -92,11 +91,17 @@ def require_room(storage: Any, config: OffPolicyLoopSettings, row_bytes: int) ->
 
 
 def give_generator(buffer: Any, seed: int) -> None:
-    """Samplers draw their indices on the storage's device."""
-    if torchrl_internals.buffer_generator(buffer) is None:
-        device = getattr(buffer.storage, "device", None)
-        device = "cpu" if device in (None, "auto") else device
-        buffer.set_rng(torch.Generator(device).manual_seed(seed))
+    """Unless the storage is on an accelerator, where a generator on the CPU cannot draw."""
+    device = getattr(buffer.storage, "device", None)
+    is_on_cpu = device in (None, "auto") or torch.device(device).type == "cpu"
+    if is_on_cpu and torchrl_internals.buffer_generator(buffer) is None:
+        buffer.set_rng(torch.Generator().manual_seed(seed))
+
+
+def draws_from_own_generator(buffer: Any) -> bool:
+    """Otherwise it may draw from the global generators, which differ between ranks."""
+    has_one = torchrl_internals.buffer_generator(buffer) is not None
+    return has_one and type(buffer.sampler) is RandomSampler
 
 
 def stored_rows(buffer: Any) -> TensorDictBase:
@@ -108,9 +113,7 @@ class BufferState:
     """A replay buffer as a stateful part, without pickle and without a second copy of its rows."""
 
     def __init__(self, buffer: Any) -> None:
-        generator = torchrl_internals.buffer_generator(buffer)
-        assert generator is not None
-        self._buffer, self._generator = buffer, generator
+        self._buffer, self._generator = buffer, torchrl_internals.buffer_generator(buffer)
 
     def state_dict(self) -> dict[str, Any]:
         buffer = self._buffer
@@ -120,7 +123,7 @@ class BufferState:
             "rows": rows,
             "sampler": torchrl_internals.sampler_state(buffer.sampler),
             "writer": buffer.writer.state_dict(),
-            "generator": self._generator.get_state(),
+            "generator": None if self._generator is None else self._generator.get_state(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -131,10 +134,8 @@ class BufferState:
             buffer.extend(rows[start : start + _ROWS_PER_WRITE].exclude("index"))
         torchrl_internals.load_sampler_state(buffer.sampler, state["sampler"])
         buffer.writer.load_state_dict(state["writer"])
-        if len(state["generator"]) == len(self._generator.get_state()):
+        if self._generator is not None and state["generator"] is not None:
             self._generator.set_state(state["generator"].clone())
-        else:
-            notice("The buffer has moved to another kind of device, so it draws other samples.")
 
 
 def _own_memory_only(view: Tensor) -> Tensor:

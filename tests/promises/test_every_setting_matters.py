@@ -147,7 +147,7 @@ def cases():
                 seen.add(name)
 
 
-@pytest.mark.parametrize(("recipe", "name"), cases())
+@pytest.mark.parametrize(("recipe", "name"), list(cases()))
 def test_changing_a_setting_changes_the_run(recipe, name, no_export):
     config_class = load_recipe(recipe).Config
     fields = config_class.model_fields

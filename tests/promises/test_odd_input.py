@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
 from truestep.components import Schedule, SetupError
 from truestep.components.seeding import RandomStream
@@ -127,6 +128,12 @@ def test_a_run_moves_between_machines_with_different_numbers_of_gpus(saved, pres
     stream.load_state_dict(state)
     with stream.active():
         assert [one.item() for one in generators] == [7, 0][:present]
+
+
+def test_a_storage_on_another_device_gets_no_generator_of_the_cpu():
+    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(9, device="meta"))
+    sac.build(sac.Config(), buffer=buffer).close()
+    assert buffer._rng is None
 
 
 def test_ray_s_scratch_home_also_holds_on_windows(tmp_path, monkeypatch):
