@@ -1,3 +1,4 @@
+from .compiling.stepper import CompiledStepper as CompiledStepper
 from .envs.any_env import spaces_of as spaces_of
 from .envs.collector import LeanCollector as LeanCollector
 from .envs.collector import make_collector as make_collector

@@ -63,7 +63,7 @@ def build(
         value = parts.make_critic(run, config, actor, critic)
 
         frames = run.local_frames(config.frames_per_batch)
-        collector = make_collector(envs, actor, frames)
+        collector = make_collector(envs, actor, frames, compile=config.compile)
         advantages = parts.make_advantages(run, config, value)
         buffer = ReplayBuffer(
             storage=RowStorage(frames, device=run.device),

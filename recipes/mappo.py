@@ -95,7 +95,9 @@ def build(
             for name in envs.groups
         }
         policy = GroupPolicy({name: learner.actor for name, learner in learners.items()})
-        collector = make_collector(envs, policy, run.local_frames(config.frames_per_batch))
+        collector = make_collector(
+            envs, policy, run.local_frames(config.frames_per_batch), compile=config.compile
+        )
         return OnPolicyPipeline(run, collector, learners)
 
 

@@ -11,6 +11,7 @@ from torchrl.data import LazyMemmapStorage, LazyTensorStorage
 from truestep.components import (
     Actor,
     Advantages,
+    CompiledStepper,
     Critic,
     Encoder,
     InverseDynamicsLoss,
@@ -289,7 +290,8 @@ def make_stepper(
         "process_group": run.ranks.group,
         **options,
     }
-    stepper = Stepper(losses, optimizer, **options)
+    kind = CompiledStepper if options["compile"] else Stepper
+    stepper = kind(losses, optimizer, **options)
     copies = CopiedNetworks(term.loss for term in stepper.terms.values())
     if copies.pairs:
         stepper.add_hook("copied_networks", copies, before=True)

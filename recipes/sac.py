@@ -62,7 +62,9 @@ def build(
         q_values = parts.make_q_values(run, config, actor, critic, count=2)
 
         explorer = Explorer(actor, seed=run.seed("exploration", run.ranks.rank))
-        collector = make_collector(envs, explorer, run.local_frames(config.num_envs))
+        collector = make_collector(
+            envs, explorer, run.local_frames(config.num_envs), compile=config.compile
+        )
         if buffer is None:
             buffer = TensorDictReplayBuffer(storage=parts.make_storage(config))
         parts.require_fitting_buffer(config, buffer)

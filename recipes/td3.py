@@ -73,7 +73,9 @@ def build(
         explorer = Explorer(
             actor, noise_std=config.exploration_noise, seed=run.seed("exploration", run.ranks.rank)
         )
-        collector = make_collector(envs, explorer, run.local_frames(config.num_envs))
+        collector = make_collector(
+            envs, explorer, run.local_frames(config.num_envs), compile=config.compile
+        )
         if buffer is None:
             buffer = TensorDictReplayBuffer(storage=parts.make_storage(config))
         parts.require_fitting_buffer(config, buffer)

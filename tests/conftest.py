@@ -9,6 +9,10 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 
+def run_as_it_is(graph, *args):
+    return torch.no_grad()(lambda tensors: graph(*tensors))
+
+
 @pytest.fixture(autouse=True)
 def scratch_directory(tmp_path, monkeypatch):
     """Runs without a run_dir write under the working directory."""
@@ -28,6 +32,12 @@ def no_export(monkeypatch):
     """Exporting and plotting take seconds, which tests of other things need not spend."""
     monkeypatch.setattr("truestep.pipelines.loops.pipeline.exported_files", lambda *args: {})
     monkeypatch.setattr("truestep.pipelines.records.curves.Curves.end", lambda *args: None)
+
+
+@pytest.fixture
+def without_inductor(monkeypatch):
+    """Run captured graphs as they are, which tests all but the code generator in no time."""
+    monkeypatch.setattr("truestep.components.compiling.backend._compile", run_as_it_is)
 
 
 @pytest.fixture

@@ -114,7 +114,9 @@ def a_sampler_on_the_global_generator_draws_alike_everywhere(ranks):
 
 
 def compiled_ranks_equal_eager_ones(ranks):
-    with mock.patch("torch._inductor.compile", lambda graph, *args: graph):
+    with mock.patch(
+        "truestep.components.compiling.backend._compile", lambda g, *_: lambda x: g(*x)
+    ):
         pipelines = [ppo.build(ppo.Config(**SMALL_PPO, compile=on)) for on in (False, True)]
         for pipeline in pipelines:
             take(pipeline, 2)

@@ -64,6 +64,11 @@ class BatchedEnv(EnvBase):
         """Those of a single-agent environment."""
         return self.groups[""]
 
+    @property
+    def steps_arrays(self) -> bool:
+        """Whether `advance_arrays` and `restart_arrays` do the same as those two, in NumPy."""
+        return False
+
     def advance(self, actions: Tree) -> dict[str, Any]:
         """Step every environment, and return what TorchRL keeps under "next"."""
         raise NotImplementedError

@@ -2,7 +2,8 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,17 +12,27 @@ from torch import Tensor
 from torchrl.collectors import BaseCollector, Collector
 from torchrl.envs import EnvBase, ExplorationType
 
+from truestep.components.compiling.acting import CompiledActing
+from truestep.components.envs import trees
 from truestep.components.envs.batched import DONE_KEYS, BatchedEnv, NotRestored
 from truestep.components.envs.spaces import Tree
+from truestep.components.envs.stepping import stepping_for
 from truestep.components.errors import SetupError
 
 
 def make_collector(
-    env: EnvBase, policy: Any, frames_per_batch: int, *, deterministic: bool = False
+    env: EnvBase,
+    policy: Any,
+    frames_per_batch: int,
+    *,
+    deterministic: bool = False,
+    compile: bool = False,
 ) -> BaseCollector:
     """A `LeanCollector` where it applies, and TorchRL's `Collector` for everything else."""
     if isinstance(env, BatchedEnv) and getattr(policy, "can_act", False):
-        return LeanCollector(env, policy, frames_per_batch, deterministic=deterministic)
+        return LeanCollector(
+            env, policy, frames_per_batch, deterministic=deterministic, compile=compile
+        )
     if initial_state(policy, 1):
         raise SetupError(
             "the policy has an initial_state, which only a LeanCollector carries from step to "
@@ -60,10 +71,17 @@ class LeanCollector(BaseCollector):
     It serves only a `BatchedEnv` without transforms, and a policy with `act` (one step, on nested
     dicts) and `complete` (what can be added to the whole batch at once, such as log-probabilities).
     State that `act` returns under "next" is an input of the following step, until the episode ends.
+    With `compile`, exploring is one compiled call per step.
     """
 
     def __init__(
-        self, env: BatchedEnv, policy: Any, frames_per_batch: int, *, deterministic: bool = False
+        self,
+        env: BatchedEnv,
+        policy: Any,
+        frames_per_batch: int,
+        *,
+        deterministic: bool = False,
+        compile: bool = False,
     ) -> None:
         super().__init__()
         self.env, self.policy = env, policy
@@ -77,6 +95,9 @@ class LeanCollector(BaseCollector):
         self.total_frames = -1
         self.trajs_per_batch = None
         self._deterministic = deterministic
+        self._compiled = (
+            CompiledActing(policy, self._num_envs) if compile and not deterministic else None
+        )
         self._current: dict[str, Any] | None = None
         self._trajectory_ids = torch.arange(self._num_envs, device=env.device)
 
@@ -87,38 +108,54 @@ class LeanCollector(BaseCollector):
     @torch.no_grad()
     def rollout(self) -> TensorDictBase:
         env, steps = self.env, self.frames_per_batch // self._num_envs
-        blank = initial_state(self.policy, self._num_envs)
-        current = _merge(env.restart(), blank) if self._current is None else self._current
-        stored: dict[str, Any] = {}
-        columns: list[Tensor] = []
-        for step in range(steps):
-            acted = self.policy.act(current, self._deterministic)
-            state = acted.pop("next", {})
-            if state.keys() != blank.keys():
-                raise SetupError(
-                    f"the policy returns the state {list(state)} under 'next', but its "
-                    f"initial_state has {list(blank)}"
-                )
-            following = _merge(env.advance(acted), state)
-            frame = {**_merge(current, acted), "next": following}
-            if not columns:
-                stored = _allocate(frame, steps)
-                columns = _tensors(stored)
-            # Views made ahead for all steps would live long enough to set off full GC passes.
-            torch._foreach_copy_([column.select(1, step) for column in columns], _tensors(frame))
-            done = following["done"]
-            if done.any():
-                current = _merge(env.restart(done[:, 0]), _where(done, blank, state))
-            else:
-                current = _like(current, following)
-        self._current = current
-
+        stored = self._play(steps)
         done = stored["next"]["done"]
         stored |= {key: torch.zeros_like(done) for key in DONE_KEYS}
         stored["collector"] = {"traj_ids": self._number_trajectories(done[..., 0])}
         self.policy.complete(stored)
         batch = env.as_tensordict(stored, (self._num_envs, steps))
         return batch.refine_names(None, "time")
+
+    def _play(self, steps: int) -> dict[str, Any]:
+        """The entries of the next steps, as `[envs, steps, ...]` tensors."""
+        form, blank = stepping_for(self.env), initial_state(self.policy, self._num_envs)
+        act = self._acting(steps)
+        if self._current is None:
+            current = trees.merge(form.restart(), form.from_tensors(blank))
+        else:
+            current = form.from_tensors(self._current)
+        stored: dict[str, Any] = {}
+        columns: list[Any] = []
+        for step in range(steps):
+            acted = form.from_tensors(act(form.to_tensors(current)))
+            state = acted.pop("next", {})
+            if state.keys() != blank.keys():
+                raise SetupError(
+                    f"the policy returns the state {list(state)} under 'next', but its "
+                    f"initial_state has {list(blank)}"
+                )
+            following = trees.merge(form.advance(acted), state)
+            frame = {**trees.merge(current, acted), "next": following}
+            if step == 0:
+                stored = trees.mapped(partial(form.allocate, steps=steps), frame)
+                columns = trees.leaves(stored)
+            form.write(columns, step, trees.leaves(frame))
+            done = following["done"]
+            if not done.any():
+                current = trees.like(current, following)
+                continue
+            current = form.restart(done[:, 0])
+            if blank:
+                kept = _where(torch.as_tensor(done), blank, form.to_tensors(state))
+                current = trees.merge(current, form.from_tensors(kept))
+        self._current = form.to_tensors(current)
+        return form.to_tensors(stored)
+
+    def _acting(self, steps: int) -> Callable[[dict[str, Any]], dict[str, Any]]:
+        if self._compiled is None:
+            return lambda inputs: self.policy.act(inputs, self._deterministic)
+        self._compiled.begin(steps)
+        return self._compiled
 
     def _number_trajectories(self, done: Tensor) -> Tensor:
         """Number episodes in the order in which they begin, as TorchRL does."""
@@ -141,19 +178,25 @@ class LeanCollector(BaseCollector):
         )
         if self._current is not None:
             state["simulators"] = self.env.save_simulators()
-            remembered = _like(initial_state(self.policy, self._num_envs), self._current)
+            remembered = trees.like(initial_state(self.policy, self._num_envs), self._current)
             state["policy_state"] = copy.deepcopy(remembered)
+        if self._compiled is not None:
+            state["acting"] = self._compiled.state_dict()
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on in mid-episode, or raise `NotRestored`."""
         self._current = None
+        if self._compiled is not None and "acting" in state_dict:
+            self._compiled.load_state_dict(state_dict["acting"])
         if state_dict["simulators"] is not None:
             remembered = state_dict.get("policy_state", {})
             if remembered.keys() != initial_state(self.policy, self._num_envs).keys():
                 raise NotRestored("the policy keeps other state than the saved one")
             observations = self.env.restore_simulators(state_dict["simulators"])
-            self._current = _on_device(_merge(observations, remembered), self.env.device)
+            self._current = trees.mapped(
+                lambda x: x.to(self.env.device), trees.merge(observations, remembered)
+            )
             self._trajectory_ids = state_dict["trajectory_ids"].to(self.env.device, copy=True)
 
     def update_policy_weights_(self, *args: Any, **kwargs: Any) -> None:
@@ -166,43 +209,7 @@ class LeanCollector(BaseCollector):
             self.env.close()
 
 
-def _tensors(tree: Mapping[str, Any]) -> list[Tensor]:
-    found = []
-    for value in tree.values():
-        if isinstance(value, dict):
-            found += _tensors(value)
-        else:
-            found.append(value)
-    return found
-
-
-def _allocate(frame: Tree, steps: int) -> Tree:
-    if isinstance(frame, dict):
-        return {key: _allocate(value, steps) for key, value in frame.items()}
-    return frame.new_empty(len(frame), steps, *frame.shape[1:])
-
-
-def _merge(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
-    """Join two sets of entries, which may share the key of an agent group."""
-    if not second:
-        return first
-    return first | {k: first[k] | v if k in first else v for k, v in second.items()}
-
-
-def _like(template: Tree, tree: Tree) -> Tree:
-    """The entries of `tree` that `template` has too."""
-    if isinstance(template, dict):
-        return {key: _like(value, tree[key]) for key, value in template.items()}
-    return tree
-
-
 def _where(done: Tensor, blank: Tree, state: Tree) -> Tree:
     if isinstance(blank, dict):
         return {key: _where(done, value, state[key]) for key, value in blank.items()}
     return torch.where(done.view(-1, *[1] * (blank.dim() - 1)), blank, state)
-
-
-def _on_device(tree: Tree, device: torch.device) -> Tree:
-    if isinstance(tree, dict):
-        return {key: _on_device(value, device) for key, value in tree.items()}
-    return tree.to(device)

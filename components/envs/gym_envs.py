@@ -1,6 +1,5 @@
 """Gymnasium environments as one TorchRL environment."""
 
-import copy
 import os
 import warnings
 from collections import Counter
@@ -14,6 +13,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from truestep.components.envs import trees
 from truestep.components.envs.batched import BatchedEnv, NotRestored
 from truestep.components.envs.gym_factory import Env
 from truestep.components.envs.gym_monitor import monitored
@@ -87,25 +87,46 @@ class GymEnvs(BatchedEnv):
         self._next_seed: int | None = None
         self._current: dict[str, Any] = {}
 
+    @property
+    def steps_arrays(self) -> bool:
+        cls = type(self)
+        is_overridden = (cls.advance, cls.restart) != (GymEnvs.advance, GymEnvs.restart)
+        return self._device_or_none is None and not is_overridden
+
     def advance(self, actions: Tree) -> dict[str, Any]:
-        arrays = [_to_env(p, lookup(actions["action"], p.key)) for p in self._action_leaves]
+        values = [
+            lookup(actions["action"], leaf.key).numpy(force=True) for leaf in self._action_leaves
+        ]
+        return trees.mapped(
+            self._tensor, self.advance_arrays({"action": nest(self._action_leaves, values)})
+        )
+
+    def restart(self, finished: Tensor | None = None) -> dict[str, Any]:
+        flags = None if finished is None else finished.numpy(force=True)
+        return trees.mapped(self._tensor, self.restart_arrays(flags))
+
+    def advance_arrays(self, actions: Tree) -> dict[str, Any]:
+        # Copies, since some environments edit their action in place.
+        arrays = [
+            lookup(actions["action"], p.key).astype(p.space.dtype) for p in self._action_leaves
+        ]
         self._steps[0] += 1
         with self._faults():
             observation, reward, terminated, truncated, info = self._vector.step(
-                unnest(self.spaces.action, nest(self._action_leaves, arrays))
+                unnest(self._vector.single_action_space, nest(self._action_leaves, arrays))
             )
         return {
             **self._read(observation, info),
-            "reward": self._tensor(reward[:, None].astype(self._reward_dtype)),
-            "done": self._tensor((terminated | truncated)[:, None]),
-            "terminated": self._tensor(terminated[:, None]),
-            "truncated": self._tensor(truncated[:, None]),
+            "reward": reward[:, None].astype(self._reward_dtype),
+            "done": (terminated | truncated)[:, None],
+            "terminated": terminated[:, None],
+            "truncated": truncated[:, None],
         }
 
-    def restart(self, finished: Tensor | None = None) -> dict[str, Any]:
+    def restart_arrays(self, finished: np.ndarray[Any, Any] | None = None) -> dict[str, Any]:
         with self._faults():
             if finished is not None:
-                result = self._vector.reset_some(finished.cpu().numpy())
+                result = self._vector.reset_some(finished)
             elif self._unused_reset is not None and self._next_seed is None:
                 result, self._unused_reset = self._unused_reset, None
             else:
@@ -118,13 +139,12 @@ class GymEnvs(BatchedEnv):
         for leaf, dtype in zip(self._observation_leaves, self._dtypes, strict=True):
             array = lookup(observation, leaf.path)
             self._check_values(leaf, array, dtype)
-            values.append(self._tensor(array.astype(dtype)))
+            values.append(array.astype(dtype))
         seen = {"observation": nest(self._observation_leaves, values)}
         if self.spaces.masked:
-            mask = self._tensor(info["action_mask"])
+            mask = info["action_mask"]
             if not info["_action_mask"].all():
-                fresh = self._tensor(info["_action_mask"][:, None])
-                mask = torch.where(fresh, mask, self._current["action_mask"])
+                mask = np.where(info["_action_mask"][:, None], mask, self._current["action_mask"])
             seen["action_mask"] = mask
         self._current.update(seen)
         return seen
@@ -205,7 +225,7 @@ class GymEnvs(BatchedEnv):
     def save_simulators(self) -> Any:
         return {
             "episodes": list(self._call("save_episode")),
-            "observations": copy.deepcopy(self._current),
+            "observations": trees.mapped(torch.tensor, self._current),
             "steps": self._steps[0],
         }
 
@@ -220,8 +240,8 @@ class GymEnvs(BatchedEnv):
         if failures:
             raise NotRestored(failures[0])
         self.unrestored = sorted({what for missed in self._call("unrestored") for what in missed})
-        self._current.update(copy.deepcopy(state["observations"]))
-        return dict(self._current)
+        self._current.update(trees.mapped(lambda x: x.cpu().numpy().copy(), state["observations"]))
+        return trees.mapped(self._tensor, self._current)
 
     def _set_seed(self, seed: int | None) -> None:
         self._next_seed = seed
@@ -233,8 +253,3 @@ class GymEnvs(BatchedEnv):
 
 def _in_numpy(dtype: torch.dtype) -> np.dtype[Any]:
     return torch.zeros(0, dtype=dtype).numpy().dtype
-
-
-def _to_env(leaf: Leaf, action: Tensor) -> np.ndarray[Any, Any]:
-    """A copy, since some environments edit their action in place."""
-    return action.numpy(force=True).astype(leaf.space.dtype)

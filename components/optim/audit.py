@@ -55,8 +55,9 @@ class GradientAudit:
         """Whether a parameter has been unfrozen, which calls for a new audit."""
         return any(parameter.requires_grad for parameter in self._frozen)
 
-    def has_seen(self, name: str) -> bool:
-        return name in self._norms
+    def awaits(self, name: str) -> bool:
+        """Whether the loss `name` has still to be inspected."""
+        return name in self._terms and name not in self._norms
 
     def inspect(self, name: str, losses: Mapping[str, Tensor]) -> None:
         """Judge the first entries of the loss `name`. Their graph is left for the real backward."""

@@ -10,7 +10,7 @@ from torchrl.objectives import ClipPPOLoss
 
 from truestep.components.errors import SetupError, suggest
 from truestep.components.optim.clocks import Clocks
-from truestep.components.optim.schedules import Clock
+from truestep.components.optim.schedules import Clock, Schedule
 from truestep.components.optim.term import require_clip_epsilon
 
 
@@ -69,6 +69,11 @@ class ScheduleHook:
         if attribute == "entropy_coeff" and not getattr(target, "entropy_bonus", True):
             raise SetupError("entropy_coeff has no effect on a loss with entropy_bonus=False")
         self._left = self._present_contents()
+
+    @property
+    def clock(self) -> Clock | None:
+        """What the value is a function of. None for a constant."""
+        return self._clock or (self.schedule.clock if isinstance(self.schedule, Schedule) else None)
 
     def present_value(self) -> float:
         return self._clocks.evaluate(self.schedule, self._clock)

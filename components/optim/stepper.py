@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
-from truestep.components.compiling.losses import CompiledLoss, require_compiler
+from truestep.components.compiling.cache import find_compiler
+from truestep.components.compiling.losses import CompiledLoss
+from truestep.components.compiling.traced_loss import without_effects
 from truestep.components.errors import NonFiniteGradientError, SetupError
 from truestep.components.named_state import (
     load_parts,
@@ -136,7 +138,7 @@ class Stepper:
         self.audit = self._new_audit() if audit else None
         self.compiled: dict[str, CompiledLoss] | None = {} if compile else None
         if compile:
-            require_compiler()
+            find_compiler()
         self.ranks.synchronize((term.loss for term in self.terms.values()), self._parameters())
 
     @property
@@ -201,6 +203,19 @@ class Stepper:
         finally:
             self.window = []
 
+    def step_through(self, rows: TensorDictBase, sizes: Sequence[int]) -> list[dict[str, float]]:
+        """Step through `rows` in minibatches of `sizes`, and flush. Gives each update's metrics.
+
+        It ends early if a hook sets `stop_requested`.
+        """
+        reports = []
+        # A rank without rows still takes part in every update.
+        for minibatch in rows.split(list(sizes)) if len(rows) else [rows] * len(sizes):
+            reports.append(self.step(minibatch))
+            if self.stop_requested:
+                break
+        return [metrics for metrics in (*reports, self.flush()) if metrics is not None]
+
     def _prepared(self, minibatch: TensorDictBase) -> TensorDictBase:
         for name, term in self.terms.items():
             if term.prepare is not None:
@@ -225,6 +240,22 @@ class Stepper:
         if self.audit is not None and self.audit.is_outdated():
             self.audit = self._new_audit()
         weights = {name: self.clocks.evaluate(self.terms[name].weight) for name in totals}
+        self.scheduled = self._scheduled_values(weights, len(self.window))
+        if not self._learn(passes, totals, weights):
+            self._skip({name: passes[name] for name in totals})
+            return self.metrics
+        self.clocks.updates += 1
+        self._skipped_in_a_row = 0
+        _run(self.after_update)
+        return self.metrics
+
+    def _learn(
+        self,
+        passes: Mapping[str, list[Pass]],
+        totals: Mapping[str, float],
+        weights: dict[str, float],
+    ) -> bool:
+        """Run the passes, and step the optimizers unless the gradient is not finite."""
         outputs = WindowMetrics()
         self._clear_gradients()
         for name in totals:
@@ -233,23 +264,16 @@ class Stepper:
                 outputs.add(name, entries, part.count)
         self.ranks.sum_gradients(self._parameters())
 
-        norms = {
-            name: gradient_norm(held_by(optimizer)) for name, optimizer in self.optimizers.items()
-        }
-        self.scheduled = self._scheduled_values(weights)
+        norms = {name: gradient_norm(held_by(one)) for name, one in self.optimizers.items()}
         trained = {name: w for name, w in weights.items() if not self.terms[name].metrics_only}
         self.metrics = with_totals(outputs.combine(self.ranks), trained, norms) | self.scheduled
         if not math.isfinite(self.metrics["grad_norm"]):
-            self._skip({name: passes[name] for name in totals})
-            return self.metrics
+            return False
         for name, optimizer in self.optimizers.items():
             if self.max_grad_norm is not None:
                 clip(held_by(optimizer), norms[name], self.max_grad_norm)
             optimizer.step()
-        self.clocks.updates += 1
-        self._skipped_in_a_row = 0
-        _run(self.after_update)
-        return self.metrics
+        return True
 
     def _plan(self, term: Term) -> list[Pass]:
         share = self.ranks.share if self.replicated else range
@@ -261,25 +285,24 @@ class Stepper:
 
     def _backward(self, name: str, part: Pass, scale: float) -> dict[str, Tensor]:
         term, batch = self.terms[name], part.batch()
-        audit = self.audit
-        if audit is not None and (term.metrics_only or audit.has_seen(name)):
-            audit = None
         outputs = None
         if compiled := self._compiled_loss(name):
-            if audit is not None:
-                # In a pass of its own, since a resumed run audits passes that the first did not.
-                with compiled.without_trace():
-                    audit.inspect(name, evaluate(name, term, part.batch())[0])
-                audit = None
+            self._audit_aside(name, part.batch)
             outputs = compiled.backward(batch, scale)
         if outputs is None:
             losses, outputs = evaluate(name, term, batch)
-            if audit is not None:
-                audit.inspect(name, losses)
+            if self.audit is not None and self.audit.awaits(name):
+                self.audit.inspect(name, losses)
             if losses and (loss := total(losses)).requires_grad:
                 loss.backward(loss.new_full((), scale))
         keep_priorities(term, part, batch)
         return outputs
+
+    def _audit_aside(self, name: str, batch: Callable[[], TensorDictBase]) -> None:
+        """In a pass of its own, since a resumed run audits passes that the first one compiled."""
+        if self.audit is not None and self.audit.awaits(name):
+            with without_effects(self.terms[name].loss):
+                self.audit.inspect(name, evaluate(name, self.terms[name], batch())[0])
 
     def _compiled_loss(self, name: str) -> CompiledLoss | None:
         if self.compiled is None:
@@ -289,10 +312,10 @@ class Stepper:
             self.compiled[name] = CompiledLoss(name, term, self._parameters(), hooks)
         return self.compiled[name]
 
-    def _scheduled_values(self, weights: dict[str, float]) -> dict[str, float]:
+    def _scheduled_values(self, weights: dict[str, float], minibatches: int) -> dict[str, float]:
         first_group = next(iter(self.optimizers.values())).param_groups[0]
         values = {"lr": float(first_group["lr"])} if "lr" in first_group else {}
-        values["accumulate"] = len(self.window)
+        values["accumulate"] = minibatches
         values |= {f"{n}_weight": w for n, w in weights.items() if self.terms[n].weight != 1.0}
         for hook in self.before_update:
             if isinstance(hook, ScheduleHook) and hook.value is not None:

@@ -64,7 +64,7 @@ class OnPolicyPipeline(Pipeline):
 
     def _learn(
         self, learner: Learner, stepper: Stepper, rows: TensorDictBase
-    ) -> Iterator[dict[str, float] | None]:
+    ) -> Iterator[dict[str, float]]:
         buffer, sizes = learner.buffer, self._minibatch_sizes(len(rows), learner.minibatch_size)
         if len(rows):
             buffer.extend(rows)
@@ -75,15 +75,8 @@ class OnPolicyPipeline(Pipeline):
             )
         stepper.stop_requested = False
         for _ in range(learner.epochs):
-            if len(rows):
-                minibatches = buffer.sample(len(rows)).to(rows.device).split(sizes)
-            else:  # A rank without environments still takes part in every update.
-                minibatches = [rows] * len(sizes)
-            for minibatch in minibatches:
-                yield stepper.step(minibatch)
-                if stepper.stop_requested:
-                    break
-            yield stepper.flush()
+            shuffled = buffer.sample(len(rows)).to(rows.device) if len(rows) else rows
+            yield from stepper.step_through(shuffled, sizes)
             if stepper.stop_requested:
                 break
         buffer.empty()

@@ -1,7 +1,6 @@
 import pytest
 import torch
 from tensordict import TensorDict
-from torch._inductor import config as inductor_config
 
 from truestep.components import Linear, SetupError, Stepper
 from truestep.pipelines import resume
@@ -12,12 +11,6 @@ from helpers import SMALL_OFF_POLICY, SMALL_PPO, MeanProduct, assert_same_run, r
 pytestmark = pytest.mark.usefixtures("no_export")
 
 
-@pytest.fixture
-def without_inductor(monkeypatch):
-    """Run captured graphs as they are, which tests all but the code generator in no time."""
-    monkeypatch.setattr("torch._inductor.compile", lambda graph, *args: graph)
-
-
 def eager_and_compiled(recipe, iterations, **settings):
     pipelines = [recipe.build(recipe.Config(**settings, compile=on)) for on in (False, True)]
     eager, compiled = (take(pipeline, iterations)[-1] | {"seconds": 0} for pipeline in pipelines)
@@ -25,7 +18,9 @@ def eager_and_compiled(recipe, iterations, **settings):
     for key in (key for key in eager if eager[key] is not None):
         assert compiled[key] == pytest.approx(eager[key], rel=1e-6, abs=1e-9), key
     assert (weights(pipelines[0]) - weights(pipelines[1])).abs().max() < 1e-9
-    return {name: one.graphs_made for name, one in pipelines[1].learner.stepper.compiled.items()}
+    stepper = pipelines[1].learner.stepper
+    graphs = {name: one.graphs_made for name, one in stepper.compiled.items()}
+    return graphs | {"whole updates": len(stepper.graphs)}
 
 
 SCHEDULED = SMALL_PPO | {
@@ -39,7 +34,7 @@ SCHEDULED = SMALL_PPO | {
 @pytest.mark.slow
 def test_ppo_compiles_to_the_eager_result_while_its_settings_change(float64):
     graphs = eager_and_compiled(ppo_inverse_dynamics, 4, **SCHEDULED, inverse_dynamics_weight=0)
-    assert graphs == {"ppo": 1}
+    assert graphs == {"whole updates": 1}
 
 
 def test_ragged_accumulated_batches(float64, without_inductor):
@@ -52,13 +47,13 @@ def test_ragged_accumulated_batches(float64, without_inductor):
     graphs = eager_and_compiled(
         ppo_inverse_dynamics, 4, **settings, inverse_dynamics_weight=Linear(1, 0)
     )
-    assert graphs == {"ppo": 2, "inverse_dynamics": 2, "early_stop": 2}
+    assert graphs == {"ppo": 2, "inverse_dynamics": 2, "early_stop": 2, "whole updates": 0}
 
 
 @pytest.mark.parametrize("recipe", [sac, td3])
 def test_off_policy_losses_see_their_moving_targets(recipe, float64, without_inductor):
     graphs = eager_and_compiled(recipe, 3, **SMALL_OFF_POLICY, tau=0.3, normalize_observations=True)
-    assert set(graphs.values()) == {1}
+    assert graphs == {"whole updates": 1 if recipe is sac else 2}
 
 
 def test_a_compiled_run_resumes(without_inductor):
@@ -117,12 +112,10 @@ def test_a_loss_that_cannot_be_captured_stays_eager_and_says_so(without_inductor
     assert caplog.text.count("'main' runs without compilation") == 1
 
 
-def test_without_a_compiler_it_says_so():
+def test_without_a_compiler_it_says_so(monkeypatch):
     loss = MeanProduct()
-    with (
-        inductor_config.patch({"cpp.cxx": ("no-such-compiler",)}),
-        pytest.raises(SetupError, match=r"needs a C\+\+ compiler"),
-    ):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(SetupError, match=r"needs a C\+\+ compiler"):
         Stepper({"main": loss}, torch.optim.SGD([loss.w]), compile=True)
 
 

@@ -125,8 +125,7 @@ def test_so_is_one_that_a_hook_sets():
         stepper.step(with_ratios(1))
 
 
-def test_a_channels_last_layer_trains_the_same_when_compiled(monkeypatch):
-    monkeypatch.setattr("torch._inductor.compile", lambda graph, *args, **options: graph)
+def test_a_channels_last_layer_trains_the_same_when_compiled(without_inductor):
     torch.testing.assert_close(trained_convolution(compile=True), trained_convolution())
 
 

@@ -119,14 +119,14 @@ def test_a_scheduler_inside_every_is_saved():
 
 
 def test_a_resumed_run_compiles_the_passes_that_the_unbroken_one_does(monkeypatch, no_export):
-    def rounds_differently(graph, *args, **options):
-        def run(*inputs):
-            gradient, *rest = graph(*inputs)
-            return gradient * (1 + 1e-6), *rest
+    def rounds_differently(graph, *args):
+        def run(inputs):
+            first, *rest = graph(*inputs)
+            return first * (1 + 1e-6) if first.is_floating_point() else first, *rest
 
-        return run
+        return torch.no_grad()(run)
 
-    monkeypatch.setattr("torch._inductor.compile", rounds_differently)
+    monkeypatch.setattr("truestep.components.compiling.backend._compile", rounds_differently)
     settings = {"compile": True, "minibatch_size": 24, "optimizer": "sgd", "max_grad_norm": None}
     for name, iterations in (("whole", 6), ("broken", 3)):
         with start(name, **settings) as pipeline:

@@ -1,0 +1,218 @@
+"""A stepper whose ordinary updates are one compiled call each."""
+
+import logging
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+
+from truestep.components.compiling import optimizers, traced_loss
+from truestep.components.compiling.update import UpdateGraph
+from truestep.components.compiling.watch import AttributeWatch
+from truestep.components.optim.audit import refuse_autograd_graph
+from truestep.components.optim.gradients import require_norm
+from truestep.components.optim.hooks import ScheduleHook
+from truestep.components.optim.passes import Pass, evaluate, priority_key
+from truestep.components.optim.schedules import Schedule
+from truestep.components.optim.stepper import Stepper
+from truestep.components.optim.term import valid_mask
+
+_logger = logging.getLogger("truestep")
+
+_MOST_CHANGES = 3
+
+
+class CompiledStepper(Stepper):
+    """A `Stepper(compile=True)` that also compiles clipping and the optimizers' steps.
+
+    That applies to an update on one rank, from one whole minibatch of the usual size, without
+    masks or priority weights, by plain Adam, AdamW, RMSprop or SGD. Every other update goes the
+    usual way, with compiled losses.
+
+    Attributes:
+        graphs: The compiled updates.
+    """
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        options["compile"] = True
+        super().__init__(*args, **options)
+        self.graphs: dict[Any, UpdateGraph] = {}
+        self._watches: dict[str, AttributeWatch] = {}
+        self._usual_rows: int | None = None
+        self._changes = self._calls = 0
+        self._declined = self.ranks.size > 1
+
+    def _learn(
+        self,
+        passes: Mapping[str, list[Pass]],
+        totals: Mapping[str, float],
+        weights: dict[str, float],
+    ) -> bool:
+        minibatch = self.window[0]
+        is_one_pass = self._window_size == 1 and all(len(passes[name]) == 1 for name in totals)
+        if not (is_one_pass and self._suits(minibatch, list(totals))):
+            return super()._learn(passes, totals, weights)
+        for name in totals:
+            self._audit_aside(name, minibatch.copy)
+        entries = traced_loss.entries_of(minibatch, list(self.terms.values()))
+        graph = self._graph(list(totals), entries, minibatch, make=True)
+        if graph is None or not self._still_agrees(graph, minibatch, entries, calls=1):
+            return super()._learn(passes, totals, weights)
+
+        graph.halted.fill_(False)
+        outcome = graph(graph.settings(weights, self.max_grad_norm), list(entries.values()))
+        numbers = outcome.numbers.tolist()
+        if not numbers[0]:
+            return super()._learn(passes, totals, weights)
+        self._clear_gradients()
+        graph.show_gradients(outcome)
+        writers = [name for name, loss in graph.losses.items() if loss.writes_priorities]
+        for name, errors in zip(writers, outcome.errors, strict=True):
+            minibatch.set(priority_key(self.terms[name]), errors)
+        self.metrics = graph.metrics(numbers, weights) | self.scheduled
+        return True
+
+    def step_through(self, rows: TensorDictBase, sizes: Sequence[int]) -> list[dict[str, float]]:
+        """Where nothing looks at single updates, their metrics are read back together."""
+        usual = next((n for n, size in enumerate(sizes) if size != self._usual_rows), len(sizes))
+        reports = self._in_one_go(rows, usual) if usual > 1 and self._nothing_looks() else []
+        if len(reports) == len(sizes):
+            return reports
+        rest = rows[sum(sizes[: len(reports)]) :] if reports else rows
+        return reports + super().step_through(rest, sizes[len(reports) :])
+
+    def _in_one_go(self, rows: TensorDictBase, count: int) -> list[dict[str, float]]:
+        """The same updates as `step` would make, up to the first that the graph cannot."""
+        assert self._usual_rows is not None
+        first, names = rows[: self._usual_rows], list(self.terms)
+        if not self._suits(first, names):
+            return []
+        if self.audit is not None:
+            refuse_autograd_graph(first)
+        for hook in self.before_update:
+            hook()
+        require_norm(self.max_grad_norm)
+        entries = traced_loss.entries_of(first, list(self.terms.values()))
+        graph = self._graph(names, entries, first, make=False)
+        if graph is None or not self._still_agrees(graph, first, entries, calls=count):
+            return []
+
+        weights = {name: self.clocks.evaluate(term.weight) for name, term in self.terms.items()}
+        settings = graph.settings(weights, self.max_grad_norm)
+        columns = [rows.get(key).contiguous().split(self._usual_rows)[:count] for key in entries]
+        graph.halted.fill_(False)
+        outcomes = [graph(settings, minibatch) for minibatch in zip(*columns, strict=True)]
+        applied = [n for n in torch.stack([one.numbers for one in outcomes]).tolist() if n[0]]
+        if not applied:
+            return []
+        self._clear_gradients()
+        graph.show_gradients(outcomes[len(applied) - 1])
+        self.scheduled = self._scheduled_values(weights, minibatches=1)
+        reports = [graph.metrics(numbers, weights) | self.scheduled for numbers in applied]
+        self.metrics, self._window_size, self._skipped_in_a_row = reports[-1], 1, 0
+        self.clocks.updates += len(reports)
+        return reports
+
+    def _nothing_looks(self) -> bool:
+        """Whether all that happens between updates would be the same for each of them."""
+        if self.window or self.after_update or self.accumulate != 1:
+            return False
+        if (self.micro_batch_size or self._usual_rows or 0) < (self._usual_rows or 0):
+            return False
+        for term in self.terms.values():
+            follows_updates = isinstance(term.weight, Schedule) and term.weight.clock == "updates"
+            if term.prepare is not None or term.every > 1 or follows_updates:
+                return False
+        return all(type(h) is ScheduleHook and h.clock != "updates" for h in self.before_update)
+
+    def _suits(self, minibatch: TensorDictBase, names: list[str]) -> bool:
+        if self._usual_rows is None:
+            self._usual_rows = len(minibatch)
+        if self._declined or len(minibatch) != self._usual_rows or "priority_weight" in minibatch:
+            return False
+        for term in (self.terms[name] for name in names):
+            has_own_count = term.count is not None or valid_mask(term.loss, minibatch) is not None
+            if has_own_count or term.metrics_only:
+                return False
+        return all(map(optimizers.is_plain, self.optimizers.values()))
+
+    def _graph(
+        self,
+        names: list[str],
+        entries: dict[NestedKey, Tensor],
+        minibatch: TensorDictBase,
+        make: bool,
+    ) -> UpdateGraph | None:
+        if any(watch.has_changed() for watch in self._watches.values()):
+            self._forget_graphs()
+            self._changes += 1
+        constants = [optimizers.constants_of(optimizer) for optimizer in self.optimizers.values()]
+        key = (*names, traced_loss.signature_of(entries), *constants)
+        if key not in self.graphs and make:
+            # TD3 has one graph with its actor's loss and one without.
+            if self._changes > _MOST_CHANGES or len(self.graphs) > _MOST_CHANGES:
+                self._decline("the Python values in it keep changing")
+                return None
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    self.graphs[key] = self._compile(names, entries, minibatch.batch_size)
+            except Exception as error:  # Tracing a user's code may fail in any way.
+                self._decline(traced_loss.first_line(error))
+        return self.graphs.get(key)
+
+    def _compile(
+        self, names: list[str], entries: dict[NestedKey, Tensor], size: torch.Size
+    ) -> UpdateGraph:
+        parameters, losses = self._parameters(), {}
+        for name in names:
+            term = self.terms[name]
+            watch = self._watches[name] = AttributeWatch(term.loss, parameters, self.before_update)
+            losses[name] = traced_loss.trace_loss(name, term, parameters, entries, size, watch)
+        with torch.no_grad(), torch.random.fork_rng():
+            return UpdateGraph(losses, self.optimizers, entries)
+
+    def _still_agrees(
+        self,
+        graph: UpdateGraph,
+        minibatch: TensorDictBase,
+        entries: dict[NestedKey, Tensor],
+        calls: int,
+    ) -> bool:
+        self._calls += calls
+        if not traced_loss.is_check_due(self._calls - calls, self._calls):
+            return True
+        graph.halted.fill_(True)
+        settings = graph.settings(dict.fromkeys(graph.losses, 1.0), None)
+        with torch.random.fork_rng():
+            found = graph.outputs(graph(settings, list(entries.values())).numbers.tolist())
+        with torch.random.fork_rng():
+            expected = {n: evaluate(n, self.terms[n], minibatch.copy())[0] for n in graph.losses}
+        for name, losses in expected.items():
+            for key, value in losses.items():
+                if not traced_loss.is_close(value.detach(), torch.tensor(found[f"{name}/{key}"])):
+                    self._decline(f"{name}/{key} depends on Python state that has changed since")
+                    return False
+        return True
+
+    def _forget_graphs(self) -> None:
+        self.graphs.clear()
+        self._watches.clear()
+
+    def _decline(self, reason: str) -> None:
+        self._declined = True
+        self._forget_graphs()
+        _logger.info(f"An update is not compiled as a whole: {reason}.")
+
+    def state_dict(self) -> dict[str, Any]:
+        """Also what decides which updates are compiled whole, since those round differently."""
+        own = [self._changes, self._calls, self._declined and self.ranks.size == 1]
+        return super().state_dict() | {"whole_updates": own}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._forget_graphs()  # The optimizers' state is in new tensors.
+        self._changes, self._calls, declined = state.get("whole_updates", (0, 0, False))
+        self._declined = declined or self.ranks.size > 1

@@ -1,0 +1,133 @@
+"""A loss's forward and backward pass as a graph that is known to do what the loss does."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from torch import Tensor, fx, nn
+
+from truestep.components.compiling.capture import NotCapturable, capture
+from truestep.components.compiling.watch import AttributeWatch
+from truestep.components.optim.metrics import NOT_COMBINABLE
+from truestep.components.optim.passes import evaluate, priority_key, total
+from truestep.components.optim.term import Term, all_modules
+
+_CHECK_EVERY = 128
+
+
+@dataclass
+class TracedLoss:
+    """
+    Attributes:
+        graph: Takes a batch's entries, the loss's weight, and `state`. Returns the gradients of
+            `reached` in one flat tensor, the outputs, the TD errors if it `writes_priorities`, and
+            whether every branch would be taken as it was.
+        state: The parameters and buffers that the loss reads.
+        changes_buffers: Whether running it changes a buffer, as BatchNorm does.
+    """
+
+    graph: fx.GraphModule
+    state: list[Tensor]
+    reached: list[nn.Parameter]
+    output_keys: list[str]
+    writes_priorities: bool
+    changes_buffers: bool
+
+
+def entries_of(batch: TensorDictBase, terms: Sequence[Term]) -> dict[NestedKey, Tensor]:
+    """A batch's tensors, without the TD errors that an earlier pass has left in it."""
+    entries = {key: value.contiguous() for key, value in batch.items(True, True)}
+    for term in terms:
+        entries.pop(priority_key(term), None)
+    return entries
+
+
+def signature_of(entries: Mapping[NestedKey, Tensor]) -> tuple[Any, ...]:
+    return tuple((key, value.shape, value.dtype) for key, value in entries.items())
+
+
+def trace_loss(
+    name: str,
+    term: Term,
+    parameters: Sequence[nn.Parameter],
+    entries: Mapping[NestedKey, Tensor],
+    batch_size: torch.Size,
+    watch: AttributeWatch,
+) -> TracedLoss:
+    """Raises `NotCapturable`, or whatever the loss raises under tracing."""
+    trainable = [parameter for parameter in parameters if parameter.requires_grad]
+    reached: list[nn.Parameter] = []
+    output_keys: list[str] = []
+    writes_priorities = False
+
+    def one_pass(*tensors: Tensor) -> list[Tensor]:
+        nonlocal writes_priorities
+        *values, scale = tensors
+        batch = TensorDict(dict(zip(entries, values, strict=True)), batch_size)
+        losses, outputs = evaluate(name, term, batch)
+        flat = scale.new_zeros(0)
+        if losses:
+            gradients = torch.autograd.grad(total(losses), trainable, scale, allow_unused=True)
+            pairs = [(p, g) for p, g in zip(trainable, gradients, strict=True) if g is not None]
+            reached[:] = [parameter for parameter, _ in pairs]
+            flat = torch.cat([gradient.reshape(-1) for _, gradient in pairs])
+        outputs = {key: value for key, value in outputs.items() if key not in NOT_COMBINABLE}
+        key = priority_key(term)
+        errors = None if key is None else batch.get(key, None)
+        output_keys[:], writes_priorities = outputs, errors is not None
+        return [flat, *outputs.values(), *([] if errors is None else [errors.detach()])]
+
+    def examples() -> list[Tensor]:
+        return [*(tensor.clone() for tensor in entries.values()), parameters[0].new_ones(())]
+
+    with without_effects(term.loss) as changed:
+        captured = capture(one_pass, examples())
+    if changed and captured.branches:
+        raise NotCapturable("it both updates buffers and branches on a tensor")
+    if watch.has_changed():
+        raise NotCapturable("it changes its own attributes")
+    # Where torch takes a tensor for a plain number, that number ends up inside the graph.
+    with without_effects(term.loss), watch.scheduled_values_nudged():
+        again = capture(one_pass, examples())
+    if again.graph.code != captured.graph.code or not all(map(_same, again.state, captured.state)):
+        raise NotCapturable("it uses a scheduled value where torch needs a plain number")
+    return TracedLoss(
+        captured.graph, captured.state, reached, output_keys, writes_priorities, bool(changed)
+    )
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return first.data_ptr() == second.data_ptr() or torch.equal(first, second)
+
+
+@contextmanager
+def without_effects(module: nn.Module) -> Iterator[list[Tensor]]:
+    """Run a module once more than training asks for. Gives the buffers that this changed."""
+    buffers = {b: b.clone() for inner in all_modules(module) for b in inner.buffers(False)}
+    changed: list[Tensor] = []
+    with torch.random.fork_rng():
+        try:
+            yield changed
+        finally:
+            changed += [b for b, before in buffers.items() if not torch.equal(b, before)]
+            for buffer in changed:
+                buffer.detach().copy_(buffers[buffer])
+
+
+def is_check_due(before: int, now: int) -> bool:
+    """Whether a count of calls has passed a power of two, or a multiple of 128.
+
+    Python state outside a module cannot be watched, so a graph is compared with its code then.
+    """
+    return now.bit_length() > before.bit_length() or now // _CHECK_EVERY > before // _CHECK_EVERY
+
+
+def is_close(expected: Tensor, found: Tensor) -> bool:
+    return torch.allclose(expected, found.to(expected), rtol=1e-3, atol=1e-5, equal_nan=True)
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

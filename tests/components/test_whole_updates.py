@@ -1,0 +1,180 @@
+"""A compiled update and compiled acting give what the eager ones give, or step aside."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from tensordict import TensorDict
+from torch import nn, optim
+
+from truestep.components import CompiledStepper, Exponential, NonFiniteGradientError, Stepper, Term
+from truestep.recipes import a2c, mappo, ppo
+
+from helpers import SMALL_ON_POLICY, SMALL_PPO, SMALL_VMAS, take, weights
+
+pytestmark = pytest.mark.usefixtures("without_inductor", "float64", "no_export")
+
+
+class Regression(nn.Module):
+    def __init__(self, bend=lambda loss: loss):
+        super().__init__()
+        self.layers, self.bend = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1)), bend
+
+    def forward(self, batch):
+        return TensorDict(loss=self.bend((self.layers(batch["x"]) - batch["y"]).square().mean()))
+
+
+def data(rows=40):
+    return TensorDict(x=torch.randn(rows, 3), y=torch.randn(rows, 1), batch_size=rows)
+
+
+def both(make_optimizer=optim.Adam, loss=None, **options):
+    loss = loss or Regression()
+    twin = copy.deepcopy(loss)
+    return [
+        kind({"main": own}, make_optimizer(own.parameters(), lr=0.05), **options)
+        for kind, own in ((Stepper, loss), (CompiledStepper, twin))
+    ]
+
+
+def assert_alike(steppers, batches, sizes=(8,) * 5):
+    eager, compiled = (
+        [m for rows in batches for m in s.step_through(rows, sizes)] for s in steppers
+    )
+    assert compiled == [pytest.approx(metrics, abs=1e-12, nan_ok=True) for metrics in eager]
+    states = [stepper.state_dict() for stepper in steppers]
+    for part in ("losses", "clocks", "skipped"):
+        torch.testing.assert_close(*(_numbers(state[part]) for state in states), atol=1e-12, rtol=0)
+    moments = [state["optimizers"][""]["state"] for state in states]
+    torch.testing.assert_close(*moments, atol=1e-12, rtol=0)
+
+
+def _numbers(state):
+    return {k: v for k, v in state.items() if v is not None} if isinstance(state, dict) else state
+
+
+@pytest.mark.parametrize("max_grad_norm", [None, 0.3])
+@pytest.mark.parametrize(
+    ("optimizer", "graphs"),
+    [
+        (partial(optim.Adam, fused=True, eps=1e-3), 1),
+        (partial(optim.Adam, weight_decay=0.1), 1),
+        (optim.AdamW, 1),
+        (partial(optim.RMSprop, weight_decay=0.1), 1),
+        (optim.SGD, 1),
+        (partial(optim.SGD, momentum=0.9), 0),
+        (partial(optim.Adam, amsgrad=True), 0),
+        (optim.NAdam, 0),
+    ],
+)
+def test_it_steps_as_torch_s_optimizer_does(optimizer, graphs, max_grad_norm):
+    steppers = both(optimizer, max_grad_norm=max_grad_norm)
+    assert_alike(steppers, [data(43) for _ in range(3)], (8,) * 5 + (3,))
+    assert len(steppers[1].graphs) == graphs
+
+
+def test_an_epoch_is_read_back_once(monkeypatch):
+    _, stepper = both()
+    for _ in range(4):
+        stepper.step_through(data(), [8] * 5)
+    reads, tolist = [], torch.Tensor.tolist
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda x: reads.append(x.shape) or tolist(x))
+    for name in ("item", "__bool__", "__float__"):
+        monkeypatch.setattr(torch.Tensor, name, None)
+    assert len(stepper.step_through(data(), [8] * 5)) == 5
+    assert len(reads) == 1
+
+
+def test_a_non_finite_gradient_in_mid_epoch_skips_that_update_alone():
+    steppers, batches = both(), [data() for _ in range(3)]
+    batches[1]["x"][17] = torch.nan
+    assert_alike(steppers, batches)
+    assert (steppers[1].updates, steppers[1].skipped_updates) == (14, 1)
+    with pytest.raises(NonFiniteGradientError, match="'main'"):
+        for _ in range(2):
+            steppers[1].step_through(data().apply(lambda x: x * torch.nan), [8] * 5)
+
+
+def test_a_branch_that_goes_the_other_way():
+    steppers = both(loss=Regression(lambda loss: loss if loss < 20 else 3 * loss))
+    batches = [data() for _ in range(3)]
+    batches[1]["y"][17] = 50
+    assert_alike(steppers, batches)
+    assert len(steppers[1].graphs) == 1
+
+
+@pytest.mark.parametrize("change", ["rate", "weight", "betas", "hook", "freeze"])
+def test_what_changes_between_updates_is_followed(change):
+    steppers, seen = both(max_grad_norm=0.3), [[], []]
+    assert_alike(steppers, [data()])
+    decay = Exponential(0.5, 0.1, clock="updates")
+    for stepper, own in zip(steppers, seen, strict=True):
+        optimizer, layer = stepper.optimizers[""], stepper.terms["main"].loss.layers[0]
+        if change == "rate":
+            stepper.schedule(optimizer, "lr", decay)
+        elif change == "weight":
+            stepper.terms["main"].weight = decay
+        elif change == "betas":
+            optimizer.param_groups[0]["betas"] = (0.5, 0.9)
+        elif change == "freeze":
+            layer.requires_grad_(False)
+        else:
+            stepper.add_hook("look", lambda own=own, x=layer: own.append(x.weight.grad.clone()))
+    assert_alike(steppers, [data(), data()])
+    torch.testing.assert_close(*seen)
+
+
+def test_python_state_that_cannot_be_watched_is_found():
+    scale = [1.0]
+    steppers = both(loss=Regression(lambda loss: scale[0] * loss))
+    assert_alike(steppers, [data()])
+    scale[0] = 2.0
+    assert_alike(steppers, [data(), data()])
+    assert not steppers[1].graphs
+
+
+def test_two_losses_on_shared_layers():
+    steppers = both()
+    for index, stepper in enumerate(steppers):
+        main = stepper.terms["main"].loss
+        other = Regression(torch.sqrt)
+        other.layers = main.layers
+        terms = {"main": main, "other": Term(other, 0.3, every=2)}
+        steppers[index] = type(stepper)(terms, stepper.optimizers[""])
+    assert_alike(steppers, [data(), data()])
+    assert len(steppers[1].graphs) == 2
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings"),
+    [
+        (ppo, SMALL_PPO | {"env": "Taxi-v4"}),
+        (a2c, SMALL_ON_POLICY | {"env": "Pendulum-v1", "minibatch_size": 64}),
+        (mappo, SMALL_VMAS | {"env": "simple_tag", "share_parameters": False}),
+    ],
+)
+def test_a_compiled_run_acts_and_learns_like_an_eager_one(recipe, settings, caplog):
+    eager, compiled = (recipe.build(recipe.Config(**settings, compile=on)) for on in (False, True))
+    calls, act = [], type(compiled.policy).act
+    take(eager, 3), take(compiled, 2)
+    vars(compiled.policy)["act"] = lambda *args: calls.append(1) or act(compiled.policy, *args)
+    take(compiled, 1)
+    assert len(calls) <= 1
+    assert (weights(eager) - weights(compiled)).abs().max() < 1e-5
+    assert "without compilation" not in caplog.text
+
+
+def test_acting_that_cannot_be_captured_stays_eager_and_says_so(caplog):
+    class Peeks(nn.Linear):
+        def forward(self, inputs):
+            return super().forward(inputs) + 0 * inputs.sum().item()
+
+    runs = [
+        ppo.build(ppo.Config(**SMALL_PPO, compile=on), encoder=lambda _: Peeks(4, 3))
+        for on in (False, True)
+    ]
+    for run in runs:
+        take(run, 2)
+    assert torch.equal(*map(weights, runs))
+    assert caplog.text.count("The policy acts without compilation") == 1
