@@ -3,24 +3,29 @@
 import contextlib
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from truestep.components.compiling.simulator.step import CompiledStep
+from truestep.components.compiling.simulator.tracing import Subject
 from truestep.components.envs.batched import BatchedEnv, NotRestored
-from truestep.components.envs.spaces import Tree, stored_name
+from truestep.components.envs.spaces import Tree
 from truestep.components.envs.vmas_groups import find_groups
+from truestep.components.envs.vmas_reading import GroupedSimulator, Key, nest
 from truestep.components.envs.vmas_scenario import (
     BATCHED_RESET_SCENARIOS,
     BUNDLED_SCENARIOS,
     SHARED_RANDOM_STATE,
     explain,
+    find_attribute,
     load_scenario,
     make_simulator,
 )
+from truestep.components.envs.vmas_spares import SpareStarts, choose_rows
 from truestep.components.envs.vmas_state import ScenarioState, WorldRows, state_roots
 from truestep.components.errors import EnvError, SetupError, TruestepError
 
@@ -39,6 +44,14 @@ class VmasWorlds(BatchedEnv):
         num_envs: How many worlds.
         max_episode_steps: Episodes are truncated, not terminated, after this many steps.
         scenario_kwargs: For the scenario's `make_world`. One that it does not use is an error.
+        compile: Whether to step with a traced program wherever that gives the plain step's result.
+        variable_attributes: Floats of the scenario that will be set between steps, such as
+            "penalty" or "world.agents.0.mass". The compiled step takes them as inputs.
+        spare_starts: Whether to keep the start states that a batched reset leaves over, for worlds
+            that finish later. Starts have the same distribution, but are other draws.
+
+    Attributes:
+        compiled_step: None without `compile`. Its `given_up` says why, if all steps are plain.
     """
 
     def __init__(
@@ -52,6 +65,9 @@ class VmasWorlds(BatchedEnv):
         continuous_actions: bool = True,
         multidiscrete_actions: bool = False,
         scenario_kwargs: Mapping[str, Any] | None = None,
+        compile: bool = False,
+        variable_attributes: Iterable[str] = (),
+        spare_starts: bool = False,
     ) -> None:
         self._name = getattr(scenario, "__name__", str(scenario))
         self._random = list(SHARED_RANDOM_STATE)
@@ -75,12 +91,30 @@ class VmasWorlds(BatchedEnv):
         self._members, groups = find_groups(self._simulator)
         super().__init__(groups, num_envs, device, max_episode_steps, self._marks_active)
         self.scenario = loaded
+        self._dials = [find_attribute(loaded, path) for path in variable_attributes]
         self._state = ScenarioState(loaded)
         self._steps = torch.zeros(num_envs, dtype=torch.int64, device=device)
         self._total_steps = 0
         self._current: dict[str, Any] = {}
         self._info: dict[str, list[Tensor]] = defaultdict(list)
         self._info_totals: dict[str, tuple[float, float]] = {}
+        self._grouped = GroupedSimulator(self._simulator, self._members, self._marks_active)
+        self._spares = SpareStarts(loaded) if spare_starts else None
+        self.compiled_step: CompiledStep | None = None
+        if compile:
+            self.compile()
+
+    def compile(self, **options: Any) -> Any:
+        """Switch to the compiled step. With options, this is TorchRL's `compile` instead.
+
+        TorchRL takes the keyword `compile` out of every env's arguments, and calls this for it.
+        """
+        if options:
+            return super().compile(**options)
+        if self.compiled_step is None:
+            subject = Subject(self._simulator, self._plain_step, self._random, self._dials)
+            self.compiled_step = CompiledStep(self._name, subject)
+        return self
 
     @contextlib.contextmanager
     def _own_random_stream(self) -> Iterator[None]:
@@ -106,96 +140,81 @@ class VmasWorlds(BatchedEnv):
         return EnvError(f"{self._name}, step {self._total_steps}: {cause}")
 
     def advance(self, actions: Tree) -> dict[str, Any]:
-        by_agent = {
-            agent: actions[group]["action"][:, position]
-            for group, members in self._members.items()
-            for position, agent in enumerate(members)
-        }
+        arguments = {(group, "action"): actions[group]["action"] for group in self._members}
+        if self._marks_active:
+            arguments |= {
+                (group, "active"): self._current[group]["active"] for group in self._members
+            }
         self._total_steps += 1
-        with self._running_scenario():
-            observations, rewards, terminated, infos = self._simulator.step(
-                [by_agent[agent] for agent in range(len(by_agent))]
-            )
+        results = nest((self.compiled_step or self._plain_step)(arguments))
         self._steps += 1
-        self._tally(infos)
-        previous, self._current = self._current, self._read(observations, infos)
-        result: dict[str, Any] = {}
-        for group, members in self._members.items():
-            reward = torch.stack([rewards[i].reshape(-1, 1) for i in members], 1)
-            active = previous[group].get("active")
-            self._check_finite(group, "reward", reward if active is None else reward[active])
-            reward = reward.to(torch.get_default_dtype())
-            result[group] = {**self._current[group], "reward": reward}
-        terminated = terminated.reshape(-1, 1).bool()
+        self._tally(results.get("info", {}))
+        self._current = results["seen"]
+        groups = {
+            group: {**seen, "reward": results["reward"][group]}
+            for group, seen in self._current.items()
+        }
+        terminated = results["terminated"]
         truncated = self._steps[:, None] >= (self.time_limit or torch.inf)
         flags = {"done": terminated | truncated, "terminated": terminated, "truncated": truncated}
-        return result | flags
+        return groups | flags
+
+    def _plain_step(self, arguments: dict[Key, Tensor]) -> dict[Key, Tensor]:
+        with self._running_scenario():
+            return self._grouped.step(arguments)
 
     def restart(self, finished: Tensor | None = None) -> dict[str, Any]:
-        simulator, worlds = self._simulator, self.batch_size[0]
-        with self._running_scenario():
-            if finished is None or finished.all():
-                self._current = self._read(*simulator.reset(return_info=True))
-                self._steps.zero_()
-                return self._current
-            if self.batched_reset:
-                # Resetting one world costs VMAS as much as resetting all.
-                before = WorldRows(state_roots(self.scenario), worlds)
-                fresh = simulator.reset(return_info=True)
-                before.put_back(~finished)
-            else:
-                # Where there are joints, VMAS's reset of one world moves bodies in the others.
-                bodies = [entity.state for entity in simulator.world.entities]
-                before = WorldRows({"bodies": bodies}, worlds)
-                for world in finished.nonzero()[:, 0].tolist():
-                    simulator.reset_at(world, return_observations=False)
-                before.put_back(~finished)
-                fresh = simulator.get_from_scenario(True, False, True, False)
+        if finished is None or finished.all():
+            self._current = self._reset_all()
+            self._steps.zero_()
+            return self._current
+        observations = None if self._spares is None else self._spares.start(finished, self._current)
+        if observations is None:
+            reset = self._reset_together if self.batched_reset else self._reset_one_by_one
+            observations = choose_rows(finished, reset(finished), self._current)
         self._steps.masked_fill_(finished, 0)
-        self._current = dict(_where(finished, self._read(*fresh), self._current))
+        self._current = dict(observations)
         return self._current
 
-    def _read(self, observations: list[Any], infos: list[dict[str, Tensor]]) -> dict[str, Any]:
-        seen = {}
-        for group, members in self._members.items():
-            seen[group] = {"observation": self._stack(group, [observations[i] for i in members])}
-            if self._marks_active:
-                always = torch.ones(self.batch_size, device=self.device)
-                flags = [infos[i].get("active", always).reshape(-1, 1) for i in members]
-                seen[group]["active"] = torch.stack([flag.bool() for flag in flags], 1)
-        return seen
+    def _reset_all(self) -> dict[str, Any]:
+        with self._running_scenario():
+            return self._grouped.read(*self._simulator.reset(return_info=True))
 
-    def _stack(self, group: str, values: list[Any]) -> Tree:
-        if isinstance(values[0], dict):
-            return {
-                stored_name(key): self._stack(group, [value[key] for value in values])
-                for key in values[0]
-            }
-        stacked = torch.stack(values, 1)
-        self._check_finite(group, "observation", stacked)
-        return stacked.to(torch.get_default_dtype())
+    def _reset_for_spares(self) -> dict[str, Any]:
+        if self._marks_active:
+            return self._reset_all()
+        # Infos show the last step's rewards, and a start that has read those is soon out of date.
+        with self._running_scenario():
+            return self._grouped.read(self._simulator.reset(), [])
 
-    def _check_finite(self, group: str, what: str, values: Tensor) -> None:
-        stored = values.to(torch.get_default_dtype())
-        # The sum is the quicker test, but it can overflow by itself.
-        if stored.sum().isfinite() or stored.isfinite().all():
-            return
-        cause = "contains NaN or infinity"
-        if values.isfinite().all():
-            dtype = str(stored.dtype).removeprefix("torch.")
-            largest = float(values.abs().max())
-            cause = f"reaches {largest:g}, which is too large for the {dtype} that it is stored in"
-        raise self._fault(f"the {what} of group {group!r} {cause}")
+    def _reset_together(self, finished: Tensor) -> Tree:
+        # Resetting one world costs VMAS as much as resetting all.
+        before = WorldRows(state_roots(self.scenario), len(finished))
+        if self._spares is None:
+            fresh = self._reset_all()
+        else:
+            fresh = self._spares.keep_from(self._reset_for_spares, finished)
+        before.put_back(~finished)
+        return fresh
 
-    def _tally(self, infos: list[dict[str, Any]]) -> None:
-        for group, members in self._members.items():
+    def _reset_one_by_one(self, finished: Tensor) -> Tree:
+        simulator = self._simulator
+        # Where there are joints, VMAS's reset of one world moves bodies in the others.
+        bodies = [entity.state for entity in simulator.world.entities]
+        before = WorldRows({"bodies": bodies}, len(finished))
+        with self._running_scenario():
+            for world in finished.nonzero()[:, 0].tolist():
+                simulator.reset_at(world, return_observations=False)
+            before.put_back(~finished)
+            return self._grouped.read(*simulator.get_from_scenario(True, False, True, False))
+
+    def _tally(self, infos: dict[str, Any]) -> None:
+        for group, by_position in infos.items():
             active = self._current[group].get("active")
-            for position, agent in enumerate(members):
-                for key, value in infos[agent].items():
-                    if value.numel() == len(self._steps) and key != "active":
-                        value = value.reshape(-1)
-                        kept = value if active is None else value[active[:, position, 0]]
-                        self._info[f"{group}/info/{key}"].append(kept)
+            for position, info in by_position.items():
+                for key, value in info.items():
+                    kept = value if active is None else value[active[:, position, 0]]
+                    self._info[f"{group}/info/{key}"].append(kept)
         if self._total_steps % 100 == 0:
             # Joined now and then, so that memory stays flat over a long batch.
             self._info_totals = self.pop_info()
@@ -219,6 +238,10 @@ class VmasWorlds(BatchedEnv):
             "observations": self._current,
         }
         own["total_steps"] = self._total_steps
+        if self._spares is not None:
+            own["spares"] = self._spares.state_dict()
+        if self.compiled_step is not None:
+            own["compiled"] = self.compiled_step.state_dict()
         with self._running_scenario():
             scenario = self._state.save()
         return {"scenario": scenario, **copy.deepcopy(own)}
@@ -235,20 +258,24 @@ class VmasWorlds(BatchedEnv):
         self._steps.copy_(state["steps"])
         self._total_steps = state["total_steps"]
         self._current = copy.deepcopy(dict(state["observations"]))
+        if self._spares is not None:
+            self._spares.clear()
+            if "spares" in state:
+                self._spares.load_state_dict(state["spares"])
+        if self.compiled_step is not None and "compiled" in state:
+            self.compiled_step.load_state_dict(state["compiled"])
         return self._current
 
     def _set_seed(self, seed: int | None) -> None:
         with self._own_random_stream():
             self._simulator.seed(seed)
+        if self._spares is not None:
+            self._spares.clear()  # They were drawn before the seed.
+        if self.compiled_step is not None:
+            self.compiled_step.begin_anew()
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         if self._simulator.viewer is not None:
             self._simulator.viewer.close()
             self._simulator.viewer = None
         super().close()
-
-
-def _where(rows: Tensor, fresh: Tree, old: Tree) -> Tree:
-    if isinstance(fresh, dict):
-        return {key: _where(rows, value, old[key]) for key, value in fresh.items()}
-    return torch.where(rows.view(-1, *[1] * (fresh.dim() - 1)), fresh, old.to(fresh.device))

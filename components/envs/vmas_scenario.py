@@ -186,3 +186,25 @@ def make_simulator(
         except (Exception, SystemExit) as error:
             given = f" with env_kwargs {kwargs}" if kwargs else ""
             raise SetupError(f"the scenario {name}{given}: {explain(error, scenario)}") from error
+
+
+def find_attribute(scenario: Any, path: str) -> tuple[Any, str]:
+    """The owner and the name of a number such as "world.agents.0.radius"."""
+    *parents, name = path.split(".")
+    owner = scenario
+    try:
+        for parent in parents:
+            owner = owner[int(parent)] if parent.isdigit() else getattr(owner, parent)
+        value = getattr(owner, name)
+    except (AttributeError, LookupError, TypeError) as error:
+        hint = suggest(name, getattr(owner, "__dict__", ()))
+        raise SetupError(f"variable_attributes: the scenario has no {path!r}{hint}") from error
+    if isinstance(getattr(type(owner), name, None), property):
+        # VMAS keeps the value of a property such as `mass` under `_mass`.
+        if getattr(owner, f"_{name}", None) is not value:
+            raise SetupError(f"variable_attributes: {path!r} is a property; name what it sets")
+        return owner, f"_{name}"
+    if not isinstance(value, float | int | Tensor):
+        raise SetupError(f"variable_attributes: {path!r} is {value!r}, which is not a number")
+    setattr(owner, name, value)  # It may have been the class's so far.
+    return owner, name
