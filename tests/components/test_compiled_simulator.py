@@ -213,7 +213,7 @@ def test_ordinary_scenarios_give_the_plain_results(scenario, options):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted({*vmas.scenarios, *vmas.mpe_scenarios} - NOT_COMPILING))
 def test_each_bundled_scenario_steps_like_the_plain_one(name):
-    # With a multiple of 16 worlds, torch has no left-over elements that it rounds differently.
+    # Whole runs are compared, in which a last bit grows. torch is matched best with 16 worlds.
     step = compiled_like_plain(name, steps=10, worlds=16, max_episode_steps=6)
     assert step.compiled_steps >= 8
 

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from torch.backends.cpu import get_cpu_capability
 
 from truestep.components.compiling.simulator.symbols import Builder, Symbols, constant
 
@@ -43,6 +44,16 @@ def _power(do: Builder, x: Operand, exponent: Operand) -> Symbols:
     if isinstance(exponent, np.ndarray) or exponent not in (0.5, 2):
         return do("pow", x, exponent)
     return do("sqrt", x) if exponent == 0.5 else do("mul", x, x)
+
+
+def _log_add_exp(do: Builder, x: Symbols, y: Symbols) -> Symbols:
+    """torch leaves the elements after its last whole pair of vectors to another implementation."""
+    shape = np.broadcast_shapes(x.shape, y.shape)
+    if shape[:1] != (do.worlds,):
+        return do("logaddexp", x, y, do.worlds)
+    size, pair = math.prod(shape), 32 if get_cpu_capability() == "AVX512" else 16
+    in_vectors = np.arange(size).reshape(shape) < size - size % pair
+    return do("logaddexp", x, y, constant(in_vectors.sum(0)))
 
 
 def _clamp(do: Builder, x: Symbols, min: Operand | None = None, max: Operand | None = None) -> Any:
@@ -178,7 +189,7 @@ def _solve_triangular(
 
 
 _KERNELS_OWN = (
-    "mul neg abs sqrt lt le eq ne where floor ceil trunc round fmod exp log log1p logaddexp "
+    "mul neg abs sqrt lt le eq ne where floor ceil trunc round fmod exp log log1p "
     "sin cos tan asin acos atan atan2 tanh erf"
 )
 
@@ -192,6 +203,7 @@ RULES: dict[str, Rule] = {name: _same_as(name) for name in _KERNELS_OWN.split()}
     "reciprocal": lambda do, x: do("div", 1, x),
     "rsqrt": lambda do, x: do("div", 1, do("exact_sqrt", x)),
     "pow": _power,
+    "logaddexp": _log_add_exp,
     "hypot": lambda do, x, y: do("exact_sqrt", do("fma", y, y, do("mul", x, x))),
     "sign": lambda do, x: do("sub", do("lt", 0, x), do("lt", x, 0)),
     "relu": lambda do, x: do("max", x, 0),

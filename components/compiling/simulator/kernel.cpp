@@ -41,7 +41,8 @@ static inline float log_add_exp(float a, float b) {
   return gap > 104.0f ? greatest(a, b) : greatest(a, b) + std::log1p(std::exp(-gap));
 }
 
-static void log_add_exp(float* out, const float* a, const float* b, int64_t width) {
+// From the world `rest` on, torch uses the C library, as it does for all if it lacks vector code.
+static void log_add_exp(float* out, const float* a, const float* b, int64_t width, int64_t rest) {
   for (int64_t start = 0; start < width; start += 8, out += 8, a += 8, b += 8) {
 #ifdef __AVX2__
     if (torch_Sleef_expf8_u10 && torch_Sleef_log1pf8_u10) {
@@ -49,7 +50,8 @@ static void log_add_exp(float* out, const float* a, const float* b, int64_t widt
       // Two infinities of one sign have no gap.
       for (int i = 0; i < 8; i++) term[i] = a[i] == b[i] ? 0.0f : -std::fabs(a[i] - b[i]);
       term = torch_Sleef_log1pf8_u10(torch_Sleef_expf8_u10(term));
-      for (int i = 0; i < 8; i++) out[i] = greatest(a[i], b[i]) + term[i];
+      for (int i = 0; i < 8; i++)
+        out[i] = start + i < rest ? greatest(a[i], b[i]) + term[i] : log_add_exp(a[i], b[i]);
       continue;
     }
 #endif
@@ -150,7 +152,8 @@ extern "C" int64_t run(const Instruction* code, int64_t length, float* registers
       case LOG: BORROWED(torch_vmsLn, std::log(A));
       case LOG1P: EACH(std::log1p(A));
       case LOGADDEXP:
-        log_add_exp(out, registers + now.a * width, registers + now.b * width, width);
+        log_add_exp(out, registers + now.a * width, registers + now.b * width, width,
+                    registers[now.c * width]);
         break;
       case SIN: BORROWED(torch_vmsSin, std::sin(A));
       case COS: BORROWED(torch_vmsCos, std::cos(A));
