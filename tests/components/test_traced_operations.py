@@ -103,7 +103,12 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+QUICK = ("arithmetic", "across worlds", "computed positions", "masks", "views")
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[] if case in QUICK else pytest.mark.slow) for case in CASES]
+)
 def test_the_program_computes_what_torch_does(case):
     function = CASES[case]
 
