@@ -65,7 +65,7 @@ EXPERIMENTS = {
     **{
         name: experiment
         for key, workload in WORKLOADS.items()
-        if workload["algorithm"] == "mappo"
+        if key in ("D", "E")
         for name, experiment in {
             f"mappo-{workload['env']}-1m": _team("mappo", **truestep_settings(workload) | _MILLION),
             f"benchmarl-{workload['env']}-1m": _team("benchmarl", workload=key, **_MILLION),
@@ -80,6 +80,8 @@ EXPERIMENTS = {
     "sac-pendulum-16-envs": Experiment("sac", _PENDULUM | {"num_envs": 16}, 3, -200, True),
     "sac-pendulum-2-ranks": Experiment("sac", _PENDULUM, 3, -200, True, ranks=2),
     "mappo-tutorial": _team("mappo", 3, 2.6, **_TUTORIAL),
+    "mappo-tutorial-compiled": _team("mappo", 3, 2.6, **_TUTORIAL, compile=True),
+    "ppo-cartpole-compiled": Experiment("ppo", {"compile": True}, 5, 475, True),
     "mappo-balance": _team("mappo", 5, **_BALANCE),
     "mappo-balance-inverse": _team("mappo", 5, **_BALANCE, inverse_dynamics_weight=0.1),
     "ippo-balance": _team("ippo", **_BALANCE),

@@ -48,6 +48,8 @@ ENTRANTS = {
     "C": [*_GYMNASIUM, "simulator alone"],
     "D": _VMAS,
     "E": _VMAS,
+    "F1": ["simulator alone", "Truestep --compile"],
+    "F2": ["simulator alone", "Truestep --compile"],
 }
 
 
@@ -68,17 +70,17 @@ def python_of(environment: str | None) -> Path:
 
 
 class Contender:
-    def __init__(self, label: str, workload: str, scratch: str) -> None:
+    def __init__(self, label: str, workload: str, scratch: str, cold: bool) -> None:
         environment, script, variant = CONTENDERS[label]
         command = [python_of(environment), HERE / "contenders" / script, workload, variant]
-        # An empty cache, so that start-up includes the whole of compiling.
         variables = {
             "OMP_NUM_THREADS": "1",
             "CUDA_VISIBLE_DEVICES": "",
             "TQDM_DISABLE": "1",
             "PYTHONWARNINGS": "ignore",
-            "TORCHINDUCTOR_CACHE_DIR": scratch,
         }
+        if cold:  # Start-up then includes the whole of compiling.
+            variables |= {"TORCHINDUCTOR_CACHE_DIR": scratch, "TRUESTEP_CACHE": scratch}
         began = time.perf_counter()
         self.process = subprocess.Popen(
             command,
@@ -104,12 +106,12 @@ class Contender:
         self.peak = answer["peak_mib"]
 
 
-def race(workload: str, rounds: int, seconds: float, only: list[str] | None) -> str:
+def race(workload: str, rounds: int, seconds: float, only: list[str] | None, cold: bool) -> str:
     labels = [label for label in ENTRANTS[workload] if not only or label in only]
     with tempfile.TemporaryDirectory() as scratch:
         contenders = []
         try:
-            contenders += (Contender(label, workload, scratch) for label in labels)
+            contenders += (Contender(label, workload, scratch, cold) for label in labels)
             for _ in range(rounds):
                 for contender in contenders:
                     contender.take_turn(seconds)
@@ -134,9 +136,12 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, help="by default 21, or 5 where turns are long")
     parser.add_argument("--seconds", type=float, default=0.5, help="the least that a turn lasts")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS)
+    parser.add_argument("--cold", action="store_true", help="with an empty cache of compiled code")
     options = parser.parse_args()
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     for name in options.workloads:
-        rounds = options.rounds or (5 if ENTRANTS[name] is _VMAS else 21)
-        print(race(name, rounds, options.seconds, options.only), end="\n\n", flush=True)
+        rounds = options.rounds or (21 if name in ("A", "B", "C") else 5)
+        print(
+            race(name, rounds, options.seconds, options.only, options.cold), end="\n\n", flush=True
+        )

@@ -14,11 +14,17 @@ from contenders.workloads import WORKLOADS, timed_settings
 
 # A sample goes to the first part that has one of its functions on the stack.
 PARTS = {
-    "simulator": {"TimeLimit.step", "Environment.step", "Environment.reset"},
-    "acting": {"Actor.act", "Explorer.act"},
+    "simulator": {
+        "TimeLimit.step",
+        "Environment.step",
+        "Environment.reset",
+        "VmasWorlds.advance",
+        "VmasWorlds.restart",
+    },
+    "acting": {"Actor.act", "Explorer.act", "CompiledActing.__call__"},
     "other collection": {"LeanCollector.rollout"},
-    "losses": {"Stepper._backward"},
-    "other stepper": {"Stepper.step", "Stepper.flush"},
+    "losses": {"Stepper._backward", "UpdateGraph.__call__"},
+    "other stepper": {"Stepper.step", "Stepper.flush", "CompiledStepper.step_through"},
 }
 
 

@@ -92,6 +92,8 @@ def vmas_source(
             continuous_actions=config.continuous_actions,
             multidiscrete_actions=config.multidiscrete_actions,
             scenario_kwargs=config.env_kwargs,
+            compile=config.compile,
+            spare_starts=config.behavior_version > 1,
         )
 
     return make

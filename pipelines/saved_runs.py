@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from truestep.components.compiling.cache import has_compiler
 from truestep.components.errors import SetupError
 from truestep.components.networks.actor import joint_policy
 from truestep.components.notices import notice
@@ -130,7 +131,7 @@ def evaluate(
         env_kwargs=saved.env_kwargs | dict(env_kwargs or {}),
         seed=saved.seed if seed is None else seed,
         num_envs=1,
-        compile=False,
+        compile=saved.compile and has_compiler(),
         device="cpu" if exported else "auto",
     )
     with _rebuild(folder, config, build, resuming=True, playing=True) as pipeline:

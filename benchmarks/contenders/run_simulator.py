@@ -13,7 +13,7 @@ if WORKLOAD["algorithm"] == "mappo":
     with contextlib.redirect_stderr(io.StringIO()):
         import vmas
 
-    env = vmas.make_env(WORKLOAD["env"], WORKLOAD["envs"], **WORKLOAD["kwargs"])
+    env = vmas.make_env(WORKLOAD["env"], WORKLOAD["envs"], **WORKLOAD.get("kwargs", {}))
     actions = [list(env.get_random_actions()) for _ in range(100)]
 else:
     env = gymnasium.make_vec(WORKLOAD["env"], WORKLOAD["envs"], vectorization_mode="sync")

@@ -28,6 +28,9 @@ WORKLOADS = {
     },
     "E": _MAPPO
     | {"env": "navigation", "hidden": [64, 64], "kwargs": {"n_agents": 3, "shared_rew": False}},
+    # All of mappo at its default settings, evaluation and checkpoints included.
+    "F1": {"algorithm": "mappo", "env": "navigation", "envs": 60, "warm": 6000, "defaults": True},
+    "F2": {"algorithm": "mappo", "env": "balance", "envs": 60, "warm": 6000, "defaults": True},
 }
 
 
@@ -51,6 +54,9 @@ def truestep_settings(workload: dict) -> dict:
 
 def timed_settings(workload: dict) -> dict:
     """Without normalisation, which the peers do not do by default."""
+    if workload.get("defaults"):
+        intervals = {"eval_every": 30_000, "checkpoint_every": 30_000}  # As in a run of 300,000.
+        return {"env": workload["env"], "total_frames": 10**9, **intervals}
     settings = {"lr": 3e-4, "total_frames": 10**9, "normalize_observations": False}
     if workload["algorithm"] != "sac":
         settings["normalize_rewards"] = False

@@ -61,3 +61,11 @@ def find_compiler() -> str:
         "compile needs a C++ compiler, and none was found. Install one (on Debian or Ubuntu: "
         "apt-get install g++), name it in the CXX environment variable, or leave compile off."
     )
+
+
+def has_compiler() -> bool:
+    try:
+        find_compiler()
+    except SetupError:
+        return False
+    return True

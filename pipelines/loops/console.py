@@ -1,11 +1,13 @@
 """What a person sees while a run trains."""
 
+import logging
 import shlex
 import sys
 from pathlib import Path
 
 from tqdm import tqdm
 
+from truestep.components.compiling.cache import has_compiler
 from truestep.components.optim.schedules import Schedule
 from truestep.pipelines.evaluation.export import policy_file
 from truestep.pipelines.groups import prefixed
@@ -13,6 +15,21 @@ from truestep.pipelines.learner import steppers_of
 from truestep.pipelines.records.observers import Observer, RunStatus
 from truestep.pipelines.records.run_folder import Row
 from truestep.pipelines.settings.base import RunSettings
+
+_logger = logging.getLogger("truestep")
+
+# Compiling takes about a minute once, and then saves from a third of the time up.
+_LONG_RUN_SECONDS = 300
+
+
+class _ShowsInfo(logging.Handler):
+    """Shows what the components log below a warning, such as what is being compiled."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno < logging.WARNING:
+            _say(record.getMessage())
+        elif not logging.getLogger().handlers and logging.lastResort is not None:
+            logging.lastResort.handle(record)  # As if this handler were not there.
 
 
 class Console(Observer):
@@ -26,7 +43,10 @@ class Console(Observer):
         self._position = min(vars(status.progress)[self._unit], self._total)
         self._returns: dict[str, float] = {}
         self._audits_shown: set[str] = set()
-        self._graphs = 0
+        self._may_suggest_compiling = not config.compile and has_compiler()
+        self._handler, self._level = _ShowsInfo(), _logger.level
+        _logger.addHandler(self._handler)
+        _logger.setLevel(self._level or logging.INFO)
         _introduce(status)
         self._bar = tqdm(
             total=self._total,
@@ -39,7 +59,7 @@ class Console(Observer):
 
     def observe(self, row: Row) -> None:
         self._show_audits()
-        self._show_compiling()
+        self._suggest_compiling()
         self._returns |= {k: v for k, v in row.items() if k.endswith("/return") and v is not None}
         line = f"{row['frames']:,} frames, {self._speed()}, {self._describe_returns()}"
         before, self._position = self._position, min(row[self._unit], self._total)
@@ -56,12 +76,13 @@ class Console(Observer):
                 where = f"each module of {group}" if group else "each module"
                 _say(f"\nGradient norm of each loss in {where}:\n{stepper.audit.table()}\n")
 
-    def _show_compiling(self) -> None:
-        losses = [loss for s in self._steppers.values() for loss in (s.compiled or {}).values()]
-        graphs = sum(loss.graphs_made for loss in losses)
-        if graphs > self._graphs:
-            self._graphs = graphs
-            _say(f"Compiling has taken {sum(loss.seconds for loss in losses):.0f} s")
+    def _suggest_compiling(self) -> None:
+        seconds = self._status.progress.seconds
+        if self._may_suggest_compiling and seconds > _LONG_RUN_SECONDS / 20 and self._position:
+            self._may_suggest_compiling = False
+            left = seconds * (self._total / self._position - 1)
+            if left > _LONG_RUN_SECONDS:
+                _say(f"About {left / 60:,.0f} minutes are left. --compile would probably pay.")
 
     def _speed(self) -> str:
         progress = self._status.progress
@@ -91,6 +112,8 @@ class Console(Observer):
 
     def close(self) -> None:
         self._bar.close()
+        _logger.removeHandler(self._handler)
+        _logger.setLevel(self._level)
 
 
 def _say(text: str) -> None:
@@ -112,8 +135,6 @@ def _introduce(status: RunStatus) -> None:
     if config.preset_names:
         names = ", ".join(config.preset_names)
         _say(f"The preset for {config.env} sets {names} (--no-preset turns it off)")
-    if config.compile:
-        _say("The first updates compile the losses, which can take a minute")
     for name, value in config:
         _describe_schedule(name, value, config)
     for group, changes in config.group_changes.items():

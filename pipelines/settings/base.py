@@ -87,7 +87,7 @@ class RunSettings(BaseModel):
     threads: PositiveInt | None = Field(default=None, le=1024)
     """Torch's threads per process. By default 1, or with images this rank's share of the cores."""
     compile: bool = False
-    """Compile each loss's forward and backward pass. Needs a C++ compiler."""
+    """Compile acting, updates and VMAS's step. Needs a C++ compiler."""
     behavior_version: Literal[1, 2] = 2
     """With 1, learning keeps the faults of the first release, as the runs that it stored do."""
 

@@ -133,6 +133,17 @@ def test_a_copy_is_the_real_recipe(recipe, small, no_export):
         main(["copy", recipe, "mine.py"])
 
 
+def test_the_terminal_says_what_is_compiled_and_when_compiling_would_pay(
+    capsys, monkeypatch, no_export, without_inductor
+):
+    main(["mappo", *flags(SMALL_VMAS), "--total-frames=64", "--compile"])
+    assert "navigation" in next(x for x in capsys.readouterr().out.splitlines() if "Compiling" in x)
+    for seconds, hints in ((1e9, 0), (1e-9, 1)):
+        monkeypatch.setattr("truestep.pipelines.loops.console._LONG_RUN_SECONDS", seconds)
+        main(["ppo", *flags(SMALL_PPO), "--total-frames=256"])
+        assert capsys.readouterr().out.count("--compile would probably pay") == hints
+
+
 def test_an_optimizer_s_own_rate_is_not_silently_replaced():
     with pytest.raises(SetupError, match="Set lr in the Config"):
         ppo.build(ppo.Config(), optimizer=lambda parameters, lr: torch.optim.SGD(parameters, 0.5))
