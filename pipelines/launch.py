@@ -11,7 +11,7 @@ from typing import Any
 
 from truestep.components.errors import EnvError, SetupError, TruestepError
 from truestep.components.errors import Interrupted as Interrupted
-from truestep.pipelines.records.origin import recipe
+from truestep.pipelines.records.origin import recipe, source_of
 from truestep.pipelines.records.run_folder import RunFolder, refuse_existing_run
 from truestep.pipelines.settings.base import RunSettings
 from truestep.pipelines.settings.flags import EPILOG, Parser, parse_settings
@@ -54,7 +54,7 @@ def parse_runs(
 
 def train(configs: Sequence[RunSettings], build: Callable[[Any], Any]) -> None:
     """Train each run in turn. Where the same job was cut off before, go on with what it left."""
-    begun = [config for config in configs if _has_begun(config)]
+    begun = [config for config in configs if _has_begun(config, build)]
     finished = [c for c in begun if RunFolder(c.run_dir or "").status() == "finished"]
     if len(finished) == len(configs) and not _is_restart():
         begun = finished = []  # Nothing is left to do, so the folders are refused as taken.
@@ -79,17 +79,19 @@ def _is_restart() -> bool:
     return any(os.environ.get(name, "0") != "0" for name in _RESTART_COUNTS)
 
 
-def _has_begun(config: RunSettings) -> bool:
-    """Whether its folder holds a run with the same settings."""
+def _has_begun(config: RunSettings, build: Callable[[Any], Any]) -> bool:
+    """Whether its folder holds a run of the same recipe, with the same settings."""
     if config.run_dir is None:
         return False
     folder = RunFolder(config.run_dir)
     if not all((folder.path / name).is_file() for name in ("run.json", "config.yaml")):
         return False
-    if _is_restart():
-        return True
-    stored = config.earlier_values | folder.settings()
-    wanted, own = config.resolved().to_data(), folder.settings()
+    if folder.origin().recipe != source_of(build):
+        return False
+    own = folder.settings()
+    if own["env"].startswith("<"):  # The recipe gave it an environment in Python.
+        config = config.for_own_env(own["env"])
+    stored, wanted = config.earlier_values | own, config.resolved().to_data()
     for name in config.earlier_values:
         is_older = name not in own or name in folder.implied_settings("earlier")
         if is_older and name not in config.chosen():

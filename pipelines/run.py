@@ -160,7 +160,8 @@ def _pick_device(name: str) -> torch.device:
     if name == "cuda" and "LOCAL_RANK" in os.environ:
         name = f"cuda:{os.environ['LOCAL_RANK']}"
     try:
-        device = torch.zeros(1, device=name).device
+        probe = torch.zeros(1, device=name)
+        device, _ = probe.device, probe.item()
     except (AssertionError, ImportError, RuntimeError) as error:
         raise SetupError(f"device: {name!r} cannot be used: {str(error).splitlines()[0]}") from None
     # Copies to the host wait only for the current device.

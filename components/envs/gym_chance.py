@@ -27,11 +27,18 @@ def stream(seed: int, purpose: str) -> random.Random:
 @contextmanager
 def seeded_entropy(seeds: random.Random) -> Iterator[None]:
     """Seed the generators that are made without a seed, such as a space's at its first sample."""
+    seed_python = random.Random.seed
+
+    def seed_instead(generator: random.Random, a: Any = None, *args: Any, **options: Any) -> None:
+        seed_python(generator, seeds.getrandbits(64) if a is None else a, *args, **options)
+
     before, _ENTROPY.randbits = _ENTROPY.randbits, seeds.getrandbits
+    random.Random.seed = seed_instead  # type: ignore[method-assign, assignment]
     try:
         yield
     finally:
         _ENTROPY.randbits = before
+        random.Random.seed = seed_python  # type: ignore[method-assign]
 
 
 def seed_worker(seeds: random.Random) -> None:

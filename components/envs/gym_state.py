@@ -12,8 +12,8 @@ from typing import Any
 
 import gymnasium
 from gymnasium import wrappers
-from gymnasium.utils.env_checker import data_equivalence
 
+from truestep.components.checksums import checksum
 from truestep.components.envs import packing
 from truestep.components.envs.gym_chance import Chance
 from truestep.components.envs.gym_factory import Env, has_simple_wrappers, is_gymnasiums, layers
@@ -104,7 +104,7 @@ class EnvState:
             state["simulator"] = inside
         if self._savers:
             state["state_dicts"] = self._state_dicts()
-            state["gauges"] = [_gauges(layer) for layer in self._savers]
+            state["checksums"] = [_checksums(layer) for layer in self._savers]
         return state
 
     def _names(self) -> str:
@@ -124,12 +124,12 @@ class EnvState:
             self._load_state_dicts(state.get("state_dicts", []))
         self._chance.restore(state["chance"])
         unrestored += map(describe, missed)
-        for layer, saved in zip(self._savers, state.get("gauges", []), strict=True):
-            now = _gauges(layer)
+        for layer, saved in zip(self._savers, state.get("checksums", []), strict=True):
+            now = _checksums(layer)
             unrestored += [
                 f"{type(layer).__name__}.{name} (not in its state_dict)"
                 for name in saved
-                if not data_equivalence(now.get(name), saved[name], exact=True)
+                if now.get(name) != saved[name]
             ]
         return unrestored
 
@@ -199,6 +199,17 @@ def _saves_itself(layer: Env) -> bool:
 
 def _is_not_state(holder: Any, name: str) -> bool:
     return name in _NOT_STATE and isinstance(holder, gymnasium.Env)
+
+
+def _checksums(layer: Env) -> dict[str, int | None]:
+    """Of the layer's own data, to see what its `state_dict` leaves out."""
+    found = {}
+    for name, value in vars(layer).items():
+        is_large = kind_of(value) is Kind.ARRAY and value.nbytes > _LARGEST_GAUGE
+        # Text tends to be a path or a name that differs between processes.
+        if not (is_large or name in _NOT_STATE or isinstance(value, str)):
+            found[name] = checksum(value)
+    return {name: value for name, value in found.items() if value is not None}
 
 
 def _gauges(layer: Env) -> dict[str, Any]:

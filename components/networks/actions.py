@@ -216,7 +216,8 @@ class ActionDistribution(Distribution):
             terms.append((-0.5 * standard**2 - self.log_scale - _HALF_LOG_TWO_PI).sum(-1))
         if self._logits is not None:
             indices = value[..., self._continuous :, None].long()
-            terms.append(self._normalized().gather(-1, indices).sum((-2, -1)))
+            scores = self._normalized().expand(*indices.shape[:-1], -1)  # For several samples.
+            terms.append(scores.gather(-1, indices).sum((-2, -1)))
         return sum(terms[1:], terms[0])
 
     def entropy(self) -> Tensor:

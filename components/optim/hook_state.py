@@ -58,7 +58,7 @@ def schedule_hooks(hooks: Mapping[str, Any]) -> dict[str, ScheduleHook]:
 def save_hooks(hooks: Mapping[str, Any], terms: Mapping[str, Term]) -> dict[str, Any]:
     """The entries of a stepper's state for its hooks, and for its terms' `prepare`."""
     overruled = {
-        name: hook.schedule for name, hook in schedule_hooks(hooks).items() if hook.gave_way
+        name: hook.schedule for name, hook in schedule_hooks(hooks).items() if hook.is_overruled
     }
     return {"hooks": save_parts(_owners(hooks) | _prepares(terms)), "overruled": overruled}
 

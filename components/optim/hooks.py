@@ -79,9 +79,7 @@ class ScheduleHook:
         return self._clocks.evaluate(self.schedule, self._clock)
 
     def __call__(self) -> None:
-        contents, groups = self._present_contents(), self._groups()
-        # Loading an optimizer replaces its groups, which is no edit.
-        is_edited = contents != self._left and contents.keys() == self._left.keys()
+        groups, is_edited = self._groups(), self._is_edited()
         has_scheduler = self.attribute == "lr" and bool(groups) and "initial_lr" in groups[0]
         if callable(self.schedule):
             if has_scheduler:
@@ -91,11 +89,21 @@ class ScheduleHook:
                     f"{self.name} has a schedule, but something else has changed it too; keep "
                     "only one"
                 )
-        elif has_scheduler or self.gave_way or (is_edited and (groups or self.value is not None)):
-            self.gave_way, self.value = True, next(iter(contents.values()))
+        elif has_scheduler or self.gave_way or is_edited:
+            self.gave_way, self.value = True, next(iter(self._present_contents().values()))
             return
         self._assign(self.present_value(), groups)
         self._left = self._present_contents()
+
+    def _is_edited(self) -> bool:
+        contents = self._present_contents()
+        # Loading an optimizer replaces its groups, which is no edit.
+        return contents != self._left and contents.keys() == self._left.keys()
+
+    @property
+    def is_overruled(self) -> bool:
+        """Whether this is a constant that has given way, or will at the next update."""
+        return not callable(self.schedule) and (self.gave_way or self._is_edited())
 
     def restart(self, gave_way: bool) -> None:
         """Take the target as it is now, after its state has been loaded."""

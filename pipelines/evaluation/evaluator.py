@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torchrl.envs import EnvBase, Transform
 
+from truestep.components.checksums import checksum
 from truestep.components.envs import any_env
 from truestep.components.envs.collector import make_collector
 from truestep.components.envs.transform_statistics import TransformStatistics
@@ -54,6 +55,7 @@ class Evaluator:
         self._make_envs, self._groups, self._seed = make_envs, groups, seed
         self._max_steps, self._transforms = max_steps, transforms
         self._envs: EnvBase | None = None
+        self._first_start: int | None = None
         self._whole = [groups.index(name) for name in count_inactive]
         self._seeds_each_round, self._warned = seeds_each_round, False
 
@@ -82,7 +84,7 @@ class Evaluator:
         self, policy: Any, episodes: int, on_frame: Callable[[Any], object] | None = None
     ) -> dict[str, NDArray[np.float64]]:
         """The episodes' returns for each group. `on_frame` gets pictures of the first episode."""
-        envs = self.open()
+        envs = self._at_the_same_start() if self._seeds_each_round else self.open()
         self._borrow_statistics(envs)
         modes = {module: module.training for module in policy.modules()}
         rounds = []
@@ -104,6 +106,23 @@ class Evaluator:
             own.pop_info()
         totals = np.concatenate(rounds)[:episodes]
         return {group: totals[:, column] for column, group in enumerate(self._groups)}
+
+    def _at_the_same_start(self) -> EnvBase:
+        """Environments with a generator that no seed reaches are made anew for each evaluation."""
+        start = self._probe()
+        if self._first_start is None:
+            self._first_start = start
+        elif start != self._first_start:
+            self.close()
+            self._probe()
+        return self.open()
+
+    def _probe(self) -> int | None:
+        envs = self.open()
+        with RandomStream(self._seed).active():
+            envs.set_seed(self._seed)
+            base = envs.base_env if any_env.transforms_of(envs) is not None else envs
+            return checksum(base.reset().to_dict())
 
     def _borrow_statistics(self, envs: EnvBase) -> None:
         own = any_env.transforms_of(envs)

@@ -6,21 +6,28 @@ checkpoint lists all that differs from the freshly built run, to compare the res
 
 import zlib
 from collections.abc import Iterator, Mapping
+from inspect import ismethod
 from typing import Any
 
-import numpy as np
-from torch import Tensor
+from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
+from truestep.components.checksums import checksum
 from truestep.components.notices import notice
 from truestep.components.optim.hook_state import owner_of, schedule_hooks
+from truestep.components.optim.hooks import ScheduleHook
 from truestep.components.optim.stepper import Stepper
 from truestep.components.optim.term import all_modules
 from truestep.pipelines.groups import prefixed
 from truestep.pipelines.learner import Learner
 
 _LIBRARIES = ("truestep", "torch", "torchrl", "tensordict", "builtins", "functools")
+# What every module has, and what a stage or a loss only reports or declares.
+_NOT_DATA = {*vars(nn.Module()), "metrics", "_cache", "_in_keys", "_out_keys"}
 _MOST_NAMED = 8
+
+_Scheduled = set[tuple[int, str]]
+"""The attributes that a schedule sets anew at each update, by the id of their owner."""
 
 
 class Edits:
@@ -69,20 +76,21 @@ def _facts(learner: Learner) -> Iterator[tuple[str, str]]:
     yield "minibatch_size", repr(learner.minibatch_size)
     parts: dict[str, Any] = {f"stage {n}": stage for n, stage in learner.named_stages().items()}
     modules = list(learner.actor.modules())
+    scheduled: _Scheduled = set()
     if (stepper := learner.stepper) is not None:
-        yield from _options(stepper)
+        scheduled = {(id(h.target), h.attribute) for h in schedule_hooks(stepper.hooks).values()}
+        yield from _options(stepper, scheduled)
         parts |= {f"hook {name}": owner_of(hook) for name, hook in stepper.hooks.items()}
         parts |= {f"{n}.prepare": term.prepare for n, term in stepper.terms.items() if term.prepare}
         modules += [m for term in stepper.terms.values() for m in all_modules(term.loss)]
     for name, part in parts.items():
         yield name, "attached"
-        yield from _attributes(name, part)
+        yield from _attributes(name, part, scheduled)
     for number, module in enumerate(dict.fromkeys(modules)):
-        yield from _attributes(f"{type(module).__name__} {number}", module)
+        yield from _attributes(f"{type(module).__name__} {number}", module, scheduled)
 
 
-def _options(stepper: Stepper) -> Iterator[tuple[str, str]]:
-    scheduled = {(id(h.target), h.attribute) for h in schedule_hooks(stepper.hooks).values()}
+def _options(stepper: Stepper, scheduled: _Scheduled) -> Iterator[tuple[str, str]]:
     options: list[tuple[str, Any, str]] = [
         (name, stepper, name) for name in ("accumulate", "micro_batch_size", "max_grad_norm")
     ]
@@ -97,26 +105,26 @@ def _options(stepper: Stepper) -> Iterator[tuple[str, str]]:
         yield f"the schedule of {name}", getattr(hook.schedule, "__name__", repr(hook.schedule))
 
 
-def _attributes(name: str, part: Any) -> Iterator[tuple[str, str]]:
-    """The numbers, arrays and generators in a user's object, or in a function's closure."""
+def _attributes(name: str, part: Any, scheduled: _Scheduled) -> Iterator[tuple[str, str]]:
+    """The data in a user's object or closure. Of a library's object, only its public numbers."""
+    part = part.__self__ if ismethod(part) else part
+    members = dict(getattr(part, "__dict__", {}))
     if closure := getattr(part, "__closure__", None):
         members = dict(zip(part.__code__.co_freevars, map(_content, closure), strict=True))
-        for key, value in list(members.items()):
-            if isinstance(value, LRScheduler):
-                members[key] = value.last_epoch
-    elif type(part).__module__.partition(".")[0] in _LIBRARIES:
+    elif isinstance(part, ScheduleHook) or (isinstance(part, nn.Module) and _is_a_library_s(part)):
         return
-    else:
-        members = getattr(part, "__dict__", {})
+    elif _is_a_library_s(part):
+        members = {k: v for k, v in members.items() if isinstance(v, int | float) and k[0] != "_"}
     for key, value in members.items():
-        if isinstance(value, Tensor):
-            value = value.detach().cpu().double().numpy() if not value.requires_grad else None
-        if isinstance(value, np.random.Generator):
-            yield f"{name}.{key}", str(value.bit_generator.state)
-        elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            yield f"{name}.{key}", str(zlib.crc32(value.tobytes()))
-        elif isinstance(value, int | float | np.number):
-            yield f"{name}.{key}", repr(value)
+        if key in _NOT_DATA or (id(part), key) in scheduled:
+            continue
+        found = checksum(value.last_epoch if isinstance(value, LRScheduler) else value)
+        if found is not None:
+            yield f"{name}.{key}", str(found)
+
+
+def _is_a_library_s(part: Any) -> bool:
+    return type(part).__module__.partition(".")[0] in _LIBRARIES
 
 
 def _content(cell: Any) -> Any:

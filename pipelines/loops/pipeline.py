@@ -192,6 +192,8 @@ class Pipeline:
                 is_best = self._add_evaluation(row)
         except Exception:
             self._record(row, began, save=True, is_best=False)  # The training itself went well.
+            if self.finished:
+                self._end()
             raise
         self._record(row, began, bool(must_save or is_best), is_best)
         return row

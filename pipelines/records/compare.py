@@ -125,12 +125,26 @@ def _read_log(folder: RunFolder, metric: str) -> _Log:
     return _Log(series, list(seen), row["frames"])
 
 
+def _repeats_older_seeds(folders: Sequence[RunFolder]) -> bool:
+    """Whether one run differs from another only in being older than some settings."""
+    names_by_run = defaultdict(set)
+    for folder in folders:
+        predated, settings = folder.implied_settings("earlier"), folder.settings()
+        implied = {*predated, *folder.implied_settings("default")}
+        chosen = {name: value for name, value in settings.items() if name not in implied}
+        run = json.dumps([folder.origin().recipe, _flat(chosen)], sort_keys=True)
+        names_by_run[run].add(frozenset(settings.keys() - predated))
+    return any(len(names) > 1 for names in names_by_run.values())
+
+
 def _group(folders: Sequence[RunFolder], metric: str) -> list[_Variant]:
     variants: dict[str, _Variant] = {}
     defaults: dict[str | None, dict[str, Any]] = defaultdict(dict)
     for folder in folders:
         own = folder.settings()
         defaults[folder.origin().recipe] |= {n: own[n] for n in folder.implied_settings("default")}
+    if _repeats_older_seeds(folders):
+        defaults.clear()  # Then they are meant to be compared, not taken together.
     for folder in folders:
         # A run that is older than a setting belongs with the seeds that have its default.
         origin, predated = folder.origin(), folder.implied_settings("earlier")

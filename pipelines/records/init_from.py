@@ -9,6 +9,7 @@ from torchrl.objectives import LossModule
 
 from truestep.components.errors import SetupError
 from truestep.components.notices import notice
+from truestep.components.optim.hook_state import schedule_hooks
 from truestep.components.torchrl_internals import is_value_estimator_state
 from truestep.pipelines.learner import Learner
 from truestep.pipelines.records.checkpoints import find_checkpoint
@@ -57,6 +58,8 @@ def _take_the_rest(learner: Learner, saved: Mapping[str, Any]) -> list[str]:
         for name, term in learner.stepper.terms.items():
             if not term.metrics_only and not _load_if_alike(term.loss, losses.get(name)):
                 fresh.append(f"the loss {name!r}")
+        for hook in schedule_hooks(learner.stepper.hooks).values():
+            hook.restart(gave_way=False)  # What was loaded is no edit of the user's.
     return fresh
 
 

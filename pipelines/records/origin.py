@@ -37,11 +37,11 @@ class Origin:
 
 def recipe(build: Build) -> Build:
     """Marks a file's `build`, which then gets resolved settings and is recorded in its runs."""
-    source = _source(build)
+    source = source_of(build)
 
     @functools.wraps(build)
     def recorded(config: Any, *args: Any, **parts: Any) -> Any:
-        if (env := parts.get("env")) is not None:
+        if callable(env := parts.get("env")):
             name = getattr(env, "__name__", type(env).__name__).strip("<>")
             config = config.for_own_env(f"<{name}>")
         if usage.is_recording():  # Another recipe's build has called this one.
@@ -62,7 +62,8 @@ def recipe(build: Build) -> Build:
     return cast(Build, recorded)
 
 
-def _source(build: Callable[..., Any]) -> str | None:
+def source_of(build: Callable[..., Any]) -> str | None:
+    """What a run of this `build` records as its recipe."""
     file = Path(inspect.getfile(inspect.unwrap(build))).resolve()
     if build.__qualname__ != "build" or not file.is_file():
         return None

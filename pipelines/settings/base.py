@@ -221,7 +221,13 @@ class RunSettings(BaseModel):
 
         The default environment's name and preset do not apply to it.
         """
-        return self if "env" in self._given else type(self)(**self._given, env=name)
+        if "env" in self._given:
+            return self
+        as_given = type(self)(**self._given)
+        plain, resolved = dict(as_given), dict(as_given.resolved())
+        # As by `model_copy`, which goes past `__init__`.
+        changed = {k: v for k, v in self if v != plain[k] and v != resolved[k]}
+        return type(self)(**{"env": name} | overlay(self._given, changed))
 
     def chosen(self) -> list[str]:
         """The settings that were given, for the run or for a group, and are not the usual ones."""

@@ -30,7 +30,7 @@ def _number_or_schedule(number: Any, least: float, most: float = math.inf) -> Pl
         if not all(least <= extreme < math.inf for extreme in extremes):
             raise SetupError(f"must be finite and at least {least}, but got {value}")
         if max(extremes) > most:
-            raise SetupError(f"must be at most {most:,}, but got {value}")
+            raise SetupError(f"must be at most {most:,.7g}, but got {value}")
         return value
 
     return PlainValidator(validate)
@@ -38,7 +38,7 @@ def _number_or_schedule(number: Any, least: float, most: float = math.inf) -> Pl
 
 _AS_DATA = PlainSerializer(lambda v: schedule_to_dict(v) if isinstance(v, Schedule) else v)
 
-Scheduled = Annotated[float | Schedule, _number_or_schedule(float, 0), _AS_DATA]
+Scheduled = Annotated[float | Schedule, _number_or_schedule(float, 0, 1e30), _AS_DATA]
 ScheduledCount = Annotated[int | Schedule, _number_or_schedule(int, 1, 1_000_000), _AS_DATA]
 
 

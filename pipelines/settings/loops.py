@@ -76,7 +76,7 @@ class OffPolicyLoopSettings(LearningSettings):
     fixed_settings = frozenset({"buffer_size", "n_step", "gamma"})
     _loop_settings = ("updates_per_frame", "warmup_frames", "frames_per_iteration")
 
-    updates_per_frame: PositiveFloat = 1.0
+    updates_per_frame: PositiveFloat = Field(default=1.0, le=10_000)
     """Optimizer updates per collected frame after warm-up, whole or fractional."""
     warmup_frames: NonNegativeInt = 1000
     """Frames of uniformly random actions before learning starts."""

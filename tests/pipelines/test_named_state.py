@@ -154,6 +154,8 @@ def test_a_stored_run_keeps_its_settings_and_still_counts_as_a_seed():
     table = [line.split()[:2] for line in compare(["runs"], Path("plot.png")).splitlines()[1:]]
     assert table == [["novelty=1.0", "3"], ["novelty=5.0", "1"]]
     assert len(read_rows("runs/resumed")) == 5
+    a2c.build(Later(**stored | {"novelty": 1.0}, run_dir="again")).run()
+    assert len(compare(["runs/old", "again"], Path("plot.png")).splitlines()) == 3
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

@@ -10,7 +10,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch import nn
 
-from truestep.components import Advantages, Linear, SetupError
+from truestep.components import Advantages, Linear, NonFiniteGradientError, SetupError
 from truestep.recipes import a2c, ddpg, mappo, ppo
 from truestep.recipes.command import main
 
@@ -35,8 +35,8 @@ class Arms(gymnasium.Env):
 
     observation_space, action_space = spaces.Discrete(4), spaces.Discrete(4)
 
-    def __init__(self, offset, terminates):
-        self.offset, self.terminates = offset, terminates
+    def __init__(self, offset, length):
+        self.offset, self.length, self.steps = offset, length, 0
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -45,15 +45,22 @@ class Arms(gymnasium.Env):
 
     def step(self, action):
         right = bool(action == self.best)
-        return self.reset()[0], self.offset + right, self.terminates, False, {"right": right}
+        self.steps += 1
+        return (
+            self.reset()[0],
+            self.offset + right,
+            self.steps % self.length == 0,
+            False,
+            {"right": right},
+        )
 
 
-@pytest.mark.parametrize("terminates", quick_only([True, False], True))
+@pytest.mark.parametrize("length", quick_only([1, 10, math.inf], 1))
 @pytest.mark.parametrize("offset", quick_only([10, -1000, 1e6], 10, 1e6))
-def test_ppo_s_defaults_learn_whatever_the_offset(offset, terminates):
-    # Without an end, the later steps' luck is noise, so it takes longer at any offset.
-    config = ppo.Config(total_frames=5120 if terminates else 20_480, eval_episodes=0)
-    rows = list(ppo.build(config, env=lambda: Arms(offset, terminates)))
+def test_ppo_s_defaults_learn_whatever_the_offset(offset, length):
+    # In longer episodes the later steps' luck is noise, so it takes longer at any offset.
+    config = ppo.Config(total_frames=5120 if length == 1 else 20_480, eval_episodes=0)
+    rows = list(ppo.build(config, env=lambda: Arms(offset, length)))
     assert rows[-1]["info/right"] > 0.85
 
 
@@ -81,7 +88,7 @@ def test_removing_an_offset_lowers_every_return_alike():
         ]
         for on in (False, True)
     )
-    assert scaled.abs().max() < 10
+    assert scaled.abs().max() < 10 and scaled.std() > 0.1
     torch.testing.assert_close(
         *((x - x.mean()) / x.std() for x in (plain, scaled)), atol=1e-3, rtol=0
     )
@@ -91,6 +98,29 @@ def test_rare_large_rewards_keep_their_proportions():
     rewards = torch.zeros(2000).index_put_((torch.tensor([5, 9]),), torch.tensor([1.0, 2.0]))
     targets = Advantages(CRITIC, normalize_rewards=True)(steps(rewards, True))["value_target"]
     assert (targets[0, 9] / targets[0, 5]).item() == pytest.approx(2)
+
+
+def test_rare_rewards_do_not_restart_the_scaling_again_and_again(caplog):
+    advantages = Advantages(CRITIC, normalize_rewards=True)
+    for number in range(40):
+        advantages(steps([-0.001] * 50 + [-0.002, 100 if number % 5 == 0 else 0], True))
+    assert caplog.text.count("starts again") == 1
+
+
+def test_a_reward_for_lasting_longer_is_no_offset():
+    terminated = torch.tensor([False, True, False, False, False, True])
+    batch = steps(1000 + torch.arange(6.0), terminated)
+    targets = Advantages(CRITIC, gae_lambda=1, normalize_rewards=True)(batch)["value_target"][0]
+    assert (targets[2] / targets[0]).item() == pytest.approx(2, rel=0.02)
+
+
+def test_a_run_that_diverges_ends_with_an_error_of_ours():
+    pipeline = ppo.build(ppo.Config(**SMALL_PPO | {"epochs": 9}))
+    pipeline.learner.stepper.after_update.append(
+        lambda: pipeline.learner.actor.head.linear.bias.data.fill_(math.nan)
+    )
+    with pytest.raises(NonFiniteGradientError):
+        take(pipeline, 1)
 
 
 def test_one_huge_reward_is_named_and_then_forgotten(caplog):
@@ -104,7 +134,7 @@ def test_one_huge_reward_is_named_and_then_forgotten(caplog):
     pipeline = ppo.build(ppo.Config(**SMALL_PPO | {"gamma": 0.5}), env=lambda: Glitch(None))
     stepper, targets = pipeline.learner.stepper, []
     stepper.after_update.append(lambda: targets.append(stepper.window[0]["value_target"].mean()))
-    take(pipeline, 6)
+    take(pipeline, 8)
     assert "a reward of size 1e+12" in caplog.text
     assert "the scaling of rewards starts again" in caplog.text
     assert targets[-1] > 2  # Rewards of 1, over a spread of returns of about 0.34.

@@ -190,6 +190,25 @@ def test_a_signal_stops_all_seeds_and_the_same_command_goes_on(iteration, monkey
         main(["ppo", *SHORT, "--seeds", "0", "1"])
 
 
+def test_only_the_same_recipe_and_settings_go_on_even_in_a_restart(monkeypatch, no_export):
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    Path("mine.py").write_text(
+        "import toys\nfrom truestep.recipes.ppo import Config, build as ppo\n"
+        "def build(config): return ppo(config, env=toys.SavedDrift)\n"
+    )
+    signal_in_iteration(2, monkeypatch)
+    for argv, code in (
+        (["mine.py", *SHORT], "143"),
+        (["mine.py", *SHORT, "--lr=0.5"], "2"),
+        (["ppo", *SHORT], "2"),
+    ):
+        with pytest.raises(SystemExit, match=code):
+            main(argv)
+    for _ in range(2):
+        main(["mine.py", *SHORT])
+    assert len(read_rows("runs")) == 6
+
+
 @pytest.mark.slow
 def test_a_job_that_torchrun_restarts_goes_on():
     Path("dies.py").write_text(

@@ -43,6 +43,12 @@ def test_a_constant_rate_gives_way_to_the_user_until_it_is_set_anew():
         rates.append(next(pipeline)["lr"])
     assert rates == [0.4, 0.2, 0.1]
     assert resume("run", total_frames=256).run()["lr"] == 0.1
+    with resume("run", total_frames=300) as pipeline:
+        halve(pipeline)  # After the last update, so that only the checkpoint knows of it.
+        state = pipeline.state_dict()
+    with start("other", lr=0.8) as other:
+        other.load_state_dict(state)
+        assert next(other)["lr"] == 0.05
     assert resume("run", total_frames=320, lr=0.03).run()["lr"] == 0.03
 
 
@@ -87,6 +93,17 @@ def test_an_env_from_python_gets_neither_the_default_env_s_name_nor_its_preset()
         64,
         64,
     )
+
+
+def test_settings_from_model_copy_hold_beside_an_env_from_python():
+    config = ppo.Config(**SMALL_PPO).model_copy(update={"gamma": 0.5})
+    assert ppo.build(config, env=toys.Counter).config.gamma == 0.5
+
+
+def test_an_edit_of_a_loss_before_the_first_update_holds():
+    pipeline = start()
+    pipeline.learner.stepper.terms["ppo"].loss.entropy_coeff.fill_(0.5)
+    assert take(pipeline, 1)[0]["entropy_coeff"] == 0.5
 
 
 def linear(space):

@@ -1,5 +1,6 @@
 """A resumed run is the unbroken one, or it says what was not restored."""
 
+import collections
 import random
 import shutil
 from pathlib import Path
@@ -63,8 +64,18 @@ def freeze(pipeline):
     pipeline.learner.actor.encoder.requires_grad_(False)
 
 
+def shorten(pipeline):
+    pipeline.learner.advantage.gae_lambda = 0.5
+
+
 @pytest.mark.parametrize(
-    ("edit", "name"), [(tighten, "max_grad_norm"), (reweigh, "ppo.weight"), (freeze, "frozen")]
+    ("edit", "name"),
+    [
+        (shorten, "gae_lambda"),
+        (tighten, "max_grad_norm"),
+        (reweigh, "ppo.weight"),
+        (freeze, "frozen"),
+    ],
 )
 def test_a_change_made_after_build_is_missed_unless_it_is_made_again(edit, name, caplog, no_export):
     for folder, iterations in (("whole", 6), ("again", 3), ("forgotten", 3)):
@@ -101,6 +112,62 @@ def test_a_counter_in_a_user_s_loss_is_named(caplog, no_export):
     resume("run", build=build, total_frames=128).run()
     (notice,) = notices(caplog)
     assert "Annealed" in notice and ".calls" in notice
+
+
+class Keeps:
+    def __init__(self):
+        self.visits, self.chance = collections.Counter(), random.Random(0)
+        self.generator, self.unchanged = torch.Generator().manual_seed(0), [1, 2]
+
+    def on_update(self):
+        self.visits[self.chance.random() < 2] += 1
+        torch.rand(1, generator=self.generator)
+
+
+def test_the_containers_and_generators_behind_a_method_are_named(caplog, no_export):
+    def build(config):
+        pipeline = ppo.build(config)
+        pipeline.learner.stepper.add_hook("own", Keeps().on_update)
+        return pipeline
+
+    build(ppo.Config(**SMALL_PPO, total_frames=64, run_dir="run")).run()
+    resume("run", build=build, total_frames=128).run()
+    (notice,) = notices(caplog)
+    assert ": hook own.visits, hook own.chance, hook own.generator." in notice
+
+
+def test_a_container_that_an_env_s_state_dict_forgets_is_named(caplog, no_export):
+    class Forgets(toys.SavedDrift):
+        def step(self, action):
+            vars(self).setdefault("recent", collections.deque(maxlen=2)).append(action)
+            return super().step(action)
+
+    def build(config):
+        return ppo.build(config, env=Forgets)
+
+    build(ppo.Config(**SMALL_PPO, total_frames=64, run_dir="run")).run()
+    resume("run", build=build).close()
+    assert "Forgets.recent" in notices(caplog)[0]
+
+
+@pytest.mark.parametrize("make_generator", [random.Random, np.random.default_rng])
+def test_an_env_s_own_generator_repeats_in_training_and_in_evaluation(make_generator):
+    class Private(toys.Counter):
+        def __init__(self):
+            super().__init__(length=1)
+            self.chance = make_generator()
+
+        def reset(self, **options):
+            self.prize = self.chance.random()
+            return super().reset(**options)[0] + np.float32(self.prize), {}
+
+        def step(self, action):
+            return super().step(action)[0], self.prize, True, False, {}
+
+    config = ppo.Config(**SMALL_PPO | {"eval_episodes": 2, "eval_every": 1})
+    first, second = (take(ppo.build(config, env=Private), 3) for _ in range(2))
+    assert [row["train/return"] for row in first] == [row["train/return"] for row in second]
+    assert len({row["eval/return"] for row in first + second}) == 1
 
 
 def test_a_scheduler_inside_every_is_saved():
