@@ -17,6 +17,7 @@ from truestep.components import (
     InverseDynamicsLoss,
     Preprocessor,
     QValue,
+    RowStorage,
     Schedule,
     SetupError,
     Spaces,
@@ -303,7 +304,7 @@ def make_stepper(
 def make_storage(config: OffPolicyLoopSettings) -> LazyTensorStorage:
     """Room for raw transitions: in memory, or in files that go when the storage does."""
     if config.buffer_dir is None or Run.playing.get():
-        return LazyTensorStorage(config.buffer_size)
+        return RowStorage(config.buffer_size)
     return DiskStorage(config.buffer_size, config.buffer_dir)
 
 

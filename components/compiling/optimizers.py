@@ -16,6 +16,7 @@ _MOMENTS = {
     RMSprop: ("square_avg",),
     SGD: (),
 }
+_MANY_ELEMENTS = 1000
 _VARIANTS = ("amsgrad", "centered", "momentum", "maximize", "capturable", "differentiable")
 _CONSTANTS = ("betas", "alpha", "eps", "weight_decay", "decoupled_weight_decay")
 
@@ -77,7 +78,10 @@ def next_values(
     mean = first * mean + (1 - first) * gradient
     square = second * square + (1 - second) * gradient * gradient
     count = (step + 1).to(rate.dtype)
-    step_size = (rate / (1 - first**count)).to(value.dtype)
-    correction = (1 - second**count).rsqrt().to(value.dtype)
+    factors = torch.stack([rate / (1 - first**count), (1 - second**count).rsqrt()])
+    if value.numel() > _MANY_ELEMENTS:
+        # Inductor would raise to the power again for each element. It fuses nothing across this.
+        factors = factors[:, None].cummax(1).values[:, 0]
+    step_size, correction = factors.to(value.dtype).unbind()
     change = step_size * mean / (square.sqrt() * correction + group["eps"])
     return [value - change, step + 1, mean, square]

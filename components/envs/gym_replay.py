@@ -67,7 +67,8 @@ class Recording:
             self._observations = _checksum(observation, self._observations)
         if info:
             self._infos = _checksum(info, self._infos)
-            self._observations = _checksum(info.get("action_mask"), self._observations)
+        if "action_mask" in info:
+            self._observations = _checksum(info["action_mask"], self._observations)
 
     @property
     def checksums(self) -> tuple[int, int, int]:
@@ -112,7 +113,8 @@ def _checksum(value: Any, running: int) -> int:
         value = list(value.values())
     if isinstance(value, list | tuple):
         for part in value:
-            running = _checksum(part, running)
+            is_float = isinstance(part, float)  # The usual case, without another call.
+            running = zlib.crc32(_NUMBER(part), running) if is_float else _checksum(part, running)
     elif hasattr(value, "tolist"):  # Such as a tensor.
         running = _checksum(value.tolist(), running)
     return running

@@ -92,6 +92,8 @@ class ScheduleHook:
         elif has_scheduler or self.gave_way or is_edited:
             self.gave_way, self.value = True, next(iter(self._present_contents().values()))
             return
+        elif self.value == self.schedule and not groups:
+            return  # It is there already.
         self._assign(self.present_value(), groups)
         self._left = self._present_contents()
 
@@ -107,7 +109,7 @@ class ScheduleHook:
 
     def restart(self, gave_way: bool) -> None:
         """Take the target as it is now, after its state has been loaded."""
-        self.gave_way, self._left = gave_way, self._present_contents()
+        self.gave_way, self._left, self.value = gave_way, self._present_contents(), None
 
     def _present_contents(self) -> dict[int, Any]:
         found = {id(group): group[self.attribute] for group in self._groups()}
