@@ -13,8 +13,9 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from truestep.components.compiling import backend, traced_loss
+from truestep.components.compiling.cache import find_compiler
 from truestep.components.compiling.watch import AttributeWatch
-from truestep.components.optim.gradients import laid_out_like
+from truestep.components.optim.gradients import held_by, laid_out_like
 from truestep.components.optim.passes import evaluate, priority_key
 from truestep.components.optim.term import Term
 
@@ -150,6 +151,25 @@ class CompiledLoss:
     def _decline(self, reason: str) -> None:
         self._declined = True
         _logger.warning(f"The loss {self._name!r} runs without compilation: {reason}.")
+
+
+class CompiledLosses(dict[str, CompiledLoss]):
+    """A stepper's compiled losses by name. Each is made when it is first asked for."""
+
+    def __init__(self, stepper: Any) -> None:
+        super().__init__()
+        find_compiler()
+        self._stepper = stepper
+
+    def __missing__(self, name: str) -> CompiledLoss:
+        stepper = self._stepper
+        parameters = [p for optimizer in stepper.optimizers.values() for p in held_by(optimizer)]
+        self[name] = CompiledLoss(name, stepper.terms[name], parameters, stepper.before_update)
+        return self[name]
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name in state.keys() & self._stepper.terms.keys():
+            self[name].load_state_dict(state[name])
 
 
 def _describe(signature: Any) -> str:

@@ -15,6 +15,7 @@ from truestep.components.compiling.watch import AttributeWatch
 from truestep.components.optim.audit import refuse_autograd_graph
 from truestep.components.optim.gradients import require_norm
 from truestep.components.optim.hooks import ScheduleHook
+from truestep.components.optim.metrics import settings_used
 from truestep.components.optim.passes import Pass, evaluate, priority_key
 from truestep.components.optim.schedules import Schedule
 from truestep.components.optim.stepper import Stepper
@@ -110,7 +111,7 @@ class CompiledStepper(Stepper):
             return []
         self._clear_gradients()
         graph.show_gradients(outcomes[len(applied) - 1])
-        self.scheduled = self._scheduled_values(weights, minibatches=1)
+        self.scheduled = settings_used(self, weights, minibatches=1)
         reports = [graph.metrics(numbers, weights) | self.scheduled for numbers in applied]
         self.metrics, self._window_size, self._skipped_in_a_row = reports[-1], 1, 0
         self.clocks.updates += len(reports)

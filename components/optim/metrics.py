@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from truestep.components.optim.hooks import ScheduleHook
 from truestep.components.optim.ranks import Ranks
 
 # Rows are the means of the squared error, the target and the squared target; columns are
@@ -57,6 +58,18 @@ class WindowMetrics:
             (key, count, np.array(value.tolist()) if value.dim() else next(numbers))
             for key, count, value in self._entries
         ]
+
+
+def settings_used(stepper: Any, weights: Mapping[str, float], minibatches: int) -> dict[str, float]:
+    """The rate, the accumulation, the weights and the scheduled values of a stepper's update."""
+    first_group = next(iter(stepper.optimizers.values())).param_groups[0]
+    values = {"lr": float(first_group["lr"])} if "lr" in first_group else {}
+    values["accumulate"] = minibatches
+    values |= {f"{n}_weight": w for n, w in weights.items() if stepper.terms[n].weight != 1.0}
+    for hook in stepper.before_update:
+        if isinstance(hook, ScheduleHook) and hook.value is not None:
+            values[hook.name] = hook.value
+    return values
 
 
 def with_totals(

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
-from truestep.components.compiling.cache import find_compiler
-from truestep.components.compiling.losses import CompiledLoss
+from truestep.components.compiling.losses import CompiledLosses
 from truestep.components.compiling.traced_loss import without_effects
 from truestep.components.errors import NonFiniteGradientError, SetupError
 from truestep.components.named_state import (
@@ -33,7 +32,7 @@ from truestep.components.optim.hook_state import (
     schedule_hooks,
 )
 from truestep.components.optim.hooks import ScheduleHook, run_hook
-from truestep.components.optim.metrics import WindowMetrics, with_totals
+from truestep.components.optim.metrics import WindowMetrics, settings_used, with_totals
 from truestep.components.optim.passes import (
     Pass,
     evaluate,
@@ -136,9 +135,7 @@ class Stepper:
             GradientAudit, self.terms, self.optimizers.values(), listed(allow_unused)
         )
         self.audit = self._new_audit() if audit else None
-        self.compiled: dict[str, CompiledLoss] | None = {} if compile else None
-        if compile:
-            find_compiler()
+        self.compiled = CompiledLosses(self) if compile else None
         self.ranks.synchronize((term.loss for term in self.terms.values()), self._parameters())
 
     @property
@@ -240,7 +237,7 @@ class Stepper:
         if self.audit is not None and self.audit.is_outdated():
             self.audit = self._new_audit()
         weights = {name: self.clocks.evaluate(self.terms[name].weight) for name in totals}
-        self.scheduled = self._scheduled_values(weights, len(self.window))
+        self.scheduled = settings_used(self, weights, len(self.window))
         if not self._learn(passes, totals, weights):
             self._skip({name: passes[name] for name in totals})
             return self.metrics
@@ -286,9 +283,9 @@ class Stepper:
     def _backward(self, name: str, part: Pass, scale: float) -> dict[str, Tensor]:
         term, batch = self.terms[name], part.batch()
         outputs = None
-        if compiled := self._compiled_loss(name):
+        if self.compiled is not None:
             self._audit_aside(name, part.batch)
-            outputs = compiled.backward(batch, scale)
+            outputs = self.compiled[name].backward(batch, scale)
         if outputs is None:
             losses, outputs = evaluate(name, term, batch)
             if self.audit is not None and self.audit.awaits(name):
@@ -303,24 +300,6 @@ class Stepper:
         if self.audit is not None and self.audit.awaits(name):
             with without_effects(self.terms[name].loss):
                 self.audit.inspect(name, evaluate(name, self.terms[name], batch())[0])
-
-    def _compiled_loss(self, name: str) -> CompiledLoss | None:
-        if self.compiled is None:
-            return None
-        if name not in self.compiled:
-            term, hooks = self.terms[name], self.before_update
-            self.compiled[name] = CompiledLoss(name, term, self._parameters(), hooks)
-        return self.compiled[name]
-
-    def _scheduled_values(self, weights: dict[str, float], minibatches: int) -> dict[str, float]:
-        first_group = next(iter(self.optimizers.values())).param_groups[0]
-        values = {"lr": float(first_group["lr"])} if "lr" in first_group else {}
-        values["accumulate"] = minibatches
-        values |= {f"{n}_weight": w for n, w in weights.items() if self.terms[n].weight != 1.0}
-        for hook in self.before_update:
-            if isinstance(hook, ScheduleHook) and hook.value is not None:
-                values[hook.name] = hook.value
-        return values
 
     def _skip(self, passes: dict[str, list[Pass]]) -> None:
         self.skipped_updates += 1
@@ -368,9 +347,8 @@ class Stepper:
         with keeping_groups(self.optimizers.values()):
             load_parts(self.optimizers, copy.deepcopy(state["optimizers"]), "optimizer")
         load_hooks(self.hooks, self.terms, state)
-        for name, saved in state.get("compiled", {}).items():
-            if name in self.terms and (compiled := self._compiled_loss(name)):
-                compiled.load_state_dict(saved)
+        if self.compiled is not None:
+            self.compiled.load_state_dict(state.get("compiled", {}))
         vars(self.clocks).update(state["clocks"])
         device = self._parameters()[0].device
         self.window = [TensorDict(d, size).clone().to(device) for d, size in state["window"]]
