@@ -65,7 +65,7 @@ class CompiledActing:
         if self._branches and not same_branches:
             return dict(self._policy.act(inputs, False))
         if expected is not None and not all(map(traced_loss.is_close, expected, results)):
-            self._decline("it depends on Python state that has changed since")
+            self._decline(traced_loss.STALE)
             return dict(self._policy.act(inputs, False))
         return trees.filled(self._form, iter(results))
 

@@ -26,18 +26,19 @@ class Capture:
             results, then whether every branch that the function took would be taken again.
         state: The other tensors that the function read, such as buffers. They are inputs, so
             that changing one in place changes the result.
-        branches: Whether the function branched on a tensor.
+        branches: Which way the function went each time that it branched on a tensor.
     """
 
     graph: fx.GraphModule
     state: list[Tensor]
-    branches: bool
+    branches: list[bool]
 
 
 class _BranchRecorder(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.conditions: list[Tensor] = []
+        self.taken: list[bool] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _LEAVE_THE_GRAPH:
@@ -47,6 +48,7 @@ class _BranchRecorder(TorchFunctionMode):
         with disable_proxy_modes_tracing():
             taken = bool(args[0])
         self.conditions.append((args[0] != 0 if taken else args[0] == 0).reshape(()))
+        self.taken.append(taken)
         return taken
 
 
@@ -80,7 +82,7 @@ def capture(function: Callable[..., list[Tensor]], arguments: Sequence[Tensor]) 
         node.meta.clear()  # Its example values would clash with the compiler's own.
     graph.graph.set_codegen(fx.graph.CodeGen())
     graph.recompile()
-    return Capture(graph, state, bool(recorder.conditions))
+    return Capture(graph, state, recorder.taken)
 
 
 def _host_random_state() -> tuple[Any, ...]:

@@ -53,6 +53,7 @@ class CompiledLoss:
         self._sightings: Counter[str] = Counter()
         self._had_graphs: set[str] = set()
         self._watch: AttributeWatch | None = None
+        self._branches = traced_loss.BranchRecord()
         self._passes = 0
         self._declined = False
         self.seconds, self.graphs_made = 0.0, 0
@@ -78,15 +79,18 @@ class CompiledLoss:
         traced, expected = graph.traced, None
         if traced_loss.is_check_due(self._passes - 1, self._passes):
             with traced_loss.without_effects(self._term.loss):
-                expected = evaluate(self._name, self._term, batch.copy())[0]
+                losses = evaluate(self._name, self._term, batch.copy())[0]
+                expected = losses, traced_loss.flat_gradient(losses, traced.reached)
         with torch.no_grad():
             flat, *results, same_branches = graph.run(*inputs, *traced.state)
         outputs = dict(zip(traced.output_keys, results, strict=False))
         if not same_branches:
             return None
-        for key, value in (expected or {}).items():
-            if not traced_loss.is_close(value, outputs[key]):
-                self._decline(f"its {key} depends on Python state that has changed since")
+        if expected is not None:
+            losses, gradient = expected
+            agrees = all(traced_loss.is_close(value, outputs[key]) for key, value in losses.items())
+            if not (agrees and traced_loss.is_same_gradient(scale * gradient, flat)):
+                self._decline(traced_loss.STALE)
                 return None
 
         sizes = [parameter.numel() for parameter in traced.reached]
@@ -128,6 +132,7 @@ class CompiledLoss:
         traced = traced_loss.trace_loss(
             self._name, self._term, self._parameters, entries, batch.batch_size, watch
         )
+        self._branches.add(f"{self._name!r} for {batch.batch_size[0]} rows", traced)
         examples = [*(tensor.clone() for tensor in inputs), *traced.state]
         return _Graph(
             traced, backend.compile_graph(traced.graph, examples, f"the loss {self._name!r}")
@@ -140,13 +145,17 @@ class CompiledLoss:
             "had_graphs": sorted(self._had_graphs),
             "counts": [self.graphs_made, self._passes],
             "declined": self._declined,
+            "branches": dict(self._branches.taken),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._graphs.clear()
         self._sightings, self._had_graphs = Counter(state["sightings"]), set(state["had_graphs"])
         self.graphs_made, self._passes = state["counts"]
-        self._declined = state["declined"]
+        self._declined, self._branches = (
+            state["declined"],
+            traced_loss.BranchRecord(state["branches"]),
+        )
 
     def _decline(self, reason: str) -> None:
         self._declined = True

@@ -51,6 +51,16 @@ def state_of(optimizer: Optimizer, group: dict[str, Any], parameter: nn.Paramete
     return [state[name] for name in ("step", *names)]
 
 
+def memory_of(optimizer: Optimizer) -> list[int]:
+    """Where its state is. Clearing or loading the state moves it."""
+    return [
+        x.data_ptr()
+        for state in optimizer.state.values()
+        for x in state.values()
+        if isinstance(x, Tensor)
+    ]
+
+
 def next_values(
     optimizer: Optimizer,
     group: dict[str, Any],

@@ -43,6 +43,7 @@ class CompiledStepper(Stepper):
         self.graphs: dict[Any, UpdateGraph] = {}
         self._watches: dict[str, AttributeWatch] = {}
         self._usual_rows: int | None = None
+        self._branches = traced_loss.BranchRecord()
         self._changes = self._calls = 0
         self._declined = self.ranks.size > 1
 
@@ -147,7 +148,8 @@ class CompiledStepper(Stepper):
         minibatch: TensorDictBase,
         make: bool,
     ) -> UpdateGraph | None:
-        if any(watch.has_changed() for watch in self._watches.values()):
+        is_stale = any(graph.has_lost_its_state() for graph in self.graphs.values())
+        if is_stale or any(watch.has_changed() for watch in self._watches.values()):
             self._forget_graphs()
             self._changes += 1
         constants = [optimizers.constants_of(optimizer) for optimizer in self.optimizers.values()]
@@ -172,6 +174,7 @@ class CompiledStepper(Stepper):
             term = self.terms[name]
             watch = self._watches[name] = AttributeWatch(term.loss, parameters, self.before_update)
             losses[name] = traced_loss.trace_loss(name, term, parameters, entries, size, watch)
+            self._branches.add(repr(name), losses[name])
         with torch.no_grad(), torch.random.fork_rng():
             return UpdateGraph(losses, self.optimizers, entries)
 
@@ -188,32 +191,43 @@ class CompiledStepper(Stepper):
         graph.halted.fill_(True)
         settings = graph.settings(dict.fromkeys(graph.losses, 1.0), None)
         with torch.random.fork_rng():
-            found = graph.outputs(graph(settings, list(entries.values())).numbers.tolist())
+            outcome = graph(settings, list(entries.values()))
+        found, agrees, gradients = graph.outputs(outcome.numbers.tolist()), True, []
         with torch.random.fork_rng():
-            expected = {n: evaluate(n, self.terms[n], minibatch.copy())[0] for n in graph.losses}
-        for name, losses in expected.items():
-            for key, value in losses.items():
-                if not traced_loss.is_close(value.detach(), torch.tensor(found[f"{name}/{key}"])):
-                    self._decline(f"{name}/{key} depends on Python state that has changed since")
-                    return False
-        return True
+            for name in graph.losses:
+                losses = evaluate(name, self.terms[name], minibatch.copy())[0]
+                for key, value in losses.items():
+                    agrees &= traced_loss.is_close(value, torch.tensor(found[f"{name}/{key}"]))
+                gradients.append(traced_loss.flat_gradient(losses, graph.parameters))
+        if agrees and traced_loss.is_same_gradient(
+            torch.stack(gradients).sum(0), outcome.gradients
+        ):
+            return True
+        self._decline(traced_loss.STALE, logging.WARNING)
+        return False
 
     def _forget_graphs(self) -> None:
         self.graphs.clear()
         self._watches.clear()
 
-    def _decline(self, reason: str) -> None:
+    def _decline(self, reason: str, level: int = logging.INFO) -> None:
         self._declined = True
         self._forget_graphs()
-        _logger.info(f"An update is not compiled as a whole: {reason}.")
+        _logger.log(level, f"An update is not compiled as a whole: {reason}.")
 
     def state_dict(self) -> dict[str, Any]:
         """Also what decides which updates are compiled whole, since those round differently."""
-        own = [self._changes, self._calls, self._declined and self.ranks.size == 1]
+        own = [
+            self._changes,
+            self._calls,
+            self._declined and self.ranks.size == 1,
+            dict(self._branches.taken),
+        ]
         return super().state_dict() | {"whole_updates": own}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self._forget_graphs()  # The optimizers' state is in new tensors.
-        self._changes, self._calls, declined = state.get("whole_updates", (0, 0, False))
+        self._changes, self._calls, declined, taken = state.get("whole_updates", (0, 0, False, {}))
+        self._branches = traced_loss.BranchRecord(taken)
         self._declined = declined or self.ranks.size > 1

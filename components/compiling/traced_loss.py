@@ -10,12 +10,15 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor, fx, nn
 
 from truestep.components.compiling.capture import NotCapturable, capture
-from truestep.components.compiling.watch import AttributeWatch
+from truestep.components.compiling.watch import AttributeWatch, has_gradient_hooks
+from truestep.components.notices import notice
 from truestep.components.optim.metrics import NOT_COMBINABLE
 from truestep.components.optim.passes import evaluate, priority_key, total
 from truestep.components.optim.term import Term, all_modules
 
 _CHECK_EVERY = 128
+
+STALE = "it depends on Python state that has changed, and its latest calls may have missed that"
 
 
 @dataclass
@@ -27,6 +30,7 @@ class TracedLoss:
             whether every branch would be taken as it was.
         state: The parameters and buffers that the loss reads.
         changes_buffers: Whether running it changes a buffer, as BatchNorm does.
+        branches: Which way each of its branches on a tensor went.
     """
 
     graph: fx.GraphModule
@@ -35,6 +39,7 @@ class TracedLoss:
     output_keys: list[str]
     writes_priorities: bool
     changes_buffers: bool
+    branches: list[bool]
 
 
 def entries_of(batch: TensorDictBase, terms: Sequence[Term]) -> dict[NestedKey, Tensor]:
@@ -59,6 +64,8 @@ def trace_loss(
 ) -> TracedLoss:
     """Raises `NotCapturable`, or whatever the loss raises under tracing."""
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
+    if any(map(has_gradient_hooks, trainable)):
+        raise NotCapturable("a parameter has a hook on its gradient")
     reached: list[nn.Parameter] = []
     output_keys: list[str] = []
     writes_priorities = False
@@ -95,7 +102,13 @@ def trace_loss(
     if again.graph.code != captured.graph.code or not all(map(_same, again.state, captured.state)):
         raise NotCapturable("it uses a scheduled value where torch needs a plain number")
     return TracedLoss(
-        captured.graph, captured.state, reached, output_keys, writes_priorities, bool(changed)
+        captured.graph,
+        captured.state,
+        reached,
+        output_keys,
+        writes_priorities,
+        bool(changed),
+        captured.branches,
     )
 
 
@@ -115,6 +128,34 @@ def without_effects(module: nn.Module) -> Iterator[list[Tensor]]:
             changed += [b for b, before in buffers.items() if not torch.equal(b, before)]
             for buffer in changed:
                 buffer.detach().copy_(buffers[buffer])
+
+
+def flat_gradient(losses: Mapping[str, Tensor], parameters: Sequence[nn.Parameter]) -> Tensor:
+    """The eager gradient of a loss's entries, to compare a graph's with."""
+    if not (losses and parameters):
+        return torch.zeros(0)
+    gradients = torch.autograd.grad(total(losses), parameters, materialize_grads=True)
+    return torch.cat([gradient.to_dense().reshape(-1) for gradient in gradients])
+
+
+def is_same_gradient(expected: Tensor, found: Tensor) -> bool:
+    """By the norm, since rounding may tip one row over a clipping bound."""
+    return not (found.to(expected) - expected).norm() > 0.02 * expected.norm() + 1e-6
+
+
+class BranchRecord:
+    """Which branches a run's graphs took. A resumed run may trace the other side first."""
+
+    def __init__(self, saved: Mapping[str, list[bool]] | None = None) -> None:
+        self.taken, self._saved = dict(saved or {}), dict(saved or {})
+
+    def add(self, name: str, traced: TracedLoss) -> None:
+        self.taken[name] = traced.branches
+        if self._saved.pop(name, traced.branches) != traced.branches:
+            notice(
+                f"The graph of {name} was not restored as it was, because the loss branches on a "
+                "tensor. The run may round differently from here on."
+            )
 
 
 def is_check_due(before: int, now: int) -> bool:

@@ -67,6 +67,7 @@ class UpdateGraph:
             for parameter in group["params"]
             if any(parameter is reached for reached in self._reached)
         }
+        self._memory = self._optimizer_memory()
         settings = self.settings(dict.fromkeys(losses, 1.0), None)
         examples = [settings, *(tensor.clone() for tensor in entries.values())]
         self._count = len(examples)
@@ -78,6 +79,17 @@ class UpdateGraph:
     def _hold(self, tensor: Tensor) -> Tensor:
         memory = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
         return self._held.setdefault(memory, tensor.detach())
+
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        """Those that it steps, in the order of an outcome's gradients."""
+        return list(self._stepped)
+
+    def _optimizer_memory(self) -> set[int]:
+        return {x for one in self._optimizers.values() for x in optimizers.memory_of(one)}
+
+    def has_lost_its_state(self) -> bool:
+        return not self._memory <= self._optimizer_memory()
 
     def settings(self, weights: Mapping[str, float], max_grad_norm: float | None) -> Tensor:
         """The numbers that may change between updates, as an input."""

@@ -37,17 +37,27 @@ class InArrays(InTensors):
         self.advance, self.restart = env.advance_arrays, env.restart_arrays
 
     def to_tensors(self, tree: dict[str, Any]) -> dict[str, Any]:
-        return trees.mapped(torch.from_numpy, tree)
+        return trees.mapped(_as_tensor, tree)
 
     def from_tensors(self, tree: dict[str, Any]) -> dict[str, Any]:
-        return trees.mapped(Tensor.numpy, tree)
+        return trees.mapped(_as_array, tree)
 
     def allocate(self, value: Any, steps: int) -> Any:
+        if isinstance(value, Tensor):
+            return super().allocate(value, steps)
         return np.empty((len(value), steps, *value.shape[1:]), value.dtype)
 
     def write(self, columns: list[Any], step: int, values: list[Any]) -> None:
         for column, value in zip(columns, values, strict=True):
             column[:, step] = value
+
+
+def _as_array(tensor: Tensor) -> Any:
+    return tensor if tensor.dtype is torch.bfloat16 else tensor.numpy()  # NumPy lacks that type.
+
+
+def _as_tensor(value: Any) -> Tensor:
+    return torch.from_numpy(value) if type(value) is np.ndarray else value
 
 
 def stepping_for(env: BatchedEnv) -> InTensors:

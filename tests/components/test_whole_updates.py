@@ -2,7 +2,9 @@
 
 import copy
 from functools import partial
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
@@ -125,6 +127,69 @@ def test_what_changes_between_updates_is_followed(change):
     torch.testing.assert_close(*seen)
 
 
+class Reversed(Regression):
+    """Its factor changes the gradient, and not the loss."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.config = config
+
+    def forward(self, batch):
+        loss = super().forward(batch)["loss"]
+        return TensorDict(loss=loss.detach() + self.config.factor * (loss - loss.detach()))
+
+
+def assign_data(loss, optimizer):
+    nn.utils.vector_to_parameters(
+        0.5 * nn.utils.parameters_to_vector(loss.parameters()), loss.parameters()
+    )
+
+
+EDITS = {
+    "data": assign_data,
+    "cleared state": lambda loss, optimizer: optimizer.state.clear(),
+    "loaded state": lambda loss, optimizer: optimizer.load_state_dict(
+        copy.deepcopy(optimizer.state_dict())
+    ),
+    "helper": lambda loss, optimizer: setattr(loss.config, "factor", np.float32(-1)),
+    "function": lambda loss, optimizer: setattr(loss, "bend", torch.sqrt),
+    "layer": lambda loss, optimizer: loss.layers.__setitem__(1, nn.ReLU()),
+    "gradient hook": lambda loss, optimizer: loss.layers[0].weight.register_hook(torch.neg),
+    "forward hook": lambda loss, optimizer: loss.layers.register_forward_hook(
+        lambda m, x, y: 2 * y
+    ),
+}
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_takes_effect_at_the_next_update(edit, accumulate):
+    steppers = both(loss=Reversed(SimpleNamespace(factor=1.0)), accumulate=accumulate)
+    assert_alike(steppers, [data() for _ in range(4)])
+    for stepper in steppers:
+        EDITS[edit](stepper.terms["main"].loss, stepper.optimizers[""])
+    assert_alike(steppers, [data(), data()])
+
+
+def test_a_global_that_changes_only_the_gradient_is_found(caplog):
+    factor = [1.0]
+    steppers = both(loss=Regression(lambda x: x.detach() + factor[0] * (x - x.detach())))
+    assert_alike(steppers, [data()])
+    factor[0] = -1.0
+    assert_alike(steppers, [data(), data()])
+    assert "depends on Python state" in caplog.text
+
+
+def test_a_resume_that_traces_the_other_branch_says_so(caplog):
+    (_, first), (_, second) = (
+        both(loss=Regression(lambda x: x if x < 20 else 3 * x)) for _ in "ab"
+    )
+    first.step(data(8))
+    second.load_state_dict(first.state_dict())
+    second.step(data(8).apply(lambda x: 50 * x))
+    assert "may round differently" in caplog.text
+
+
 def test_python_state_that_cannot_be_watched_is_found():
     scale = [1.0]
     steppers = both(loss=Regression(lambda loss: scale[0] * loss))
@@ -162,7 +227,7 @@ def test_a_compiled_run_acts_and_learns_like_an_eager_one(recipe, settings, capl
     take(compiled, 1)
     assert len(calls) <= 1
     assert (weights(eager) - weights(compiled)).abs().max() < 1e-5
-    assert "without compilation" not in caplog.text
+    assert "acts without compilation" not in caplog.text
 
 
 def test_acting_that_cannot_be_captured_stays_eager_and_says_so(caplog):

@@ -181,6 +181,13 @@ def test_a_policy_s_state_is_carried_cleared_and_saved():
     assert batch["count"][:, 0, 0].tolist() == [7 % 3, 7 % 5]
 
 
+def test_state_may_be_of_a_type_that_numpy_lacks():
+    policy = CountsSteps(torch.tensor(0))
+    policy.initial_state = lambda envs: {"count": torch.zeros(envs, 1, dtype=torch.bfloat16)}
+    batch = LeanCollector(GymEnvs(toys.Counter), policy, 7).rollout()
+    assert batch["count"].flatten().tolist() == [0, 1, 2, 3, 4, 0, 1]
+
+
 def test_each_group_keeps_its_own_state():
     envs = VmasWorlds(scenarios.Gather, 2, scenario_kwargs={"ends": [2, 3]})
     policy = GroupPolicy({"agents": CountsSteps(torch.zeros(2), agents=(3,))})
