@@ -1,9 +1,15 @@
 """Scenarios written to break the tracing of a step. A `# here` marks the line to be named."""
 
+import array
+import dataclasses
+import functools
 import itertools
+import multiprocessing
 import random
 import time
-from collections import deque
+import weakref
+from collections import OrderedDict, deque
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -303,3 +309,188 @@ class EpisodeCounter(Pair):
     def reset_world_at(self, env_index=None):
         super().reset_world_at(env_index)
         self.world.agents[0].state.pos[:, 0] = self.distance
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Box:
+    content: float = 0.0
+
+
+class Level(Pair):
+    """Pays a level that `raise_level` changes from outside. Each subclass keeps it elsewhere."""
+
+    def prepare(self, world):
+        self.box = Box()
+
+    def raise_level(self):
+        self.box.content = 5.0
+
+
+class AsDict(Level):
+    def extra(self, agent):
+        return sum(dataclasses.asdict(self.box).values())
+
+
+class AsTuple(Level):
+    def extra(self, agent):
+        return sum(dataclasses.astuple(self.box))
+
+
+class DictOrder(Level):
+    def prepare(self, world):
+        self.levels = OrderedDict(easy=0.0, hard=5.0)
+
+    def raise_level(self):
+        self.levels.move_to_end("easy")
+
+    def extra(self, agent):
+        return next(iter(self.levels.values()))
+
+
+class SetOfAgents(Level):
+    def prepare(self, world):
+        self.team = set(world.agents)
+
+    def raise_level(self):
+        self.world.agents[0].mass = 5.0
+
+    def extra(self, agent):
+        return sum(member.mass for member in self.team)
+
+
+class SharedValue(Level):
+    def prepare(self, world):
+        self.level = multiprocessing.Value("d", 0.0, lock=False)
+
+    def raise_level(self):
+        self.level.value = 5.0
+
+    def extra(self, agent):
+        return self.level.value
+
+
+class ArrayArray(Level):
+    def prepare(self, world):
+        self.level = array.array("d", [0.0])
+
+    def raise_level(self):
+        self.level[0] = 5.0
+
+    def extra(self, agent):
+        return self.level[0]
+
+
+class WeakRef(Level):
+    def prepare(self, world):
+        self.box = Box()
+        self.level = weakref.ref(self.box)
+
+    def extra(self, agent):
+        return self.level().content
+
+
+class CachedLevel(Level):
+    def prepare(self, world):
+        self.box = Box()
+        self.level = functools.cache(lambda: self.box.content)
+
+    def raise_level(self):
+        super().raise_level()
+        self.level.cache_clear()
+
+    def extra(self, agent):
+        return self.level()
+
+
+class SetOfObjects(Level):
+    def prepare(self, world):
+        self.box = Box()
+        self.level = {self.box}
+
+    def extra(self, agent):
+        return sum(box.content for box in self.level)
+
+
+class ArrayOfObjects(SetOfObjects):
+    def prepare(self, world):
+        self.box = Box()
+        self.level = np.array([self.box])
+
+
+class TensorInSet(Pair):
+    """A step that is taken back and repeated would count twice."""
+
+    def prepare(self, world):
+        self.counts = {Box(torch.zeros(world.batch_dim))}
+
+    def extra(self, agent):
+        (box,) = self.counts  # here
+        box.content += 1
+        return box.content
+
+
+class Decay(Pair):
+    """The write changes nothing while the rate is 1."""
+
+    bonus, rate = 1.0, 1.0
+
+    def extra(self, agent):
+        self.bonus *= self.rate  # here
+        return self.bonus
+
+
+class LevelByAssignment(Pair):
+    """Each episode pays the level that its reset found."""
+
+    def prepare(self, world):
+        self.level = torch.zeros(world.batch_dim)
+        self.episode_level = torch.zeros(world.batch_dim)
+
+    def raise_level(self):
+        self.level = self.level + 5
+
+    def read_level(self):
+        return self.level
+
+    def reset_world_at(self, env_index=None):
+        super().reset_world_at(env_index)
+        self.episode_level = self.read_level()
+
+
+class LevelByTo(LevelByAssignment):
+    def read_level(self):
+        return self.level.to(self.world.device)
+
+
+class LastLength(LevelByAssignment):
+    def raise_level(self):
+        self.level = torch.full_like(self.level, 5.0)
+
+    def reset_world_at(self, env_index=None):
+        super().reset_world_at(env_index)
+        self.level = torch.zeros_like(self.level)
+
+
+class LevelInFile(LevelByAssignment):
+    def prepare(self, world):
+        super().prepare(world)
+        Path("level.txt").write_text("0")
+
+    def raise_level(self):
+        Path("level.txt").write_text("5")
+
+    def read_level(self):
+        random.random()  # A draw is harmless, and must not hide the call after it.
+        return torch.full_like(self.time, float(Path("level.txt").read_text()))
+
+
+class LevelInSharedValue(LevelByAssignment):
+    def prepare(self, world):
+        super().prepare(world)
+        self.shared = multiprocessing.Value("d", 0.0)
+
+    def raise_level(self):
+        self.shared.value = 5.0
+
+    def read_level(self):
+        return torch.full_like(self.time, self.shared.value)

@@ -71,6 +71,7 @@ def marked_line(scenario):
         (hazards.ClosureCounter, "changes 'count'"),
         (hazards.ArrayCounter, "changes 'counts'"),
         (hazards.IteratorCounter, "uses the iterator 'ticks'"),
+        (hazards.TensorInSet, "uses 'counts', whose content (set) cannot be watched"),
         (hazards.GrowingList, "changes 'history'"),
         (hazards.PythonRandom, "draws Python's random numbers"),
         (hazards.NumpyRandom, "draws NumPy's random numbers"),
@@ -150,6 +151,46 @@ def test_what_is_set_from_outside_counts_at_once(monkeypatch):
     assert (step.compiled_steps, len(step.state_dict()["paths"])) == (13, 5)
 
 
+def raise_level(envs, step):
+    if step == 3:
+        envs.scenario.raise_level()
+
+
+@pytest.mark.parametrize(
+    "scenario", [hazards.AsDict, hazards.AsTuple, hazards.DictOrder, hazards.SetOfAgents]
+)
+def test_a_change_to_what_is_read_indirectly_counts_at_once(scenario):
+    assert compiled_like_plain(scenario, steps=5, before_step=raise_level).compiled_steps == 4
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        hazards.SharedValue,
+        hazards.ArrayArray,
+        hazards.WeakRef,
+        hazards.CachedLevel,
+        hazards.SetOfObjects,
+        hazards.ArrayOfObjects,
+    ],
+)
+def test_what_cannot_be_watched_is_named_and_left_to_the_plain_step(scenario, caplog):
+    assert compiled_like_plain(scenario, steps=5, before_step=raise_level).compiled_steps == 0
+    (line,) = warnings_in(caplog)
+    assert re.search("uses 'level'.*cannot be watched.*hazards.py, line", line)
+
+
+def test_a_step_that_sets_a_variable_attribute_is_plain(caplog):
+    def set_rate(envs, step):
+        envs.scenario.rate = 1.0 if step < 3 else 0.5
+
+    names = ["bonus", "rate"]
+    compiled_like_plain(hazards.Decay, steps=5, before_step=set_rate, variable_attributes=names)
+    (line,) = warnings_in(caplog)
+    assert "sets the variable attribute 'bonus'" in line
+    assert f"hazards.py, line {marked_line(hazards.Decay)})" in line
+
+
 def test_a_module_of_settings_is_watched(monkeypatch):
     settings = ModuleType("settings_of_a_scenario")
     monkeypatch.setitem(sys.modules, settings.__name__, settings)
@@ -187,7 +228,7 @@ def test_an_attribute_that_keeps_changing_is_named(caplog):
 
     compiled_like_plain(hazards.Curriculum, steps=16, before_step=set_bonus)
     (line,) = warnings_in(caplog)
-    assert re.search("reads 'bonus'.*hazards.py, line.*variable_attributes", line)
+    assert re.search("reads 'bonus'.*hazards.py, line.*VmasWorlds.*variable_attributes", line)
 
 
 @pytest.mark.parametrize(("name", "message"), [("bonu", "no 'bonu'"), ("mode", "not a number")])

@@ -25,13 +25,15 @@ from truestep.components.compiling.simulator.places import is_library
 _Members = Iterator[tuple[Any, Iterable[Any], bool]]
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic, range, slice)
-_NAMED = (Enum, PurePath, logging.Logger, torch.dtype, torch.device)
-# Pictures are no part of a step, and the shapes are keyed by addresses.
-_SKIPPED = {"viewer", "text_lines", "_first_shapes"}
+_NAMED = (Enum, PurePath, logging.Logger, torch.dtype, torch.device, torch.finfo, np.dtype)
+# Their `repr` says all about them.
+VALUES = _PLAIN + _NAMED
+# Pictures are no part of a step, the shapes are keyed by addresses, and the fields are fixed.
+_SKIPPED = {"viewer", "text_lines", "_first_shapes", "__dataclass_fields__"}
 # These change without any slot changing, so their content is compared.
 BUFFERS = (np.ndarray, set, frozenset, bytearray)
 # Where objects of these types keep what they refer to.
-_PARTS: dict[type, tuple[str, ...]] = {
+PARTS: dict[type, tuple[str, ...]] = {
     FunctionType: ("__defaults__", "__kwdefaults__", "__dict__"),
     MethodType: ("__self__", "__func__"),
     BuiltinMethodType: ("__self__",),
@@ -77,6 +79,7 @@ class Slots:
         labels: For each slot, the name of the attribute that it is, or lies in.
         summaries: For each slot, its value, size or entity's name, to tell a user what changed.
         containers: The holders, including empty ones.
+        ordered: The dictionaries whose order the code can depend on.
     """
 
     def __init__(
@@ -89,6 +92,7 @@ class Slots:
         self.signature: list[tuple[Any, ...]] = []
         self.summaries: list[Any] = []
         self.containers: list[Any] = []
+        self.ordered: list[dict[Any, Any]] = []
         self._names = names
         self._dials = {(id(vars(owner)), name) for owner, name in dials}
         self._numbers: dict[int, int] = {}
@@ -132,7 +136,7 @@ class Slots:
             self.summaries.append(repr(value) if description == "dial" else description)
 
     def _describe(self, value: Any, label: str) -> Any:
-        if isinstance(value, _PLAIN + _NAMED):
+        if isinstance(value, VALUES):
             return repr(value)
         if isinstance(value, Tensor):
             return layout(value)
@@ -157,9 +161,10 @@ class Slots:
         if isinstance(owner, list | tuple | deque):
             yield owner, range(len(owner)), False
         elif isinstance(owner, dict):
+            self.ordered.append(owner)
             yield owner, list(owner), False
-        if type(owner) in _PARTS:
-            yield _Attributes(owner), _PARTS[type(owner)], False
+        if type(owner) in PARTS:
+            yield _Attributes(owner), PARTS[type(owner)], False
             if isinstance(owner, FunctionType):
                 yield from self._variables(owner)
         elif isinstance(owner, ModuleType):
@@ -199,6 +204,18 @@ class Slots:
 
     def _wanted(self, names: Iterable[str]) -> list[str]:
         return _all(name for name in names if self._names is None or name in self._names)
+
+    def outer_label(self, slot: int) -> str:
+        """The slot's label, or for one inside a library's object, that of the object."""
+        owner = self._visited[self.signature[slot][0]]
+        cls: type = type(owner)
+        if _is_known(cls) or issubclass(cls, type | ModuleType | FunctionType):
+            return self.labels[slot]
+        outer = next((i for i, value in enumerate(self.values[:slot]) if value is owner), None)
+        return self.labels[slot] if outer is None else self.outer_label(outer)
+
+    def has_entered(self, value: Any) -> bool:
+        return id(value) in self._numbers
 
     def positions(self) -> Mapping[tuple[int, Any], int]:
         return {

@@ -24,7 +24,8 @@ _logger = logging.getLogger("truestep")
 
 # Tracing costs as much as some tens of plain steps, so it is not repeated without end.
 _MOST_PATHS = 12
-# Steps that are no program's cost a few plain steps each. Beyond these, a tenth may be such.
+# A step that falls back is watched, which makes it a few times slower than a plain one. So
+# compiling is given up once more steps have fallen back than these plus a tenth of all steps.
 _FREE_PLAIN_STEPS = 8
 
 
@@ -93,6 +94,7 @@ class CompiledStep:
         after = subject.walk()
         refusal = (
             backup.foreign_draws(calls)
+            or calls.draw
             or calls.outside
             or _python_change(backup.slots, after, calls)
             or unwatchable(subject.walk(calls.names()), calls)
@@ -152,7 +154,8 @@ class CompiledStep:
             labels = changed_labels(self._variants[0].watch.slots, newest.watch.slots)
         return Untraceable(
             f"reads {repr(labels[0]) if labels else 'Python state'}, which keeps changing",
-            "Keep it in a tensor, or if it is a float, name it in variable_attributes",
+            "Keep it in a tensor. If you build VmasWorlds yourself, you can instead name a float "
+            "in its argument variable_attributes",
             calls.place_of(labels[:1]),
         )
 

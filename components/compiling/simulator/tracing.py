@@ -98,7 +98,7 @@ class _Recording:
         try:
             self._copies = self._swap_in_copies()
             given = {key: self._copy(tensor, key) for key, tensor in arguments.items()}
-            with _dials_in_place(subject, self._rewriter), nearness.scaling_contacts():
+            with _dials_in_place(subject, self._rewriter, calls), nearness.scaling_contacts():
                 self._results = self._run(given)
             self._after = subject.walk()
         finally:
@@ -245,13 +245,20 @@ def _whole_block(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def _dials_in_place(subject: Subject, rewriter: Rewriter) -> Iterator[None]:
+def _dials_in_place(subject: Subject, rewriter: Rewriter, calls: Calls) -> Iterator[None]:
     settings = subject.settings()
     for number, (owner, name) in enumerate(subject.dials):
         if isinstance(settings[number], float):
             vars(owner)[name] = rewriter.dial(number)
+    placed = subject.settings()
     try:
         yield
+        # A program sets no floats, and a write that changes nothing now may do so later.
+        for (_, name), old, new in zip(subject.dials, placed, subject.settings(), strict=True):
+            if isinstance(old, float) and new is not old:
+                reason = f"sets the variable attribute {name!r} in its step"
+                advice = "Set it between steps, or keep it in a tensor"
+                raise Untraceable(reason, advice, calls.place_of([name]))
     finally:
         for (owner, name), setting in zip(subject.dials, settings, strict=True):
             vars(owner)[name] = setting

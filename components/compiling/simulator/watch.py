@@ -27,6 +27,7 @@ class Watch:
         self._holders, self._keys, self.values = slots.holders, slots.keys, list(slots.values)
         self._containers = slots.containers
         self._sizes = list(map(len, slots.containers))
+        self._orders = [(x, list(x)) for x in slots.ordered if len(x) > 1]
         self._buffers = [(x, content(x)) for x in slots.values if isinstance(x, BUFFERS)]
 
     def fingerprint(self) -> str:
@@ -49,6 +50,9 @@ class Watch:
     def _is_plainly_the_same(self) -> bool:
         if list(map(len, self._containers)) != self._sizes:
             return False
+        for dictionary, keys in self._orders:
+            if not all(map(operator.is_, dictionary, keys)):
+                return False
         try:
             now = list(map(operator.getitem, self._holders, self._keys))
         except LookupError:
