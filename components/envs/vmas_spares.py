@@ -6,7 +6,9 @@ the reset read, in Python or in tensors, is unchanged. That is checked whenever 
 """
 
 import copy
+import logging
 import sys
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,9 +18,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from truestep.components.compiling.simulator.effects import Calls, unwatchable
+from truestep.components.compiling.simulator.places import Untraceable
 from truestep.components.compiling.simulator.slots import Slots
 from truestep.components.compiling.simulator.watch import Watch
 from truestep.components.envs.spaces import Tree
+
+_logger = logging.getLogger("truestep")
 
 _MOST_BATCHES = 8
 # After this many resets in a row that left no usable start, only each such one is examined.
@@ -50,6 +55,7 @@ class SpareStarts:
         self._fingerprint = ""
         self._watch: Watch | None = None
         self._resets_since_use = 0
+        self._has_warned = False
 
     def clear(self) -> None:
         self._batches, self._resets_since_use = [], 0
@@ -112,14 +118,27 @@ class SpareStarts:
             slots = zip(before.labels, before.values, strict=True)
             names |= {label for label, value in slots if id(value) in uses.overwritten}
         watch = self._new_watch(names)
+        if (refusal := calls.outside or unwatchable(watch.slots, calls)) is not None:
+            self._batches = []
+            self._warn(refusal)
+            return observations
         fingerprint = watch.fingerprint()
         if (names, fingerprint) != (self._names, self._fingerprint):
             self._batches = []
         self._names, self._fingerprint, self._watch = names, fingerprint, watch
         batch = _Batch({}, {}, copy.deepcopy(observations), ~finished)
-        if _fill(batch, before, after, watch.slots, uses) and not unwatchable(watch.slots, calls):
+        if _fill(batch, before, after, watch.slots, uses):
             self._batches = [*self._batches, batch][-_MOST_BATCHES:]
         return observations
+
+    def _warn(self, refusal: Untraceable) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            where = f" ({refusal.place})" if refusal.place else ""
+            _logger.warning(
+                f"The scenario's reset {refusal.reason}{where}. Such resets leave no spare starts, "
+                "which is slower. To have them, let it use only tensors and plain attributes."
+            )
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -184,9 +203,21 @@ def _is_whole_slice(key: Any) -> bool:
     return isinstance(key, slice) and key == slice(None)
 
 
+def _passed_on(before: Slots, after: Slots, watched: Slots) -> set[int]:
+    """The ids of what the reset may have read by assignment, which torch does not see."""
+    moved = {
+        id(new) for old, new in zip(before.values, after.values, strict=True) if new is not old
+    }
+    # Where two slots held the same tensor already, `a = b` leaves no trace at all.
+    named = watched.positions()
+    held = Counter(id(before.values[i]) for slot, i in before.positions().items() if slot in named)
+    return moved | {id(value) for value in watched.values if held[id(value)] > 1}
+
+
 def _fill(batch: _Batch, before: Slots, after: Slots, watched: Slots, uses: _TensorUses) -> bool:
     """Sort the tensors into what the reset made and read. False if it changed more than rows."""
     numbers = watched.positions()
+    read = uses.read | (_passed_on(before, after, watched) - uses.overwritten)
     for slot, index in after.positions().items():
         old, new = before.values[index], after.values[index]
         if not isinstance(old, Tensor):
@@ -196,7 +227,7 @@ def _fill(batch: _Batch, before: Slots, after: Slots, watched: Slots, uses: _Ten
         was_set = new is not old or id(old) in uses.overwritten
         was_made = changed or (was_set and has_rows)
         # A start also relies on what it set for all worlds at once, to the value that was there.
-        was_read = id(old) in uses.read or (was_set and not has_rows)
+        was_read = id(old) in read or (was_set and not has_rows)
         can_be_given = has_rows and not isinstance(after.holders[index], tuple)
         if was_made and not (can_be_given and slot in numbers):
             return False

@@ -70,6 +70,35 @@ def test_a_changed_attribute_counts_at_the_next_start():
     assert not envs.restart(only(1))["agents"]["observation"][1].any()
 
 
+def levels_after_a_raise(scenario):
+    envs = VmasWorlds(scenario, 4, spare_starts=True)
+    envs.restart()
+    envs.restart(only(0))
+    envs.scenario.raise_level()
+    envs.restart(only(1))
+    return envs.scenario.episode_level
+
+
+@pytest.mark.parametrize(
+    "scenario", [hazards.LevelByAssignment, hazards.LevelByTo, hazards.LastLength]
+)
+def test_a_tensor_that_the_reset_only_assigns_counts_as_read(scenario):
+    assert levels_after_a_raise(scenario)[1] == 5
+
+
+@pytest.mark.parametrize(
+    ("scenario", "cause"),
+    [(hazards.LevelInFile, "calls "), (hazards.LevelInSharedValue, "uses 'shared'")],
+)
+def test_a_reset_that_cannot_be_watched_runs_every_time(
+    scenario, cause, caplog, monkeypatch, tmp_path
+):
+    monkeypatch.chdir(tmp_path)
+    assert levels_after_a_raise(scenario)[1] == 5
+    (line,) = caplog.messages
+    assert cause in line
+
+
 def test_a_start_that_depends_on_the_past_is_never_made_ahead():
     envs = VmasWorlds(hazards.EpisodeCounter, 4, spare_starts=True)
     envs.restart()
