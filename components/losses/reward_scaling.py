@@ -11,7 +11,8 @@ from truestep.components.networks.normalizer import RunningMoments
 from truestep.components.notices import notice
 from truestep.components.optim.ranks import Ranks
 
-# An offset is left alone up to this many times the spread of the rewards around it.
+# An offset is left alone up to this many times the spread of the rewards around it. From twice as
+# many on, all of it goes. In between a share does, so that the critic's targets never jump.
 _HARMLESS_OFFSET = 5.0
 # Statistics start again if they expect returns this many times larger than a batch has.
 _STALE_RATIO = 100.0
@@ -83,7 +84,8 @@ class RewardScaler:
         unexplained = max(square - explained, 0.0)
         if unexplained < 1e-14 * square and self._lengths.longest > 1:
             return reward  # A cost per step, before the first goal is found, is no offset.
-        share = 1 - _HARMLESS_OFFSET * (unexplained / explained) ** 0.5
+        spreads = (explained / unexplained) ** 0.5 if unexplained else math.inf
+        share = min(spreads / _HARMLESS_OFFSET - 1, 1.0)
         if share <= 0:
             return reward
         shifted: Tensor = exact - share * k * cross / k_square
