@@ -207,6 +207,10 @@ class GymEnvs(BatchedEnv):
         with self._faults():
             return self._vector.call(name)
 
+    def wrappers_checksums(self) -> tuple[int | None, ...]:
+        """One for each copy, which changes with what its wrappers keep."""
+        return self._call("wrappers_checksum")
+
     def pop_info(self) -> dict[str, tuple[float, float]]:
         sums: Counter[str] = Counter()
         counts: Counter[str] = Counter()

@@ -214,6 +214,9 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
             return self._fault(f"{method} called sys.exit({error.code!r})")
         return self._fault(f"{method} raised {type(error).__name__}: {error}")
 
+    def wrappers_checksum(self) -> int | None:
+        return self._state.wrappers_checksum()
+
     def save_episode(self) -> dict[str, Any]:
         try:
             return {"steps": self._steps, **self._state.save(self.recording)}

@@ -107,6 +107,10 @@ class EnvState:
             state["checksums"] = [_checksums(layer) for layer in self._savers]
         return state
 
+    def wrappers_checksum(self) -> int | None:
+        savers = [_checksums(layer) for layer in self._savers if layer is not self._simulator]
+        return checksum(savers if self._rebuilt_by_replay else savers + self._wrappers.save())
+
     def _names(self) -> str:
         return " around ".join(type(x).__name__ for x in self._layers if type(x) not in _ONLOOKERS)
 

@@ -14,6 +14,7 @@ from torchrl.envs import EnvBase, Transform
 from truestep.components.checksums import checksum
 from truestep.components.envs import any_env
 from truestep.components.envs.collector import make_collector
+from truestep.components.envs.gym_envs import GymEnvs
 from truestep.components.envs.transform_statistics import TransformStatistics
 from truestep.components.errors import SetupError, TruestepError
 from truestep.components.seeding import RandomStream, derive_seed, seed_everything
@@ -108,7 +109,7 @@ class Evaluator:
         return {group: totals[:, column] for column, group in enumerate(self._groups)}
 
     def _at_the_same_start(self) -> EnvBase:
-        """Environments with a generator that no seed reaches are made anew for each evaluation."""
+        """Environments that a seeded reset does not return to one state are made anew each time."""
         start = self._probe()
         if self._first_start is None:
             self._first_start = start
@@ -122,7 +123,9 @@ class Evaluator:
         with RandomStream(self._seed).active():
             envs.set_seed(self._seed)
             base = envs.base_env if any_env.transforms_of(envs) is not None else envs
-            return checksum(base.reset().to_dict())
+            seen = checksum(base.reset().to_dict())
+        own = any_env.own_env(envs)
+        return checksum((seen, own.wrappers_checksums() if isinstance(own, GymEnvs) else None))
 
     def _borrow_statistics(self, envs: EnvBase) -> None:
         own = any_env.transforms_of(envs)

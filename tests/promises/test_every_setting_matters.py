@@ -97,6 +97,7 @@ def special_cases(is_team):
         "eval_every": ({}, 8),
         "eval_max_steps": ({"max_episode_steps": None, "eval_max_steps": 3}, 4),
         "max_grad_norm": ({"optimizer": "sgd"}, 1e-3),
+        "accumulate": ({"accumulate": 1}, 2),
         "target_kl": ({}, 1e-9),
         "target_noise": ({}, 0.4),
         "target_noise_clip": ({"target_noise": 1.0}, 0.01),

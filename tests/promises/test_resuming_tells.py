@@ -170,6 +170,15 @@ def test_an_env_s_own_generator_repeats_in_training_and_in_evaluation(make_gener
     assert len({row["eval/return"] for row in first + second}) == 1
 
 
+def test_an_evaluation_does_not_depend_on_the_ones_before_it():
+    def make_env():
+        return wrappers.NormalizeReward(make_gym_env("Pendulum-v1", max_episode_steps=5))
+
+    with ppo.build(ppo.Config(**SMALL_PPO), env=make_env) as pipeline:
+        first, second = (pipeline.evaluate(2)[""].tolist() for _ in range(2))
+    assert first == second
+
+
 def test_a_scheduler_inside_every_is_saved():
     def make():
         loss = MeanProduct()
@@ -258,7 +267,7 @@ class Noisy(wrappers.TransformReward):
 
 WRAPPERS = [
     wrappers.NormalizeReward,
-    wrappers.RecordEpisodeStatistics,
+    lambda env: wrappers.RecordEpisodeStatistics(env, stats_key="timed"),
     wrappers.TimeAwareObservation,
     lambda env: wrappers.StickyAction(env, 0.3),
     lambda env: wrappers.DelayObservation(env, 2),
@@ -326,5 +335,8 @@ def test_any_resumed_run_is_exact_or_has_said_why_not(seed, caplog, no_export):
     caplog.clear()
     resumed = resume("broken", build=build)
     list(resumed)
-    is_exact = read_rows("broken") == read_rows("whole") and torch.equal(weights(resumed), expected)
+    broken, whole = (
+        [row | {"info/timed/t": 0} for row in read_rows(name)] for name in ("broken", "whole")
+    )
+    is_exact = broken == whole and torch.equal(weights(resumed), expected)
     assert is_exact or notices(caplog)
