@@ -25,7 +25,7 @@ from truestep.components.envs.vmas_scenario import (
     load_scenario,
     make_simulator,
 )
-from truestep.components.envs.vmas_spares import SpareStarts, choose_rows
+from truestep.components.envs.vmas_spares import SpareStarts, choose_rows, copied_to
 from truestep.components.envs.vmas_state import ScenarioState, WorldRows, state_roots
 from truestep.components.errors import EnvError, SetupError, TruestepError
 
@@ -257,7 +257,7 @@ class VmasWorlds(BatchedEnv):
         self._random[:] = state["random"]
         self._steps.copy_(state["steps"])
         self._total_steps = state["total_steps"]
-        self._current = copy.deepcopy(dict(state["observations"]))
+        self._current = copied_to(self.device, dict(state["observations"]))
         if self._spares is not None:
             self._spares.clear()
             if "spares" in state:

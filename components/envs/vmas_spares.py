@@ -150,7 +150,7 @@ class SpareStarts:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         device = self._scenario.world.device
-        self._batches = [_Batch(**_copied_to(device, batch)) for batch in state["batches"]]
+        self._batches = [_Batch(**copied_to(device, batch)) for batch in state["batches"]]
         self._names = None if state["names"] is None else frozenset(state["names"])
         self._fingerprint, self._watch = state["fingerprint"], None
         self._resets_since_use = state["resets_since_use"]
@@ -242,10 +242,10 @@ def choose_rows(worlds: Tensor, fresh: Tree, old: Tree) -> Tree:
     """The rows of `fresh` for `worlds`, and those of `old` for the others."""
     if isinstance(fresh, dict):
         return {key: choose_rows(worlds, value, old[key]) for key, value in fresh.items()}
-    return torch.where(worlds.view(-1, *[1] * (fresh.dim() - 1)), fresh, old.to(fresh.device))
+    return torch.where(worlds.view(-1, *[1] * (fresh.dim() - 1)), fresh, old)
 
 
-def _copied_to(device: Any, tree: Tree) -> Any:
+def copied_to(device: Any, tree: Tree) -> Any:
     if isinstance(tree, dict):
-        return {key: _copied_to(device, value) for key, value in tree.items()}
+        return {key: copied_to(device, value) for key, value in tree.items()}
     return tree.to(device, copy=True)
