@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import itertools
 import json
 import operator
@@ -119,7 +120,7 @@ def _cost(action) -> str:
     read, write = os.pipe()
     if os.fork() == 0:
         before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
-        with contextlib.redirect_stdout(None):
+        with contextlib.redirect_stdout(io.StringIO()):
             action()
         seconds = time.perf_counter() - began
         grown = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024

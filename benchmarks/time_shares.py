@@ -51,7 +51,8 @@ def shares(pipeline, seconds: float) -> dict[str, float]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=WORKLOADS)
+    # F traces evaluation's step in mid-run, and would take the sampler for part of the scenario.
+    parser.add_argument("workload", choices=[name for name in WORKLOADS if name[0] != "F"])
     parser.add_argument("--compile", action="store_true")
     options = parser.parse_args()
     workload = WORKLOADS[options.workload]

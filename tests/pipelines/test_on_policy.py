@@ -262,6 +262,7 @@ def test_a2c_makes_one_update_from_all_of_a_rollout_and_from_nothing_older():
     assert len(torch.cat(seen)["action_sample"].unique()) == 128
 
 
+@pytest.mark.slow
 def test_a2c_keeps_no_tensors_from_earlier_iterations():
     def live_tensors():
         gc.collect()
