@@ -257,7 +257,7 @@ class VmasWorlds(BatchedEnv):
         self._random[:] = state["random"]
         self._steps.copy_(state["steps"])
         self._total_steps = state["total_steps"]
-        self._current = copied_to(self.device, dict(state["observations"]))
+        self._current = copied_to(self.device, state["observations"])
         if self._spares is not None:
             self._spares.clear()
             if "spares" in state:

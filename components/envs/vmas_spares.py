@@ -21,6 +21,7 @@ from truestep.components.compiling.simulator.effects import Calls, unwatchable
 from truestep.components.compiling.simulator.places import Untraceable
 from truestep.components.compiling.simulator.slots import Slots
 from truestep.components.compiling.simulator.watch import Watch
+from truestep.components.envs import trees
 from truestep.components.envs.spaces import Tree
 
 _logger = logging.getLogger("truestep")
@@ -245,7 +246,5 @@ def choose_rows(worlds: Tensor, fresh: Tree, old: Tree) -> Tree:
     return torch.where(worlds.view(-1, *[1] * (fresh.dim() - 1)), fresh, old)
 
 
-def copied_to(device: Any, tree: Tree) -> Any:
-    if isinstance(tree, dict):
-        return {key: copied_to(device, value) for key, value in tree.items()}
-    return tree.to(device, copy=True)
+def copied_to(device: Any, tree: Mapping[str, Any]) -> dict[str, Any]:
+    return trees.mapped(lambda tensor: tensor.to(device, copy=True), tree)
