@@ -41,8 +41,8 @@ def public_names(module) -> list[str]:
     return [
         name
         for name, thing in vars(module).items()
-        if not name.startswith("_") and getattr(thing, "__module__", None) == module.__name__
         if inspect.isclass(thing) or inspect.isfunction(thing)
+        if not name.startswith("_") and thing.__module__.startswith(module.__name__)
     ]
 
 

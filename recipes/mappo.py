@@ -26,7 +26,7 @@ from truestep.pipelines import (
     main,
     recipe,
 )
-from truestep.pipelines.env_sources import vmas_source
+from truestep.pipelines.env_sources import team_source
 from truestep.pipelines.groups import by_group
 from truestep.recipes import parts
 from truestep.recipes.settings import PRESETS, PPOSettings, VmasSettings
@@ -77,7 +77,7 @@ def build(
     extra_losses: PerGroup[parts.ExtraLosses] = None,
 ) -> OnPolicyPipeline:
     with Run(config) as run:
-        envs = run.open_envs(vmas_source(config, env))
+        envs = run.open_envs(team_source(config, env))
         swaps = by_group(
             envs.groups,
             groups=config.groups,

@@ -1,0 +1,1 @@
+"""One file for each command of `truestep`. The docstring of its `main` is its line of help."""

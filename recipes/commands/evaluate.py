@@ -1,0 +1,41 @@
+"""`truestep eval`."""
+
+from collections.abc import Sequence
+
+from truestep.components.errors import SetupError
+from truestep.pipelines.settings.files import parse
+from truestep.pipelines.settings.flags import Parser
+
+
+def main(argv: Sequence[str]) -> None:
+    """Play a run's policy and print its mean return."""
+    parser = Parser("truestep eval", main.__doc__)
+    parser.add_argument("run", help="the run's folder")
+    parser.add_argument("--episodes", type=int, default=100, help="how many to play [100]")
+    parser.add_argument("--best", action="store_true", help="the best checkpoint, not the latest")
+    parser.add_argument(
+        "--env-kwargs",
+        "--env_kwargs",
+        default="{}",
+        metavar="YAML",
+        help="changes to the run's, as in '{g: 5}'",
+    )
+    parser.add_argument("--seed", type=int, help="for the starting states")
+    parser.add_argument("--video", metavar="FILE", help="record an episode as a .gif or .mp4")
+    options = vars(parser.parse_args(argv))
+    options["env_kwargs"] = parse(options["env_kwargs"], "--env-kwargs")
+    if not isinstance(options["env_kwargs"], dict):
+        raise SetupError("--env-kwargs takes a mapping, as in '{g: 5}'")
+
+    from truestep.pipelines import evaluate
+    from truestep.pipelines.records.compare import estimate
+
+    for group, returns in evaluate(options.pop("run"), **options).items():
+        mean, low, high = estimate(returns, "mean")
+        outcome = f"mean return {mean:.5g}"
+        if len(returns) > 1:
+            outcome += f", 95% interval [{low:.5g}, {high:.5g}]"
+        outcome += f", over {len(returns)} episodes"
+        print(f"{group}: {outcome}" if group else outcome)
+    if options["video"]:
+        print(f"Wrote {options['video']}")

@@ -1,0 +1,22 @@
+"""Parts that several recipes make in the same way from their settings."""
+
+from truestep.components.networks.encoder import Network as Network
+from truestep.recipes.parts.losses import PPO_OPTIONS as PPO_OPTIONS
+from truestep.recipes.parts.losses import ExtraLosses as ExtraLosses
+from truestep.recipes.parts.losses import (
+    refuse_parts_for_frozen_groups as refuse_parts_for_frozen_groups,
+)
+from truestep.recipes.parts.losses import with_auxiliary_losses as with_auxiliary_losses
+from truestep.recipes.parts.networks import make_actor as make_actor
+from truestep.recipes.parts.networks import make_advantages as make_advantages
+from truestep.recipes.parts.networks import make_critic as make_critic
+from truestep.recipes.parts.networks import make_encoder as make_encoder
+from truestep.recipes.parts.networks import make_group_actor as make_group_actor
+from truestep.recipes.parts.networks import make_group_critic as make_group_critic
+from truestep.recipes.parts.q_values import make_q_values as make_q_values
+from truestep.recipes.parts.replay import make_storage as make_storage
+from truestep.recipes.parts.replay import require_fitting_buffer as require_fitting_buffer
+from truestep.recipes.parts.updates import MakeOptimizer as MakeOptimizer
+from truestep.recipes.parts.updates import make_optimizer as make_optimizer
+from truestep.recipes.parts.updates import make_optimizers as make_optimizers
+from truestep.recipes.parts.updates import make_stepper as make_stepper

@@ -1,0 +1,73 @@
+"""The losses that a recipe adds to its own."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+
+from truestep.components import (
+    InverseDynamicsLoss,
+    SetupError,
+    Term,
+)
+from truestep.pipelines import Run
+from truestep.pipelines.settings.loops import OffPolicyLoopSettings
+from truestep.recipes.settings import (
+    Settings,
+    TeamSettings,
+)
+
+ExtraLosses = Callable[[Any], Mapping[str, nn.Module | Term]]
+"""Makes losses by name from the actor, whose `encoder` they can share."""
+
+# TorchRL's default for the critic is smooth L1, where the papers use the squared error. Its
+# functional mode and its explained variance only cost time here.
+PPO_OPTIONS = {"loss_critic_type": "l2", "functional": False, "log_explained_variance": False}
+
+
+def refuse_parts_for_frozen_groups(config: TeamSettings, **parts: Any) -> None:
+    """Parts that only learning uses cannot be given by name to a group that does not learn."""
+    for argument, by_group in parts.items():
+        if isinstance(by_group, dict):
+            for group, part in by_group.items():
+                if part is not None and config.for_group(group).frozen:
+                    raise SetupError(f"{argument}: the group {group!r} is frozen, and needs none")
+
+
+def with_auxiliary_losses(
+    run: Run,
+    config: Settings,
+    losses: Mapping[str, nn.Module | Term],
+    actor: Any,
+    extra: ExtraLosses | None,
+    actor_every: int = 1,
+) -> dict[str, nn.Module | Term]:
+    """The recipe's losses, then inverse dynamics if it has a weight, then the user's own.
+
+    Inverse dynamics trains the actor's encoder, so it takes part in every `actor_every`-th update.
+    """
+    terms = {}
+    if config.inverse_dynamics_weight != 0:
+        if not hasattr(actor, "encoder"):
+            raise SetupError("inverse_dynamics_weight needs an actor with an `encoder` attribute")
+        inverse = InverseDynamicsLoss(actor.encoder, actor.spaces.action)
+        if isinstance(config, OffPolicyLoopSettings) and config.n_step > 1:
+            inverse.set_keys(next_observation="successor")
+        terms["inverse_dynamics"] = Term(inverse, config.inverse_dynamics_weight, every=actor_every)
+    for name, loss in _extra_losses(extra, actor).items():
+        if name in (*losses, *terms):
+            raise SetupError(f"extra_losses: the name {name!r} is taken by one of the recipe's")
+        term = terms[name] = loss if isinstance(loss, Term) else Term(loss)
+        term.weight = config.with_duration(f"the weight of {name!r}", term.weight)
+    for term in terms.values():
+        term.loss.to(run.device)
+    return {**losses, **terms}
+
+
+def _extra_losses(make: ExtraLosses | None, actor: Any) -> Mapping[str, nn.Module | Term]:
+    if make is None:
+        return {}
+    made = make(actor) if callable(make) else None
+    if not isinstance(made, Mapping):
+        raise SetupError("extra_losses must be a function like lambda actor: {'name': loss}")
+    return made

@@ -1,0 +1,95 @@
+"""Optimizers and the stepper, from the settings."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from truestep.components import (
+    CompiledStepper,
+    Schedule,
+    SetupError,
+    Stepper,
+    Term,
+    trainable_parameters,
+)
+from truestep.components.optim.copied_networks import CopiedNetworks
+from truestep.pipelines import Run
+from truestep.pipelines.settings.loops import LearningSettings
+
+MakeOptimizer = Callable[..., torch.optim.Optimizer]
+"""Called as `optimizer(parameters, lr=...)`, like the classes of `torch.optim`."""
+
+_OPTIMIZERS: dict[str, MakeOptimizer] = {
+    "adam": partial(torch.optim.Adam, eps=1e-5, fused=True),
+    "adamw": partial(torch.optim.AdamW, eps=1e-5, fused=True),
+    "rmsprop": partial(torch.optim.RMSprop, eps=1e-5, foreach=True),
+    "sgd": partial(torch.optim.SGD, foreach=True),
+}
+
+
+def make_optimizer(
+    config: LearningSettings, parameters: Iterable[nn.Parameter], make: MakeOptimizer | None
+) -> torch.optim.Optimizer:
+    """The optimizer that the settings name, or the user's, at the run's learning rate."""
+    rate = config.lr(config.lr.warmup) if isinstance(config.lr, Schedule) else config.lr
+    if make is not None and not callable(make):
+        raise SetupError(
+            "optimizer: pass a class or function to call as optimizer(parameters, lr=)"
+        )
+    if make is not None and "optimizer" in config.chosen() and not Run.resuming.get():
+        raise SetupError("optimizer was given both as a setting and to build; keep only one")
+    optimizer = (make or _OPTIMIZERS[config.optimizer])(list(parameters), lr=rate)
+    rates = [
+        getattr(make, "keywords", {}).get("lr", rate),
+        *(g["lr"] for g in optimizer.param_groups),
+    ]
+    if any(own != rate for own in rates):
+        raise SetupError(
+            "optimizer: it sets a learning rate of its own, which the setting lr would replace. "
+            "Set lr in the Config; for a group that needs another rate, give it an 'lr_scale'."
+        )
+    return optimizer
+
+
+def make_optimizers(
+    config: LearningSettings,
+    losses: Mapping[str, nn.Module | Term],
+    make: MakeOptimizer | None,
+    **named: Iterable[nn.Parameter],
+) -> dict[str, torch.optim.Optimizer]:
+    """An optimizer for each named set of parameters, and one called "actor" for all the others."""
+    sets = {name: [p for p in found if p.requires_grad] for name, found in named.items()}
+    taken = {parameter for parameters in sets.values() for parameter in parameters}
+    rest = [p for p in trainable_parameters(*losses.values()) if p not in taken]
+    return {
+        name: make_optimizer(config, own, make) for name, own in {"actor": rest, **sets}.items()
+    }
+
+
+def make_stepper(
+    run: Run,
+    config: LearningSettings,
+    losses: Mapping[str, nn.Module | Term],
+    optimizer: torch.optim.Optimizer | Mapping[str, torch.optim.Optimizer],
+    **options: Any,
+) -> Stepper:
+    """A stepper with the run's accumulation, clipping, ranks and learning-rate schedule."""
+    options = {
+        "accumulate": config.accumulate,
+        "micro_batch_size": config.micro_batch_size,
+        "max_grad_norm": config.max_grad_norm,
+        "compile": config.compile,
+        "process_group": run.ranks.group,
+        **options,
+    }
+    kind = CompiledStepper if options["compile"] else Stepper
+    stepper = kind(losses, optimizer, **options)
+    copies = CopiedNetworks(term.loss for term in stepper.terms.values())
+    if copies.pairs:
+        stepper.add_hook("copied_networks", copies, before=True)
+    for each in stepper.optimizers.values():
+        stepper.schedule(each, "lr", config.lr)
+    return stepper

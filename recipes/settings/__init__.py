@@ -1,0 +1,33 @@
+"""The settings that several recipes share. Each recipe's own are in its file."""
+
+import importlib
+from typing import Any
+
+from truestep.recipes.settings.off_policy import OffPolicySettings as OffPolicySettings
+from truestep.recipes.settings.on_policy import OnPolicySettings as OnPolicySettings
+from truestep.recipes.settings.on_policy import PPOSettings as PPOSettings
+from truestep.recipes.settings.on_policy import SingleAgentSettings as SingleAgentSettings
+from truestep.recipes.settings.on_policy import VmasSettings as VmasSettings
+from truestep.recipes.settings.shared import PRESETS as PRESETS
+from truestep.recipes.settings.shared import GymnasiumSettings as GymnasiumSettings
+from truestep.recipes.settings.shared import NetworkSettings as NetworkSettings
+from truestep.recipes.settings.shared import Settings as Settings
+from truestep.recipes.settings.shared import TeamSettings as TeamSettings
+
+_RELEASED_NAMES = {
+    "PPOConfig": "ppo",
+    "PPOInverseDynamicsConfig": "ppo_inverse_dynamics",
+    "A2CConfig": "a2c",
+    "MAPPOConfig": "mappo",
+    "IPPOConfig": "ippo",
+    "SACConfig": "sac",
+    "TD3Config": "td3",
+    "DDPGConfig": "ddpg",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Copies of the first release's recipes import their `Config` from here."""
+    if name not in _RELEASED_NAMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"truestep.recipes.{_RELEASED_NAMES[name]}").Config

@@ -1,0 +1,100 @@
+"""The settings that on-policy and off-policy recipes have in common."""
+
+import itertools
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import PositiveInt
+
+from truestep.components.errors import SetupError
+from truestep.pipelines.settings.base import RunSettings
+from truestep.pipelines.settings.envs import GymnasiumEnvSettings
+from truestep.pipelines.settings.fields import Scheduled
+from truestep.pipelines.settings.groups import GroupSettings
+from truestep.pipelines.settings.loops import (
+    LearningSettings,
+)
+
+PRESETS = Path(__file__).parents[1] / "presets"
+
+
+class NetworkSettings(RunSettings):
+    """What the networks of `truestep.recipes.parts` are made from."""
+
+    fixed_settings = group_settings = frozenset(
+        {"hidden_sizes", "activation", "normalize_observations"}
+    )
+    weight_settings = frozenset({"activation"})
+
+    hidden_sizes: tuple[PositiveInt, ...] = (64, 64)
+    """Widths of the fully connected layers."""
+    activation: Literal["tanh", "relu"] = "tanh"
+    """Between those layers."""
+    normalize_observations: bool = True
+    """Standardise observations by running statistics, inside the networks."""
+
+    @property
+    def one_network_per_group(self) -> bool:
+        return True
+
+    def observations_of(self, role: str) -> tuple[str, ...] | None:
+        """The entries of a Dict observation that the "actor" or the "critic" reads, or None."""
+        return None
+
+    def memory_needs(self) -> dict[str, int]:
+        weights = sum(a * b for a, b in itertools.pairwise((1, *self.hidden_sizes, 1)))
+        # An actor and a critic, each with its gradient and Adam's two moments, in float32.
+        return super().memory_needs() | {"hidden_sizes": 2 * 4 * 4 * weights}
+
+
+class Settings(LearningSettings, NetworkSettings):
+    """The settings of every bundled recipe."""
+
+    group_settings = frozenset({"inverse_dynamics_weight"})
+
+    inverse_dynamics_weight: Scheduled = 0.0
+    """Weight of the inverse-dynamics loss, which 0 leaves out: a number or a schedule."""
+
+    def account_for(self, reads: set[str]) -> None:
+        name = "inverse_dynamics_weight"
+        if name in self.chosen() and name not in reads:
+            raise SetupError(f"{name} is set, but this recipe has no such loss to give it to")
+        super().account_for(reads)
+
+    def require_same_parts_as(self, saved: Self) -> None:
+        super().require_same_parts_as(saved)
+        if (saved.inverse_dynamics_weight == 0) != (self.inverse_dynamics_weight == 0):
+            raise SetupError(
+                "inverse_dynamics_weight: 0 leaves the loss out, and a resumed run cannot gain or "
+                "lose one. Use a schedule that is 0, or start a new run with init_from."
+            )
+
+
+class GymnasiumSettings(GymnasiumEnvSettings, Settings):
+    """For a single agent in a Gymnasium environment."""
+
+    fixed_settings = frozenset({"actor_observations", "critic_observations"})
+    weight_settings = frozenset({"actor_observations"})
+
+    actor_observations: tuple[str, ...] | None = None
+    """The entries of a Dict observation that the actor reads. By default all."""
+    critic_observations: tuple[str, ...] | None = None
+    """The entries of a Dict observation that the critic reads. By default all."""
+
+    def observations_of(self, role: str) -> tuple[str, ...] | None:
+        return self.actor_observations if role == "actor" else self.critic_observations
+
+
+class TeamSettings(GroupSettings, Settings):
+    """For groups of agents, in any environment and with either loop."""
+
+    fixed_settings = group_settings = frozenset({"share_parameters", "centralized_critic"})
+
+    share_parameters: bool = True
+    """The agents of a group use one network, instead of one each."""
+    centralized_critic: bool = True
+    """The critic reads the observations of all agents, instead of each agent's own."""
+
+    @property
+    def one_network_per_group(self) -> bool:
+        return self.share_parameters
