@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from truestep.components.tables import printable
 from truestep.pipelines.records.run_folder import Row
 
 
@@ -24,7 +25,7 @@ def panels(count: int, columns: int = 3, size: tuple[float, float] = (4.2, 3.0))
 
 def as_text(text: object) -> str:
     """So that Matplotlib shows a user's text as it is, and reads no formula into it."""
-    return str(text).replace("$", r"\$")
+    return printable(str(text)).replace("$", r"\$")
 
 
 def add_legend(axes: Axes, **options: Any) -> None:

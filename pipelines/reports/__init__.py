@@ -1,0 +1,1 @@
+"""What a paper prints: the statistics, figures and tables of many runs."""
