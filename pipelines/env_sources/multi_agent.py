@@ -4,15 +4,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torchrl.envs import EnvBase
 
+from truestep.components.envs.any_env import spaces_of
 from truestep.components.envs.batched import BatchedEnv
+from truestep.components.envs.spaces import Spaces
 from truestep.pipelines.capacity import require_memory
 from truestep.pipelines.env_sources.source import EnvSource
-from truestep.pipelines.settings.envs import VmasEnvSettings
+from truestep.pipelines.settings.envs import TeamEnvSettings
 
 
 def vmas_source(
-    config: VmasEnvSettings, scenario: Callable[[], Any] | None = None
+    config: TeamEnvSettings, scenario: Callable[[], Any] | None = None
 ) -> EnvSource[BatchedEnv]:
     """Worlds of the scenario `config.env`, or of the class `scenario`."""
 
@@ -37,7 +40,12 @@ def vmas_source(
 
 
 def team_source(
-    config: VmasEnvSettings, env: Callable[..., Any] | None = None
+    config: TeamEnvSettings, env: Callable[..., Any] | None = None
 ) -> EnvSource[BatchedEnv]:
     """Environments with agent groups, made from `config.env` or by `env`."""
     return vmas_source(config, env)
+
+
+def groups_of(envs: EnvBase) -> dict[str, Spaces]:
+    """The spaces of each agent group, as they are after the environment's transforms."""
+    return spaces_of(envs, envs.full_action_spec.keys())

@@ -26,18 +26,40 @@ class GymnasiumEnvSettings(RunSettings):
     """On resume, repeat the open episodes' actions. By default only in Gymnasium's simulators."""
 
 
-class VmasEnvSettings(RunSettings):
-    """What `vmas_source` reads."""
+class TeamEnvSettings(RunSettings):
+    """What `team_source` reads."""
 
-    fixed_settings = frozenset({"continuous_actions", "multidiscrete_actions"})
+    fixed_settings = frozenset(
+        {"continuous_actions", "multidiscrete_actions", "frame_stack", "action_masks", "env_state"}
+    )
+    earlier_values: ClassVar = {
+        "frame_stack": None,
+        "action_masks": True,
+        "env_state": True,
+        "env_workers": False,
+        "replay_episodes": None,
+    }
 
+    frame_stack: PositiveInt | None = Field(default=None, le=1000)
+    """Each agent observes this many of its latest frames. By default 1."""
+    action_masks: bool = True
+    """PettingZoo: obey an action_mask in an agent's info or observation."""
+    env_state: bool = True
+    """PettingZoo: a centralised critic or a mixer reads state(), if the environment has one."""
+    env_workers: bool = False
+    """PettingZoo: run each environment in a process of its own, for slow simulators."""
+    replay_episodes: bool | None = None
+    """PettingZoo: on resume, repeat the open episodes' actions. By default only in its own envs."""
     continuous_actions: bool = True
-    """Otherwise actions are discrete."""
+    """VMAS: otherwise actions are discrete."""
     multidiscrete_actions: bool = False
-    """With discrete actions: one choice per dimension, instead of one among all combinations."""
+    """VMAS, with discrete actions: one choice per dimension, and not one of all combinations."""
 
     @model_validator(mode="after")
     def _check_kind_of_action(self) -> Self:
         if self.multidiscrete_actions and self.continuous_actions:
             raise SetupError("multidiscrete_actions needs continuous_actions: false")
         return self
+
+
+VmasEnvSettings = TeamEnvSettings
