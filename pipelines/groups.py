@@ -9,6 +9,7 @@ from gymnasium import spaces
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
+from truestep.components.envs.batched import DONE_KEYS
 from truestep.components.envs.spaces import Spaces, leaves
 from truestep.components.errors import SetupError, suggest
 
@@ -25,45 +26,75 @@ def group_view(
 
     Single-agent losses then serve unchanged. Inactive agents are ruled out by
     `("collector", "mask")`, and unless `count_inactive`, an agent's last active step is terminal
-    for it. With `state_of`, "state" joins the observations of all agents in those groups.
+    for it, unless it was truncated. With `state_of`, "state" is the environment's own, or else
+    joins the observations of all agents in those groups.
     """
     if not group:
         return batch.copy()
     view = TensorDict(batch.get(group).to_dict(), batch.batch_size, device=batch.device)
     view.set("next", batch.get(("next", group)).to_dict())
     reward, active = view.get(("next", "reward")), view.get("active", None)
-    for key in ("done", "terminated", "truncated"):
-        flag = batch.get(("next", key), None)
-        if flag is not None:
-            flag = flag.unsqueeze(-2).expand_as(reward)
-            if active is not None and not count_inactive and key != "truncated":
-                flag = flag | ~view.get(("next", "active"))
-            view.set(("next", key), flag)
+    view.get("next").update(_flags_by_agent(batch.get("next"), group, count_inactive))
     if active is not None:
         view.set(("collector", "mask"), active[..., 0])
     if active is not None and not count_inactive:
         view.set(("next", "reward"), reward.where(active, 0.0))
     if names := list(state_of):
         view.set("state", _state(batch, names))
-        view.set(("next", "state"), _state(batch.get("next"), names))
+        view.set(("next", "state"), _state(batch.get("next"), names, bootstraps=True))
     return view
 
 
-def _state(batch: TensorDictBase, groups: list[str]) -> Tensor:
+def _flags_by_agent(
+    following: TensorDictBase, group: str, count_inactive: bool
+) -> dict[str, Tensor]:
+    """Each agent's own flags where the environment has them, and else those of its episode."""
+    own = following.get(group)
+    flags = {
+        key: following.get(key).unsqueeze(-2).expand_as(own.get("reward"))
+        for key in DONE_KEYS
+        if key in following
+    }
+    if count_inactive:
+        return flags
+    flags |= {key: own.get(key) for key in DONE_KEYS if key in own}
+    if "active" in own:
+        flags["done"] = flags["done"] | ~own.get("active")
+        flags["terminated"] = flags["terminated"] | ~_is_present(own)
+    return flags
+
+
+def _is_present(agents: TensorDictBase) -> Tensor:
+    """An agent that was truncated has left, but its value is bootstrapped from what it saw last."""
+    active: Tensor = agents.get("active")
+    return active | agents.get("truncated") if "truncated" in agents else active
+
+
+def _state(batch: TensorDictBase, groups: list[str], bootstraps: bool = False) -> Tensor:
+    if isinstance(given := batch.get("state", None), Tensor):
+        return given
     parts = []
-    for group in groups:
-        observation, active = batch.get((group, "observation")), batch.get((group, "active"), None)
+    for own in map(batch.get, groups):
+        observation, present = own.get("observation"), own.get("active", None)
+        if bootstraps and present is not None:
+            present = _is_present(own)
         arrays = (
             [observation] if isinstance(observation, Tensor) else observation.values(True, True)
         )
-        for part in arrays:
-            part = part.unsqueeze(-1).flatten(batch.dim() + 1)
-            parts.append((part if active is None else part * active).flatten(-2))
+        parts += observations_in_a_row(arrays, present, batch.dim())
     return torch.cat(parts, -1)
 
 
+def observations_in_a_row(
+    arrays: Iterable[Tensor], active: Tensor | None, batch_dims: int
+) -> list[Tensor]:
+    """Each `[*batch, agents, ...]` array as `[*batch, size]`, with zeros for inactive agents."""
+    by_agent = [array.unsqueeze(-1).flatten(batch_dims + 1) for array in arrays]
+    return [(part if active is None else part * active).flatten(-2) for part in by_agent]
+
+
 def state_space(groups: Mapping[str, Spaces]) -> spaces.Box:
-    """The space of "state": the observations of all agents in these groups, in one vector."""
+    """The space of "state": the environment's own, or all these agents' observations joined."""
     size = sum((g.agents or 1) * p.size for g in groups.values() for p in leaves(g.observation))
     return spaces.Box(-np.inf, np.inf, (size,))
 

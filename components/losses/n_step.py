@@ -12,7 +12,7 @@ class NStep:
 
     "next" then holds the last of them, with the discounted sum of their rewards, and TorchRL's
     losses discount its value by "steps_to_next_obs". "successor" keeps the observation one step
-    on, which inverse dynamics needs.
+    on, which inverse dynamics needs. All agents of a frame stop where any of them is done.
     """
 
     def __init__(self, n: int, gamma: float) -> None:
@@ -21,19 +21,19 @@ class NStep:
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
         """Take an `[envs, steps]` batch, and give the rows that are now complete, step by step."""
+        if self.n == 1:
+            return batch[:, 0] if batch.shape[1] == 1 else batch.transpose(0, 1).flatten()
         rows = [self._add(step) for step in batch.unbind(1)]
         return rows[0] if len(rows) == 1 else torch.cat(rows)
 
     def _add(self, step: TensorDictBase) -> TensorDictBase:
-        if self.n == 1:
-            return step
         self._pending.append(step)
         if len(self._pending) < self.n:
             return self.single(step[:0])
         row = self.single(self._pending.pop(0))
         following = row.get("next")
         for distance, later in enumerate(self._pending, start=1):
-            going = ~following.get("done")[..., 0]  # For each environment, and each agent.
+            going = ~following.get("done").flatten(1).any(1)
             reward = following.get("reward") + self.gamma**distance * later.get(("next", "reward"))
             for key, values in later.get("next").copy().set("reward", reward).items(True, True):
                 following.get(key)[going] = values[going]

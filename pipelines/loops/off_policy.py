@@ -5,15 +5,15 @@ import math
 from collections.abc import Mapping
 from fractions import Fraction
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 
 from truestep.components.errors import SetupError
 from truestep.components.losses.n_step import NStep
 from truestep.components.named_state import GeneratorState, unused_name
-from truestep.components.networks.off_policy import Explorer
 from truestep.components.notices import notice
 from truestep.components.optim.stepper import Stepper
 from truestep.components.optim.window_hooks import PriorityUpdate
@@ -21,7 +21,7 @@ from truestep.components.seeding import RandomStream
 from truestep.pipelines.capacity import transition_bytes
 from truestep.pipelines.groups import prefixed
 from truestep.pipelines.learner import Learner, steppers_of
-from truestep.pipelines.loops import replay
+from truestep.pipelines.loops import joint_rows, replay
 from truestep.pipelines.loops.demonstrations import checked_transitions, rows_from_transitions
 from truestep.pipelines.loops.pipeline import Pipeline
 from truestep.pipelines.loops.run_state import Parts
@@ -29,14 +29,22 @@ from truestep.pipelines.loops.staging import stateful_stages, through_stages
 from truestep.pipelines.loops.tally import Tally
 from truestep.pipelines.run import Run
 from truestep.pipelines.settings.loops import OffPolicyLoopSettings
-from truestep.pipelines.stages import GroupView, Stage
+from truestep.pipelines.stages import Stage
+
+
+class Exploring(Protocol):
+    """A policy that acts at random while it is `warming_up`, and draws from its own generator."""
+
+    warming_up: bool
+    generator: np.random.Generator
 
 
 class OffPolicyPipeline(Pipeline):
     """Every rank keeps the same buffer and draws the same samples, of which it takes a slice.
 
-    A learner without stages gets its group's view, and then `NStep`. The buffer stores each
-    group's rows under its name, and a loss finds its own group's at the root.
+    A learner without stages gets its group's `ReplayView`, and then `NStep`. The buffer stores each
+    group's rows under its name, and a loss finds its own group's at the root. If the loss has
+    "state" among its `in_keys`, it also gets the environment's state, or all agents' observations.
 
     Args:
         run: Its settings give the replay ratio, the warm-up and the n-step returns.
@@ -44,7 +52,7 @@ class OffPolicyPipeline(Pipeline):
         learner: One, or one for each agent group by its name, all with the same buffer. With
             several ranks, the steppers must have `replicated=True`.
         explorer: The collector's policy, or each group's, if it should act at random during the
-            warm-up.
+            warm-up. A frozen group never does.
     """
 
     config: OffPolicyLoopSettings
@@ -54,7 +62,7 @@ class OffPolicyPipeline(Pipeline):
         run: Run,
         collector: Any,
         learner: Learner | Mapping[str, Learner],
-        explorer: Explorer | Mapping[str, Explorer] | None = None,
+        explorer: Exploring | Mapping[str, Exploring] | None = None,
     ) -> None:
         super().__init__(run, collector, learner)
         self._explorers = dict(explorer) if isinstance(explorer, Mapping) else {}
@@ -88,7 +96,10 @@ class OffPolicyPipeline(Pipeline):
 
     def _usual_stages(self, group: str) -> list[Stage]:
         n_step = NStep(self.config.n_step, self.config.for_group(group).gamma)
-        return [GroupView(group), n_step] if group else [n_step]
+        if not group:
+            return [n_step]
+        learns = self.learners[group].stepper is not None
+        return [joint_rows.ReplayView(group, self.learners, learns), n_step]
 
     def _connect(self, stepper: Stepper) -> None:
         if self.ranks.size > 1 and not stepper.replicated:
@@ -127,8 +138,8 @@ class OffPolicyPipeline(Pipeline):
         ratio = Fraction(config.updates_per_frame).limit_denominator(10**6)
         steppers = steppers_of(self.learners)
         while frames < self.progress.frames + config.iteration_frames:
-            for explorer in self._explorers.values():
-                explorer.warming_up = frames < config.warmup_frames
+            for name, explorer in self._explorers.items():
+                explorer.warming_up = frames < config.warmup_frames and name in steppers
             collected = self._store(self._collection.next_batch(tally), tally)
             frames += collected
             after_warmup = min(collected, max(frames - config.warmup_frames, 0))
@@ -139,11 +150,16 @@ class OffPolicyPipeline(Pipeline):
                     samples += self._update(name, stepper, tally)
         tally.add("samples_per_frame", samples, frames - self.progress.frames)
 
-    # These two are worked out at the first step, so that stages and losses can be added until then.
+    # These are worked out at the first step, so that stages and losses can be added until then.
     @cached_property
     def _kept_keys(self) -> list[NestedKey]:
-        keys = (replay.keys_read_by(one, name) for name, one in self.learners.items())
+        keys = (joint_rows.keys_read_by(one, name) for name, one in self.learners.items())
         return list(dict.fromkeys(key for own in keys for key in own))
+
+    @cached_property
+    def _state_readers(self) -> set[str]:
+        learners = self.learners.items()
+        return {name for name, one in learners if "state" in joint_rows.keys_read_by(one, name)}
 
     @cached_property
     def _normalizing(self) -> dict[str, Learner]:
@@ -160,18 +176,22 @@ class OffPolicyPipeline(Pipeline):
         if self.ranks.size > 1:
             parts = self.ranks.gather((batch.numpy(), batch.shape))
             batch = torch.cat([TensorDict(data, shape) for data, shape in parts if shape[0]])
-        for name, learner in self._normalizing.items():
-            learner.update_normalizers((batch.get(name) if name else batch).to(self._run.device))
         by_group = {
             name: through_stages(one, name, batch, tally) for name, one in self.learners.items()
         }
-        rows = replay.joint_rows(by_group)
+        rows = joint_rows.join(by_group)
+        for name, learner in self._normalizing.items():
+            learner.update_normalizers(self._seen_by(name, rows if name else batch))
         if len(rows):
             if not self._rows_fit:
                 replay.require_same_entries(self._buffer, rows)
                 self._rows_fit = True
             self._buffer.extend(rows)
         return int(batch.shape.numel())
+
+    def _seen_by(self, group: str, rows: TensorDictBase) -> TensorDictBase:
+        state_of = self.learners if group in self._state_readers else ()
+        return joint_rows.as_seen_by(group, rows.to(self._run.device), state_of)
 
     def _update(self, group: str, stepper: Stepper, tally: Tally) -> int:
         """Fill one window, and return how many rows that took."""
@@ -182,7 +202,7 @@ class OffPolicyPipeline(Pipeline):
         while True:
             with shared.active() if shared else contextlib.nullcontext():
                 sample = self._buffer.sample(self.learners[group].minibatch_size)
-            minibatch = replay.as_seen_by(group, sample.to(self._run.device))
+            minibatch = self._seen_by(group, sample)
             samples += len(minibatch)
             tally.add_update(group, stepper.step(minibatch))
             if not stepper.window:

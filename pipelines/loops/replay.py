@@ -1,11 +1,11 @@
-"""The replay buffer that all off-policy learners share: its layout, its size and its state."""
+"""The replay buffer that all off-policy learners share: its size and its state."""
 
 import shutil
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from tensordict import NestedKey, TensorDict, TensorDictBase, unravel_key
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data import LazyMemmapStorage, RandomSampler, TensorStorage
 
@@ -13,46 +13,9 @@ from truestep.components import torchrl_internals
 from truestep.components.errors import SetupError
 from truestep.components.optim.schedules import Schedule
 from truestep.pipelines.capacity import require_memory
-from truestep.pipelines.learner import Learner
 from truestep.pipelines.settings.loops import OffPolicyLoopSettings
 
 _ROWS_PER_WRITE = 10_000
-
-# A loss need not declare its `in_keys`, so a transition is kept in any case.
-_TRANSITION: list[NestedKey] = [
-    "observation",
-    "action",
-    *(("next", key) for key in ("observation", "reward", "done", "terminated")),
-]
-
-
-def keys_read_by(learner: Learner, group: str) -> list[NestedKey]:
-    """The entries of a collected batch that a learner's stages and losses may read."""
-    readers: list[Any] = list(learner.stages)
-    if learner.stepper is not None:
-        readers += [term.loss for term in learner.stepper.terms.values()]
-    keys = _TRANSITION + [key for reader in readers for key in getattr(reader, "in_keys", ())]
-    if group:
-        keys += [_within(group, key) for key in (*keys, "active", ("next", "active"))]
-    return list(dict.fromkeys(keys))
-
-
-def _within(group: str, key: NestedKey) -> NestedKey:
-    if isinstance(key, tuple) and key[0] == "next":
-        return ("next", group, *key[1:])
-    return unravel_key((group, key))
-
-
-def joint_rows(rows: Mapping[str, TensorDictBase]) -> TensorDictBase:
-    """Each group's rows under its name. A single agent's are at the root."""
-    if any(own.dim() != 1 for own in rows.values()):
-        raise SetupError("an off-policy learner's stages must end in single rows, as NStep gives")
-    if "" in rows:
-        return rows[""]
-    lengths = {len(own) for own in rows.values()}
-    if len(lengths) > 1:
-        raise SetupError("groups share their buffer, so their stages must give equally many rows")
-    return TensorDict(dict(rows), [lengths.pop()])
 
 
 def require_same_entries(buffer: Any, rows: TensorDictBase) -> None:
@@ -65,11 +28,6 @@ def require_same_entries(buffer: Any, rows: TensorDictBase) -> None:
                 f"new rows have the entry {added[0]!r}, which those in the buffer lack. Begin with "
                 "an empty buffer, as a new run with init_from does."
             )
-
-
-def as_seen_by(group: str, sample: TensorDictBase) -> TensorDictBase:
-    """A sample with one group's entries at the root too. The others stay under their names."""
-    return sample.exclude(group).update(sample.get(group)) if group else sample
 
 
 def require_room(storage: Any, config: OffPolicyLoopSettings, row_bytes: int) -> None:
