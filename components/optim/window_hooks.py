@@ -67,7 +67,10 @@ class _PolicyDrift(nn.Module):
 
 
 class PriorityUpdate:
-    """After an update, gives a prioritised buffer the TD errors of the window's rows, in order."""
+    """After an update, gives a prioritised buffer the TD errors of the window's rows, in order.
+
+    Of a row with several agents, that is the largest error among those that count.
+    """
 
     def __init__(self, stepper: Stepper, buffer: Any, key: str = "td_error") -> None:
         self._stepper, self._buffer, self._key = stepper, buffer, key
@@ -75,10 +78,21 @@ class PriorityUpdate:
     def __call__(self) -> None:
         ranks = self._stepper.ranks
         for minibatch in self._stepper.window:
-            errors = minibatch.get(self._key, None)
+            errors = self._errors_by_row(minibatch)
             if self._stepper.replicated and ranks.size > 1:
                 share = ranks.share(len(minibatch))
-                own = errors[share.start : share.stop].cpu() if share else None
-                errors = torch.cat([part for part in ranks.gather(own) if part is not None])
+                own = None if errors is None else errors[share.start : share.stop]
+                parts = [part for part in ranks.gather(own) if part is not None]
+                errors = torch.cat(parts) if parts else None
             if errors is not None:
-                self._buffer.update_priority(minibatch.get("index").cpu(), errors.cpu())
+                self._buffer.update_priority(minibatch.get("index").cpu(), errors)
+
+    def _errors_by_row(self, minibatch: TensorDictBase) -> Tensor | None:
+        errors: Tensor | None = minibatch.get(self._key, None)
+        mask: Tensor | None = minibatch.get(("collector", "mask"), None)
+        if errors is None:
+            # No loss has run if every row was masked.
+            return None if mask is None else torch.zeros(len(minibatch))
+        if mask is not None and errors.shape[: mask.dim()] == mask.shape:
+            errors = errors.reshape(*mask.shape, -1).where(mask[..., None], 0.0)
+        return errors.reshape(len(minibatch), -1).amax(1).cpu()

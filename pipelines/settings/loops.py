@@ -2,12 +2,17 @@
 
 import math
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from truestep.pipelines.settings.base import RunSettings
-from truestep.pipelines.settings.fields import Fraction, Scheduled, ScheduledCount
+from truestep.pipelines.settings.fields import (
+    Fraction,
+    Scheduled,
+    ScheduledCount,
+    ScheduledFraction,
+)
 
 
 class LearningSettings(RunSettings):
@@ -73,11 +78,21 @@ class OffPolicyLoopSettings(LearningSettings):
     """What `OffPolicyPipeline` reads."""
 
     # N-step returns in the buffer were discounted with gamma.
-    fixed_settings = frozenset({"buffer_size", "n_step", "gamma"})
+    fixed_settings = frozenset(
+        {"buffer_size", "n_step", "gamma", "prioritized_replay", "priority_exponent"}
+    )
+    earlier_values: ClassVar = {
+        "collection_steps": 1,
+        "prioritized_replay": False,
+        "priority_exponent": 0.6,
+        "importance_exponent": 0.4,
+    }
     _loop_settings = ("updates_per_frame", "warmup_frames", "frames_per_iteration")
 
     updates_per_frame: PositiveFloat = Field(default=1.0, le=10_000)
     """Optimizer updates per collected frame after warm-up, whole or fractional."""
+    collection_steps: PositiveInt = 1
+    """Steps of all environments between two rounds of updates. More are faster and staler."""
     warmup_frames: NonNegativeInt = 1000
     """Frames of uniformly random actions before learning starts."""
     buffer_size: PositiveInt = 1_000_000
@@ -86,12 +101,24 @@ class OffPolicyLoopSettings(LearningSettings):
     """Keep the buffer in memory-mapped files under this folder, for sizes beyond RAM."""
     n_step: PositiveInt = Field(default=1, le=10_000)
     """Steps of reward in each target."""
+    prioritized_replay: bool = False
+    """Draw transitions with large TD errors more often."""
+    priority_exponent: Fraction = 0.6
+    """With prioritized_replay: a priority is the TD error to this power (alpha)."""
+    importance_exponent: Scheduled = 0.4
+    """With prioritized_replay: how much of its bias is undone (beta): a number or a schedule."""
     frames_per_iteration: PositiveInt = 250
-    """Frames per row of metrics, rounded up to a multiple of num_envs."""
+    """Frames per row of metrics, rounded up to a multiple of num_envs times collection_steps."""
+
+    @property
+    def collection_frames(self) -> int:
+        """Frames per collected batch, over all ranks."""
+        return self.num_envs * self.collection_steps
 
     @property
     def iteration_frames(self) -> int:
-        return self._whole_steps(self.frames_per_iteration)
+        batches = math.ceil(self.frames_per_iteration / self.collection_frames)
+        return batches * self.collection_frames
 
     def _derived(self) -> dict[str, Any]:
         folder = self.buffer_dir and self.buffer_dir.expanduser().resolve()

@@ -2,15 +2,36 @@
 
 from typing import Any
 
-from torchrl.data import LazyMemmapStorage, LazyTensorStorage
+from torchrl.data import LazyMemmapStorage, LazyTensorStorage, ReplayBuffer, TensorDictReplayBuffer
 
-from truestep.components import (
-    RowStorage,
-    SetupError,
-)
+from truestep.components import RowStorage, SetupError
 from truestep.components.disk_storage import DiskStorage
+from truestep.components.priorities import PrioritySampler
 from truestep.pipelines import Run
 from truestep.pipelines.settings.loops import OffPolicyLoopSettings
+
+
+def make_buffer(
+    config: OffPolicyLoopSettings, given: ReplayBuffer | None = None, *, squared_errors: bool = True
+) -> ReplayBuffer:
+    """The replay buffer that the settings describe, or the user's if it agrees with them.
+
+    `squared_errors` says what the loss writes to "td_error". Of TorchRL's losses, SAC's write
+    absolute values and the others squares.
+    """
+    if given is not None:
+        require_fitting_buffer(config, given)
+        return given
+    storage = make_storage(config)
+    if not config.prioritized_replay:
+        return TensorDictReplayBuffer(storage=storage)
+    sampler = PrioritySampler(
+        config.buffer_size,
+        alpha=config.priority_exponent,
+        beta=config.importance_exponent,
+        squared_errors=squared_errors,
+    )
+    return TensorDictReplayBuffer(storage=storage, sampler=sampler)
 
 
 def make_storage(config: OffPolicyLoopSettings) -> LazyTensorStorage:
@@ -31,3 +52,8 @@ def require_fitting_buffer(config: OffPolicyLoopSettings, buffer: Any) -> None:
         )
     if config.buffer_dir is not None and not isinstance(storage, LazyMemmapStorage):
         raise SetupError("buffer_dir is set, but the given buffer is not kept on disk")
+    if "prioritized_replay" in config.chosen():
+        raise SetupError(
+            "prioritized_replay is set, but the given buffer brings its own sampler. Leave the "
+            "setting out, and make the buffer with sampler=PrioritySampler(max_size)."
+        )

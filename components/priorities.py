@@ -1,0 +1,155 @@
+"""Prioritised replay (Schaul et al., 2016) in NumPy, since TorchRL's needs its C++ extension."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torchrl.data.replay_buffers.samplers import Sampler
+
+from truestep.components.optim.clocks import Clocks
+from truestep.components.optim.schedules import Schedule
+
+# Every row can still be drawn, and no sum overflows.
+_SMALLEST_ERROR, _LARGEST_ERROR = 1e-6, 1e30
+# NumPy's cost is per call, so a wide and shallow tree is the fastest.
+_BRANCHES = 32
+
+
+class PrioritySampler(Sampler):
+    """Draws a row in proportion to its priority, `|TD error| ** alpha`.
+
+    A new row gets the highest priority so far. A sample's "priority_weight" is
+    `(priority / mean priority) ** -beta`, and a loss divides by the sum of these. Rows are drawn
+    and weighted one by one, so four samples of 64 are the same as one of 256.
+
+    Args:
+        max_size: That of the buffer's storage.
+        alpha: With 0, rows are drawn uniformly.
+        beta: A number or a schedule. With 1, the weights undo the bias of the drawing.
+        squared_errors: Whether the loss reports the squares of its TD errors, as TorchRL's DQN,
+            DDPG and TD3 do. SAC reports their absolute values.
+    """
+
+    def __init__(
+        self,
+        max_size: int,
+        *,
+        alpha: float = 0.6,
+        beta: float | Schedule = 0.4,
+        squared_errors: bool = False,
+    ) -> None:
+        super().__init__()
+        self.alpha, self.beta = alpha, beta
+        self._max_size, self._squared_errors = max_size, squared_errors
+        self._learner, self._clocks = "", Clocks()
+        self._empty()
+
+    def serve(self, learner: str, clocks: Clocks) -> None:
+        """Draw for this learner from now on, with `beta` on these clocks.
+
+        Learners that share a buffer have their own priorities, or one that has learnt a row would
+        hide it from the others.
+        """
+        self._learner, self._clocks = learner, clocks
+
+    @property
+    def priorities(self) -> Tensor:
+        """Those of the stored rows, for the learner that is being served."""
+        return torch.from_numpy(self._tree().leaves[: self._rows].copy())
+
+    def _tree(self) -> "_SumTree":
+        if self._learner not in self._trees:
+            self._trees[self._learner] = _SumTree(self._max_size, np.ones(self._rows))
+        return self._trees[self._learner]
+
+    def sample(self, storage: Any, batch_size: int) -> tuple[Tensor, dict[str, Tensor]]:
+        if not self._rows:
+            raise RuntimeError("Cannot sample from an empty storage.")
+        tree = self._tree()
+        chances = torch.rand(batch_size, tree.depth, dtype=torch.float64, generator=self._rng)
+        index = tree.draw(chances.numpy())
+        relative = tree.leaves[index] * (self._rows / tree.total)
+        weights = torch.from_numpy(relative ** -self._clocks.evaluate(self.beta))
+        return torch.from_numpy(index), {"priority_weight": weights.to(torch.get_default_dtype())}
+
+    def add(self, index: int) -> None:
+        self.extend(torch.as_tensor(index))
+
+    def extend(self, index: Tensor) -> None:
+        rows = index.cpu().numpy().reshape(-1)
+        self._rows = max(self._rows, int(rows.max(initial=-1)) + 1)
+        for tree in self._trees.values():
+            tree.set(rows, np.full(len(rows), tree.highest))
+
+    def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
+        """Take the TD errors of the rows `index`."""
+        rows = torch.as_tensor(index).cpu().numpy().reshape(-1)
+        errors = np.abs(torch.as_tensor(priority).detach().cpu().double().numpy().reshape(-1))
+        if self._squared_errors:
+            errors = np.sqrt(errors)
+        errors = np.fmin(errors, _LARGEST_ERROR) + _SMALLEST_ERROR
+        self._tree().set(rows, errors**self.alpha)
+
+    def _empty(self) -> None:
+        self._rows = 0
+        self._trees: dict[str, _SumTree] = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        learners = {
+            name: (torch.from_numpy(tree.leaves[: self._rows].copy()), tree.highest)
+            for name, tree in self._trees.items()
+        }
+        return {"rows": self._rows, "learners": learners}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._rows, self._trees = state_dict["rows"], {}
+        for name, (priorities, highest) in state_dict["learners"].items():
+            self._trees[name] = _SumTree(self._max_size, priorities.numpy())
+            self._trees[name].highest = highest
+
+    def dumps(self, path: str | Path) -> None:
+        Path(path).mkdir(parents=True, exist_ok=True)
+        torch.save(self.state_dict(), Path(path) / "priorities.pt")
+
+    def loads(self, path: str | Path) -> None:
+        self.load_state_dict(torch.load(Path(path) / "priorities.pt", weights_only=True))
+
+
+class _SumTree:
+    """Each node is summed anew from its children, so the tree is a function of its leaves alone."""
+
+    def __init__(self, size: int, first_leaves: NDArray[np.float64]) -> None:
+        # From the leaves up. Each row of a level holds the children of one node of the next.
+        self._levels: list[NDArray[np.float64]] = []
+        while not self._levels or size > 1:
+            size = math.ceil(size / _BRANCHES)
+            self._levels.append(np.zeros((size, _BRANCHES)))
+        self.leaves, self.depth = self._levels[0].reshape(-1), len(self._levels)
+        self.highest = 1.0
+        self.leaves[: len(first_leaves)] = first_leaves
+        for children, parents in zip(self._levels, self._levels[1:], strict=False):
+            parents.reshape(-1)[: len(children)] = children.sum(1)
+
+    @property
+    def total(self) -> float:
+        return float(self._levels[-1].sum())
+
+    def set(self, index: NDArray[np.int64], values: NDArray[np.float64]) -> None:
+        self.highest = float(values.max(initial=self.highest))
+        self.leaves[index] = values
+        for children, parents in zip(self._levels, self._levels[1:], strict=False):
+            index = index // _BRANCHES
+            parents.reshape(-1)[index] = children[index].sum(1)
+
+    def draw(self, chances: NDArray[np.float64]) -> NDArray[np.int64]:
+        """A leaf for each row of `[rows, depth]` numbers in [0, 1). It is never one that is 0."""
+        index = np.zeros(len(chances), np.int64)
+        for level, chance in zip(reversed(self._levels), chances.T, strict=True):
+            ends = level[index].cumsum(1)
+            index = index * _BRANCHES + (ends > (chance * ends[:, -1])[:, None]).argmax(1)
+        return index
