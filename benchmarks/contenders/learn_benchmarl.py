@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from benchmarl_mappo import train
+from benchmarl_training import evaluate, train
 from workloads import WORKLOADS
 
 rows = []
@@ -12,6 +12,8 @@ rows = []
 
 def record(experiment, seconds: float) -> None:
     row = {"frames": experiment.total_frames, "agents/train/return": experiment.mean_return}
+    if not experiment.on_policy and experiment.total_frames >= int(frames):
+        row["agents/eval/return"] = evaluate(experiment)
     rows.append(row | {"seconds": seconds})
 
 

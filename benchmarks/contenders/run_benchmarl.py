@@ -1,4 +1,4 @@
-from benchmarl_mappo import train
+from benchmarl_training import train
 from turns import WORKLOAD, Turns
 
 turns = Turns()
