@@ -1,0 +1,178 @@
+"""Actors that take the action with the highest value, and their exploration."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+from torchrl.modules import QValueModule
+
+from truestep.components.envs.spaces import Spaces, Tree, leaves, lookup
+from truestep.components.envs.specs import observation_specs
+from truestep.components.errors import SetupError
+from truestep.components.networks.actions import ActionLayout
+from truestep.components.networks.actor import ACTION_NOISE, Policy, features_of
+from truestep.components.networks.encoder import Encoder, per_agent, vector_space
+
+
+class GreedyActor(Policy):
+    """Takes the allowed action with the highest value. A subclass says what the values are.
+
+    Called on a TensorDict, it writes what TorchRL's `DQNLoss` reads: "action_value" for every
+    action, and the best allowed one's "action", "action_index" and "chosen_action_value". A mask
+    only decides which action that is, so no infinite value ever enters a loss.
+    """
+
+    def __init__(self, spaces: Spaces) -> None:
+        super().__init__()
+        self.spaces, self.layout = spaces, ActionLayout(spaces.action)
+        if self.layout.continuous or len(self.layout.choices) != 1:
+            raise SetupError(
+                "Q-learning compares the values of all actions, so it needs a Discrete action "
+                f"space, but got {spaces.action}. For VMAS, set continuous_actions and "
+                "multidiscrete_actions to false. Otherwise use ppo or mappo."
+            )
+        self.choices = self.layout.choices[0]
+        self.in_keys = ["observation", *(["action_mask"] if spaces.masked else [])]
+        self.out_keys = ["action", "action_index", "action_value", "chosen_action_value"]
+
+    def action_values(self, inputs: Tree) -> Tensor:
+        """`[..., choices]`, whether or not they are allowed."""
+        raise NotImplementedError
+
+    def best(self, scores: Tensor, inputs: Tree) -> Tensor:
+        """The index of the allowed action with the highest score, as `[..., 1]`."""
+        if self.spaces.masked:
+            scores = scores.where(inputs["action_mask"], -torch.inf)
+        return scores.argmax(-1, keepdim=True)
+
+    def act(self, inputs: Tree, deterministic: bool = False) -> dict[str, Any]:
+        index = self.best(self.action_values(inputs), inputs)
+        return {"action": self.layout.to_action(None, index)}
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        values = self.action_values(tensordict)
+        if self.spaces.masked:  # Where nothing is allowed, there is nothing to bootstrap from.
+            values = values.where(tensordict.get("action_mask").any(-1, keepdim=True), 0.0)
+        index = self.best(values, tensordict)
+        tensordict.set("action", self.layout.to_action(None, index))
+        tensordict.set("action_index", index)
+        tensordict.set("chosen_action_value", values.gather(-1, index))
+        return tensordict.set("action_value", values)
+
+
+class QActor(GreedyActor):
+    """The actor of DQN and QMIX: a linear head on an encoder gives each action's value.
+
+    Args:
+        encoder: From the raw observation to features.
+        spaces: The agent's spaces.
+        share_parameters: Whether the agents of a group use one head or one each.
+    """
+
+    def __init__(self, encoder: Encoder, spaces: Spaces, *, share_parameters: bool = True) -> None:
+        super().__init__(spaces)
+        self.encoder = encoder
+        self.head = per_agent(
+            lambda: nn.Linear(encoder.out_features, self.choices),
+            None if share_parameters else spaces.agents,
+            vector_space(encoder.out_features),
+        )
+
+    def action_values(self, inputs: Tree) -> Tensor:
+        values: Tensor = self.head(features_of(self.encoder, inputs))
+        return values
+
+
+class ModuleQActor(GreedyActor):
+    """Takes its values from a TensorDict module, such as TorchRL's `QValueActor`.
+
+    Only the module's "action_value" is used. So masks hold whether or not it reads them, and its
+    own actions may be one-hot or categorical.
+    """
+
+    def __init__(self, module: nn.Module, spaces: Spaces) -> None:
+        super().__init__(spaces)
+        self.module: Any = module
+        choosers = [inner for inner in module.modules() if isinstance(inner, QValueModule)]
+        self._key = choosers[0].action_value_key if choosers else "action_value"
+        if self._key not in getattr(module, "out_keys", ()):
+            raise SetupError(
+                "actor: it must be a TensorDict module that writes 'action_value', such as "
+                "TorchRL's QValueActor. Pass a plain network as encoder."
+            )
+        if spaces.agents is not None and "active" in self.module.in_keys:
+            self.in_keys = [*self.in_keys, "active"]
+        self._try_out()
+
+    def _try_out(self) -> None:
+        """This also gives lazy layers their shapes, before a loss copies them."""
+        batch = (2, *self.spaces.agent_shape)
+        specs = observation_specs(self.spaces, batch)
+        inputs = {key: spec.zero() for key, spec in specs.items()}
+        inputs["active"] = torch.ones(*batch, 1, dtype=torch.bool)
+        device = next(self.module.parameters(), torch.zeros(0)).device
+        try:
+            with torch.no_grad():
+                found = self.action_values(TensorDict(inputs).to(device)).shape
+        except (KeyError, RuntimeError, TypeError) as error:
+            raise SetupError(
+                f"actor: it reads {self.module.in_keys}, and cannot run on {self.in_keys} from "
+                f"{self.spaces.observation}: {error}"
+            ) from error
+        if found != (*batch, self.choices):
+            raise SetupError(
+                f"actor: it must give a value for each action, as {(*batch, self.choices)} here, "
+                f"but gave {tuple(found)}"
+            )
+
+    def action_values(self, inputs: Tree) -> Tensor:
+        read = TensorDict({key: inputs[key] for key in self.in_keys if key in inputs})
+        values: Tensor = self.module(read).get(self._key)
+        return values
+
+
+class EpsilonGreedy(Policy):
+    """A `GreedyActor` as it behaves while collecting.
+
+    With probability `epsilon`, each agent takes an allowed action at random. It has a generator of
+    its own, so what it does is independent of how updates are split.
+
+    Attributes:
+        epsilon: Schedule it with `stepper.schedule(explorer, "epsilon", schedule)`.
+        warming_up: Whether all actions are random. The pipeline sets it.
+    """
+
+    def __init__(self, actor: GreedyActor, *, epsilon: float = 0.1, seed: int = 0) -> None:
+        super().__init__()
+        self.actor, self.warming_up = actor, False
+        # A tensor, since a Python number that changes would make graphs be compiled again.
+        self.epsilon = torch.tensor(epsilon, dtype=torch.float64, device="cpu")
+        self.generator = np.random.default_rng(seed)
+        self._some_entry = leaves(actor.spaces.observation)[0].key
+        self.in_keys, self.out_keys = list(actor.in_keys), ["action"]
+
+    def act(self, inputs: Tree, deterministic: bool = False) -> dict[str, Any]:
+        if deterministic:
+            return self.actor.act(inputs)
+        if ACTION_NOISE in inputs:
+            noise = inputs[ACTION_NOISE]
+        else:
+            num_envs = len(lookup(inputs["observation"], self._some_entry))
+            noise = self.draw_noise(num_envs)[ACTION_NOISE]
+        scores = noise["scores"]
+        if not self.warming_up:
+            scores = scores.where(noise["explores"], self.actor.action_values(inputs))
+        return {"action": self.actor.layout.to_action(None, self.actor.best(scores, inputs))}
+
+    def draw_noise(self, num_envs: int) -> dict[str, Any]:
+        actor = self.actor
+        drawn = self.generator.random((num_envs, *actor.spaces.agent_shape, 1 + actor.choices))
+        explores, scores = drawn[..., :1] < float(self.epsilon), drawn[..., 1:]
+        like = actor.layout.center
+        noise = {
+            "explores": torch.from_numpy(explores).to(like.device),
+            "scores": torch.from_numpy(scores).to(like.dtype).to(like.device),
+        }
+        return {ACTION_NOISE: noise}

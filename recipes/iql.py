@@ -1,0 +1,19 @@
+"""Independent Q-learning (Tan, 1993): QMIX without a mixer."""
+
+from typing import Any
+
+from truestep.pipelines import OffPolicyPipeline, main, recipe
+from truestep.recipes import qmix
+
+
+class Config(qmix.Config, defaults={"mixing": "independent"}):
+    """Independent Q-learning: each agent learns from its own reward."""
+
+
+@recipe
+def build(config: Config, **parts: Any) -> OffPolicyPipeline:
+    return qmix.build(config, **parts)
+
+
+if __name__ == "__main__":
+    main(Config, build)

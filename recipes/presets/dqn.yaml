@@ -1,0 +1,2 @@
+CartPole-v1:
+  total_frames: 50_000

@@ -1,0 +1,2 @@
+navigation:
+  gamma: 0.9

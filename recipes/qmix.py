@@ -1,0 +1,152 @@
+"""QMIX (Rashid et al., 2018), with one learner for each agent group and one buffer for all."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeAlias, TypeVar
+
+from pydantic import Field, PositiveInt
+from torch import nn
+from torchrl.data import ReplayBuffer
+from torchrl.modules import QMixer, VDNMixer
+
+from truestep.components import (
+    EpsilonGreedy,
+    GroupPolicy,
+    Linear,
+    Preprocessor,
+    QLoss,
+    SetupError,
+    Spaces,
+    TeamMixer,
+    TeamQLoss,
+    make_collector,
+    trainable_parameters,
+)
+from truestep.pipelines import Learner, OffPolicyPipeline, Run, main, recipe
+from truestep.pipelines.env_sources import fixed_player, groups_of, team_source
+from truestep.pipelines.groups import by_group, state_space
+from truestep.recipes import parts
+from truestep.recipes.settings import PRESETS, OffPolicyTeamSettings, QLearningSettings
+
+T = TypeVar("T")
+PerGroup: TypeAlias = T | dict[str, T] | None
+"""One part for all groups, or parts by group name."""
+
+MakeMixer = Callable[[int, int], nn.Module]
+"""From the number of agents and the size of the state, makes a module like TorchRL's `QMixer`."""
+
+
+class Config(
+    OffPolicyTeamSettings,
+    QLearningSettings,
+    defaults={
+        "continuous_actions": False,
+        "epsilon": Linear(start=1.0, end=0.05, duration=30_000),
+    },
+):
+    """QMIX: the team's value is a monotonic mix of its agents' action values."""
+
+    presets_file = PRESETS / "qmix.yaml"
+    fixed_settings = group_settings = frozenset({"mixing", "mixer_size"})
+
+    mixing: Literal["monotonic", "sum", "independent"] = "monotonic"
+    """How the agents' values make the team's: as in QMIX, as in VDN, or not at all, as in IQL."""
+    mixer_size: PositiveInt = Field(default=32, le=100_000)
+    """Width of the monotonic mixer."""
+
+
+@recipe
+def build(
+    config: Config,
+    *,
+    env: Callable[[], Any] | None = None,
+    actor: PerGroup[Callable[[Spaces], nn.Module]] = None,
+    encoder: PerGroup[parts.Network] = None,
+    mixer: PerGroup[MakeMixer] = None,
+    optimizer: PerGroup[parts.MakeOptimizer] = None,
+    extra_losses: PerGroup[parts.ExtraLosses] = None,
+    buffer: ReplayBuffer | None = None,
+) -> OffPolicyPipeline:
+    with Run(config) as run:
+        envs = run.open_envs(team_source(config, env))
+        groups = groups_of(envs)
+        for_learning = {"mixer": mixer, "optimizer": optimizer, "extra_losses": extra_losses}
+        swaps = by_group(groups, groups=config.groups, actor=actor, encoder=encoder, **for_learning)
+        parts.refuse_parts_for_frozen_groups(config, **for_learning)
+        buffer = parts.make_buffer(config, buffer)
+        learners = {
+            name: _learner(run, config.for_group(name), groups, name, swaps[name], buffer)
+            for name in groups
+        }
+
+        explorers = {}
+        for name, learner in learners.items():
+            if learner.stepper is not None:
+                seed = run.seed("exploration", name, run.ranks.rank)
+                explorers[name] = EpsilonGreedy(learner.actor, seed=seed)
+                learner.stepper.schedule(explorers[name], "epsilon", config.for_group(name).epsilon)
+        policy = GroupPolicy({name: one.actor for name, one in learners.items()} | explorers)
+        collector = make_collector(
+            envs, policy, run.local_frames(config.collection_frames), compile=config.compile
+        )
+        return OffPolicyPipeline(run, collector, learners, explorers)
+
+
+def _learner(
+    run: Run,
+    config: Config,
+    groups: Mapping[str, Spaces],
+    name: str,
+    swaps: Mapping[str, Any],
+    buffer: ReplayBuffer,
+) -> Learner:
+    if player := fixed_player(config, groups[name]):
+        return Learner(actor=player)
+    actor = parts.make_q_actor(run, config, groups[name], swaps["actor"], swaps["encoder"])
+    if config.frozen:
+        return Learner(actor=actor, init_from=config.init_from)
+
+    mixer = _mixer(config, groups, name, swaps["mixer"])
+    if mixer is None:
+        loss = QLoss(actor, **parts.q_loss_options(config))
+    else:
+        loss = TeamQLoss(actor, mixer.to(run.device), **parts.q_loss_options(config))
+    losses = parts.with_auxiliary_losses(run, config, {"q": loss}, actor, swaps["extra_losses"])
+
+    optimizer = parts.make_optimizer(
+        config, trainable_parameters(*losses.values()), swaps["optimizer"]
+    )
+    stepper = parts.make_stepper(run, config, losses, optimizer, replicated=True)
+    stepper.add_hook("targets", parts.make_target_update(config, loss, stepper))
+
+    return Learner(
+        actor=actor,
+        critic=mixer,
+        buffer=buffer,
+        stepper=stepper,
+        minibatch_size=config.minibatch_size,
+        init_from=config.init_from,
+    )
+
+
+def _mixer(
+    config: Config, groups: Mapping[str, Spaces], name: str, make: MakeMixer | None
+) -> TeamMixer | None:
+    agents = groups[name].agents or 1
+    if make is not None and config.mixing != "monotonic":
+        raise SetupError(f"a mixer was given, but mixing is {config.mixing!r}; use qmix")
+    if isinstance(make, nn.Module):
+        raise SetupError("mixer: pass a function of (agents, state_size) that makes the module")
+    if config.mixing == "independent":
+        return None
+    if config.mixing == "sum":
+        return TeamMixer(VDNMixer(agents, device="cpu"))
+    space = state_space(groups)
+    state = Preprocessor(space, normalize=config.normalize_observations, key="state")
+    (size,) = state.space.shape or ()
+    if make is not None:
+        return TeamMixer(make(agents, size), state)
+    return TeamMixer(QMixer((size,), config.mixer_size, agents, device="cpu"), state)
+
+
+if __name__ == "__main__":
+    main(Config, build)

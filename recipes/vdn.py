@@ -1,0 +1,19 @@
+"""Value-decomposition networks (Sunehag et al., 2018): QMIX with a sum for its mixer."""
+
+from typing import Any
+
+from truestep.pipelines import OffPolicyPipeline, main, recipe
+from truestep.recipes import qmix
+
+
+class Config(qmix.Config, defaults={"mixing": "sum"}):
+    """Value-decomposition networks: the team's value is the sum of its agents'."""
+
+
+@recipe
+def build(config: Config, **parts: Any) -> OffPolicyPipeline:
+    return qmix.build(config, **parts)
+
+
+if __name__ == "__main__":
+    main(Config, build)
