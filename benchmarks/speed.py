@@ -22,6 +22,7 @@ HERE = Path(__file__).resolve().parent
 PEERS = {
     "baselines": [
         "stable-baselines3==2.9.2",
+        "sb3-contrib==2.9.2",
         "sbx-rl==0.28.0",
         "jax==0.10.2",
         "gymnasium==1.4.0",
@@ -35,13 +36,15 @@ CONTENDERS = {
     "Truestep": (None, "run_truestep.py", "eager"),
     "Truestep --compile": (None, "run_truestep.py", "compile"),
     "Stable-Baselines3": ("baselines", "run_baselines.py", "stable_baselines3"),
+    "SB3-contrib": ("baselines", "run_baselines.py", "sb3_contrib"),
     "SBX": ("baselines", "run_baselines.py", "sbx"),
     "BenchMARL": ("benchmarl", "run_benchmarl.py", "-"),
     "plain TorchRL": (None, "run_torchrl.py", "-"),
     "simulator alone": (None, "run_simulator.py", "-"),
 }
-_GYMNASIUM = ["Stable-Baselines3", "SBX", "Truestep", "Truestep --compile"]
-_VMAS = ["BenchMARL", "Truestep", "Truestep --compile", "simulator alone"]
+_TRUESTEP = ["Truestep", "Truestep --compile"]
+_GYMNASIUM = ["Stable-Baselines3", "SBX", *_TRUESTEP]
+_VMAS = ["BenchMARL", *_TRUESTEP, "simulator alone"]
 ENTRANTS = {
     "A": [*_GYMNASIUM, "plain TorchRL", "simulator alone"],
     "B": [*_GYMNASIUM, "plain TorchRL", "simulator alone"],
@@ -50,7 +53,12 @@ ENTRANTS = {
     "E": _VMAS,
     "F1": ["simulator alone", "Truestep --compile"],
     "F2": ["simulator alone", "Truestep --compile"],
+    "ppo-vector": ["Stable-Baselines3", *_TRUESTEP],
+    "ppo-lstm": ["SB3-contrib", *_TRUESTEP],
+    "dqn": ["Stable-Baselines3", *_TRUESTEP],
+    **{name: ["BenchMARL", *_TRUESTEP] for name in ("mappo-gru", "maddpg", "masac", "qmix")},
 }
+_SHORT_TURNS = ("A", "B", "C", "ppo-vector", "dqn")
 
 
 def python_of(environment: str | None) -> Path:
@@ -58,14 +66,15 @@ def python_of(environment: str | None) -> Path:
         return Path(sys.executable)
     folder = HERE / ".peers" / environment
     python = folder / "bin" / "python"
-    if not (folder / "installed").exists():
+    installed, wanted = folder / "installed", " ".join(PEERS[environment])
+    if not installed.exists() or installed.read_text() != wanted:
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
         torch = next(
             x for x in (HERE.parent / "constraints.txt").read_text().split() if "torch==" in x
         )
         for packages in ([torch], [torch, *PEERS[environment]]):
             subprocess.run([python, "-m", "pip", "install", "-q", *packages], check=True)
-        (folder / "installed").touch()
+        installed.write_text(wanted)
     return python
 
 
@@ -141,7 +150,7 @@ if __name__ == "__main__":
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     for name in options.workloads:
-        rounds = options.rounds or (21 if name in ("A", "B", "C") else 5)
+        rounds = options.rounds or (21 if name in _SHORT_TURNS else 5)
         print(
             race(name, rounds, options.seconds, options.only, options.cold), end="\n\n", flush=True
         )

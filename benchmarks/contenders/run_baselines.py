@@ -1,4 +1,4 @@
-"""Stable-Baselines3, or SBX, which has the same interface."""
+"""Stable-Baselines3, or SBX or SB3-contrib, which have the same interface."""
 
 import importlib
 
@@ -18,13 +18,30 @@ class BetweenIterations(BaseCallback):
         return True
 
 
-shared = {"batch_size": WORKLOAD["minibatch"], "policy_kwargs": {"net_arch": WORKLOAD["hidden"]}}
+network = {"net_arch": WORKLOAD["hidden"]}
+shared = {"batch_size": WORKLOAD["minibatch"], "policy_kwargs": network, "seed": 0}
 if WORKLOAD["algorithm"] == "sac":
-    model = library.SAC("MlpPolicy", WORKLOAD["env"], learning_starts=100, seed=0, **shared)
+    model = library.SAC("MlpPolicy", WORKLOAD["env"], learning_starts=100, **shared)
+elif WORKLOAD["algorithm"] == "dqn":
+    model = library.DQN(
+        "MlpPolicy",
+        WORKLOAD["env"],
+        learning_rate=3e-4,
+        learning_starts=0,
+        train_freq=WORKLOAD["batch"],
+        gradient_steps=WORKLOAD["updates"],
+        target_update_interval=WORKLOAD["batch"],
+        # Epsilon as for most of a run. A random action skips the network.
+        exploration_initial_eps=0.04,
+        exploration_final_eps=0.04,
+        **shared,
+    )
 else:
     envs = make_vec_env(WORKLOAD["env"], WORKLOAD["envs"])
-    steps = WORKLOAD["batch"] // WORKLOAD["envs"]
-    model = library.PPO(
-        "MlpPolicy", envs, n_steps=steps, n_epochs=WORKLOAD["epochs"], seed=0, **shared
-    )
+    shared |= {"n_steps": WORKLOAD["batch"] // WORKLOAD["envs"], "n_epochs": WORKLOAD["epochs"]}
+    if "memory" in WORKLOAD:
+        network["lstm_hidden_size"] = WORKLOAD["hidden"][-1]
+        model = library.RecurrentPPO("MlpLstmPolicy", envs, **shared)
+    else:
+        model = library.PPO("MlpPolicy", envs, **shared)
 model.learn(10**9, BetweenIterations())

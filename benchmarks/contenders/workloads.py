@@ -1,6 +1,7 @@
 """The sizes at which all libraries are compared."""
 
 _PPO = {"algorithm": "ppo", "envs": 16, "batch": 2048, "minibatch": 256, "epochs": 4, "warm": 4096}
+_CARTPOLE = _PPO | {"env": "CartPole-v1", "hidden": [64, 64]}
 _MAPPO = {
     "algorithm": "mappo",
     "envs": 600,
@@ -9,8 +10,15 @@ _MAPPO = {
     "epochs": 4,
     "warm": 60_000,
 }
+_NAVIGATION = {
+    "env": "navigation",
+    "kwargs": {"n_agents": 3, "shared_rew": False},
+    "hidden": [64, 64],
+}
+# Each round collects "batch" frames, and then makes "updates" updates.
+_REPLAY = _NAVIGATION | {"envs": 30, "batch": 3000, "updates": 200, "minibatch": 128, "warm": 6000}
 WORKLOADS = {
-    "A": _PPO | {"env": "CartPole-v1", "hidden": [64, 64]},
+    "A": _CARTPOLE,
     "B": _PPO | {"env": "HalfCheetah-v5", "hidden": [64, 64]},
     "C": {
         "algorithm": "sac",
@@ -26,11 +34,39 @@ WORKLOADS = {
         "hidden": [64, 64],
         "kwargs": {"n_agents": 4, "random_package_pos_on_line": True, "package_mass": 5},
     },
-    "E": _MAPPO
-    | {"env": "navigation", "hidden": [64, 64], "kwargs": {"n_agents": 3, "shared_rew": False}},
+    "E": _MAPPO | _NAVIGATION,
     # All of mappo at its default settings, evaluation and checkpoints included.
     "F1": {"algorithm": "mappo", "env": "navigation", "envs": 60, "warm": 6000, "defaults": True},
     "F2": {"algorithm": "mappo", "env": "balance", "envs": 60, "warm": 6000, "defaults": True},
+    # Workload A, where only Truestep gets Gymnasium's native vector env.
+    "ppo-vector": _CARTPOLE | {"native_vector": True},
+    "ppo-lstm": _CARTPOLE | {"memory": "lstm", "envs": 8, "batch": 1024, "warm": 2048},
+    "mappo-gru": _MAPPO
+    | _NAVIGATION
+    | {"memory": "gru", "envs": 60, "batch": 6000, "minibatch": 1000, "warm": 12_000},
+    # The RL Zoo's sizes for CartPole.
+    "dqn": {
+        "algorithm": "dqn",
+        "env": "CartPole-v1",
+        "hidden": [256, 256],
+        "envs": 1,
+        "batch": 256,
+        "updates": 128,
+        "minibatch": 64,
+        "warm": 1024,
+    },
+    "maddpg": _REPLAY | {"algorithm": "maddpg"},
+    "masac": _REPLAY | {"algorithm": "masac", "initial_alpha": 0.01},
+    "qmix": _REPLAY | {"algorithm": "qmix"},
+}
+
+_AS_IN_BENCHMARL = {"activation": "tanh", "max_grad_norm": 5.0, "gamma": 0.99, "tau": 0.005}
+# What makes a recipe do the same work as its peer. Neither peer has double Q.
+_AS_THE_PEER = {
+    "dqn": {"double_q": False, "tau": 1.0, "target_update_every": 128, "epsilon": 0.04},
+    "maddpg": _AS_IN_BENCHMARL,
+    "masac": _AS_IN_BENCHMARL,
+    "qmix": _AS_IN_BENCHMARL | {"double_q": False, "td_loss": "squared", "mixer_size": 32},
 }
 
 
@@ -45,11 +81,25 @@ def truestep_settings(workload: dict) -> dict:
     }
     if workload["algorithm"] == "sac":
         return settings | {"warmup_frames": 100, "frames_per_iteration": 50}
-    return settings | {
-        "num_envs": workload["envs"],
-        "frames_per_batch": workload["batch"],
-        "epochs": workload["epochs"],
+    settings["num_envs"] = workload["envs"]
+    if "updates" in workload:
+        return settings | _replay_settings(workload)
+    if "memory" in workload:
+        settings |= {"memory": workload["memory"], "memory_size": workload["hidden"][-1]}
+    return settings | {"frames_per_batch": workload["batch"], "epochs": workload["epochs"]}
+
+
+def _replay_settings(workload: dict) -> dict:
+    settings = _AS_THE_PEER[workload["algorithm"]] | {
+        "collection_steps": workload["batch"] // workload["envs"],
+        "frames_per_iteration": workload["batch"],
+        "updates_per_frame": workload["updates"] / workload["batch"],
+        "warmup_frames": 0,
+        "n_step": 1,
     }
+    if "initial_alpha" in workload:
+        settings["initial_alpha"] = workload["initial_alpha"]
+    return settings
 
 
 def timed_settings(workload: dict) -> dict:
@@ -58,6 +108,6 @@ def timed_settings(workload: dict) -> dict:
         intervals = {"eval_every": 30_000, "checkpoint_every": 30_000}  # As in a run of 300,000.
         return {"env": workload["env"], "total_frames": 10**9, **intervals}
     settings = {"lr": 3e-4, "total_frames": 10**9, "normalize_observations": False}
-    if workload["algorithm"] != "sac":
+    if "epochs" in workload:
         settings["normalize_rewards"] = False
     return truestep_settings(workload) | settings
