@@ -90,13 +90,15 @@ class Actor(Policy):
             vector_space(encoder.out_features),
         )
         self.in_keys = ["observation", *(["action_mask"] if spaces.masked else [])]
+        if encoder.reads_active:
+            self.in_keys.append("active")
         self.out_keys = ["action", *self.dist_sample_keys, *self.log_prob_keys]
 
     def get_dist(self, tensordict: Tree) -> ActionDistribution:
         return self._distribution(self.head(features_of(self.encoder, tensordict)), tensordict)
 
     def act(self, inputs: Tree, deterministic: bool = False) -> dict[str, Any]:
-        parameters = self.head(self.encoder(inputs["observation"]))
+        parameters = self.head(self.encoder(inputs["observation"], inputs.get("active", None)))
         distribution = self._distribution(parameters, inputs)
         values, indices = distribution.draw(deterministic, inputs.get(ACTION_NOISE, None))
         sample = distribution.join(values, indices)
@@ -122,7 +124,9 @@ class Actor(Policy):
 def features_of(encoder: Encoder, batch: Tree) -> Tensor:
     """The encoder's output, unless `run_shared_encoder_once` has computed it for this pass."""
     features: Tensor | None = batch.get(SHARED_FEATURES, None)
-    return encoder(batch[encoder.preprocessor.key]) if features is None else features
+    if features is None:
+        features = encoder(batch[encoder.preprocessor.key], batch.get("active", None))
+    return features
 
 
 class _Head(nn.Module):
@@ -155,6 +159,11 @@ class GroupPolicy(Policy):
             [(name, key) for name, policy in policies.items() for key in getattr(policy, keys)]
             for keys in ("in_keys", "out_keys")
         )
+
+    @property
+    def warming_up(self) -> bool:
+        """Whether some group still acts at random, as off-policy ones do at first."""
+        return any(getattr(policy, "warming_up", False) for policy in self.policies)
 
     def act(self, inputs: Tree, deterministic: bool = False) -> dict[str, Any]:
         acted = {name: policy.act(inputs[name], deterministic) for name, policy in self._items()}

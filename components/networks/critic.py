@@ -48,7 +48,7 @@ class Critic(TensorDictModuleBase):
                 vector_space(encoder.out_features),
             )
         )
-        self.in_keys = [encoder.preprocessor.key]
+        self.in_keys = [encoder.preprocessor.key, *(["active"] if encoder.reads_active else [])]
         self.out_keys = ["state_value"]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:

@@ -8,12 +8,15 @@ from typing import Any
 import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
-from truestep.components.envs.spaces import Tree
+from truestep.components.envs.spaces import Tree, leaves, lookup, nest, unnest
 from truestep.components.errors import SetupError
+from truestep.components.networks.agent_inputs import Positions, requests_of
 from truestep.components.networks.preprocessor import Preprocessor
+from truestep.components.networks.structured import KeepStructure, input_dtype
 
-Network = nn.Module | Callable[[Any], nn.Module]
+Network = nn.Module | Callable[[Any], nn.Module] | KeepStructure
 """A module, or a function that makes one from the space of its preprocessed input."""
 
 _ACTIVATIONS: dict[str, type[nn.Module]] = {"tanh": nn.Tanh, "relu": nn.ReLU}
@@ -22,11 +25,19 @@ _ACTIVATIONS: dict[str, type[nn.Module]] = {"tanh": nn.Tanh, "relu": nn.ReLU}
 class Encoder(nn.Module):
     """A preprocessor and the network that follows it.
 
+    The network always gets one batch dimension, followed in a group by that of the agents. If its
+    `forward` has a parameter `active`, that is given `[batch, agents]` flags, and one called
+    `positions` is given `[batch, agents, dimensions]`.
+
     Args:
         preprocessor: Reads the raw observation.
         network: Maps the preprocessed observation to `[..., out_features]`.
         agents: For a group, how many agents there are.
         share_parameters: Whether the agents of a group use one network or one each.
+        positions: Where an agent's position is in its observation: an entry's name, or indices.
+
+    Attributes:
+        reads_active: Whether the features depend on which agents are active.
     """
 
     def __init__(
@@ -36,23 +47,96 @@ class Encoder(nn.Module):
         *,
         agents: int | None = None,
         share_parameters: bool = True,
+        positions: str | Sequence[int] | None = None,
     ) -> None:
         super().__init__()
-        self.preprocessor = preprocessor
+        self.preprocessor, space = preprocessor, preprocessor.space
         self.network = per_agent(
-            lambda: make_network(network, preprocessor.space, fresh=not share_parameters),
+            lambda: make_network(network, space, fresh=not share_parameters),
             None if share_parameters else agents,
-            preprocessor.space,
+            space,
         )
-        batch = (2,) if agents is None else (2, agents)
-        self.out_features = output_size(self.network, preprocessor.space, batch)
+        self.positions = (
+            None if positions is None else Positions(preprocessor.input_space, positions)
+        )
+        self._call = NetworkCall(
+            self.network, space, agents, self.positions and self.positions.size
+        )
+        self.out_features = self._call.out_features
+        self.reads_active = "active" in self._call.requests
 
-    def forward(self, observation: Tree) -> Tensor:
-        features: Tensor = self.network(self.preprocessor(observation))
-        return features
+    def forward(self, observation: Tree, active: Tensor | None = None) -> Tensor:
+        """`active` is the batch's entry of that name, `[..., agents, 1]`, if it has one."""
+        return self._call(
+            self.network,
+            self.preprocessor(observation),
+            active[..., 0] if self.reads_active and active is not None else None,
+            None if self.positions is None else self.positions(observation),
+        )
+
+
+class NetworkCall:
+    """Calls a network with one batch dimension, and with what it asks to know about the agents.
+
+    Args:
+        network: It is tried once, to find `out_features`, and not kept.
+        space: Of one agent's input.
+        agents: How many there are in that trial. None if inputs have no such dimension.
+        position_size: How many numbers a position has, if positions are known.
+    """
+
+    def __init__(
+        self, network: nn.Module, space: Space[Any], agents: int | None, position_size: int | None
+    ) -> None:
+        self.requests = requests_of(network[0] if isinstance(network, PerAgent) else network)
+        if self.requests and isinstance(network, PerAgent):
+            raise SetupError("a network over agents needs share_parameters: true")
+        if agents is None and any(self.requests.values()):
+            raise SetupError(
+                f"the network asks for {' and '.join(self.requests)}, but its input has no agents. "
+                "A centralised critic gets them with critic_network: attention."
+            )
+        if self.requests.get("positions") and position_size is None:
+            raise SetupError(
+                "the network asks for positions: say where they are in agent_positions"
+            )
+        batch = (2,) if agents is None else (2, agents)
+        first = leaves(space)[0]
+        self._path, self._entry_dims, self._batch_dims = first.path, len(first.shape), len(batch)
+
+        def trial(inputs: Tree) -> Tensor:
+            like = next(network.parameters(), torch.zeros(0))
+            positions = like.new_zeros(*batch, position_size) if position_size else None
+            return self(network, inputs, None, positions)
+
+        self.out_features = output_size(network, space, batch, trial)
+
+    def __call__(
+        self, network: nn.Module, inputs: Tree, active: Tensor | None, positions: Tensor | None
+    ) -> Tensor:
+        entry = lookup(inputs, self._path)
+        batch = entry.shape[: entry.dim() - self._entry_dims]
+        known = {}
+        if active is not None:
+            known["active"] = active
+        elif self.requests.get("active"):
+            known["active"] = entry.new_ones(batch, dtype=torch.bool)
+        if positions is not None:
+            known["positions"] = positions
+        known = {name: value for name, value in known.items() if name in self.requests}
+        surplus = len(batch) - self._batch_dims
+        if surplus > 0:
+            inputs, known = pytree.tree_map(lambda x: x.flatten(0, surplus), (inputs, known))
+        features: Tensor = network(inputs, **known)
+        return features.unflatten(0, batch[: surplus + 1]) if surplus > 0 else features
 
 
 def make_network(network: Network, space: Space[Any], fresh: bool = False) -> nn.Module:
+    if isinstance(network, KeepStructure):
+        raise SetupError(
+            "KeepStructure is for a network that reads one agent's observation and nothing else, "
+            "so not for a Q network or a centralised critic"
+        )
     if isinstance(network, nn.Module):
         return copy.deepcopy(network) if fresh else network
     made = network(space)
@@ -61,19 +145,23 @@ def make_network(network: Network, space: Space[Any], fresh: bool = False) -> nn
     return made
 
 
-def output_size(network: nn.Module, space: Space[Any], batch: tuple[int, ...]) -> int:
+def output_size(
+    network: nn.Module,
+    space: Space[Any],
+    batch: tuple[int, ...],
+    call: Callable[[Tree], Tensor] | None = None,
+) -> int:
+    """How many features the network gives for an input from `space`, or `call` does with it."""
     like = next(network.parameters(), torch.zeros(0))
-
-    def zeros(part: Space[Any]) -> Tensor:
-        return torch.zeros(*batch, *(part.shape or ()), dtype=like.dtype, device=like.device)
-
-    example = (
-        {k: zeros(v) for k, v in space.items()} if isinstance(space, spaces.Dict) else zeros(space)
-    )
+    parts = leaves(space)
+    zeros = [
+        like.new_zeros(*batch, *leaf.shape, dtype=input_dtype(leaf, like.dtype)) for leaf in parts
+    ]
     modes = {module: module.training for module in network.modules()}
     try:
         with torch.no_grad():
-            output = network.eval()(example)
+            network.eval()
+            output = (call or network)(unnest(space, nest(parts, zeros)))
     except RuntimeError as error:
         raise SetupError(f"the network cannot read inputs from {space}: {error}") from error
     finally:
@@ -107,6 +195,8 @@ class PerAgent(nn.ModuleList):
 def _of(agent: int, inputs: Tree, space: Any) -> Tree:
     if isinstance(inputs, Tensor):
         return inputs.select(1 if space is None else -1 - len(space.shape), agent)
+    if isinstance(inputs, tuple):
+        return tuple(_of(agent, value, space and space[i]) for i, value in enumerate(inputs))
     return {key: _of(agent, value, space and space[key]) for key, value in inputs.items()}
 
 

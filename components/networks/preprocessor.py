@@ -27,6 +27,7 @@ class Preprocessor(Constants):
         normalize: Whether Box entries other than images are standardised.
         entries: The entries of a Dict space to read. By default all.
         key: Where `update` finds the observations in a batch.
+        under: The path to the entries that `update` reads, if they are not at the batch's root.
 
     Attributes:
         input_space: The part of the raw space that is read.
@@ -40,9 +41,10 @@ class Preprocessor(Constants):
         normalize: bool = False,
         entries: Sequence[str] | None = None,
         key: str = "observation",
+        under: tuple[str, ...] = (),
     ) -> None:
         super().__init__()
-        self.key = key
+        self.key, self._under = key, under
         self.input_space = select_entries(space, entries)
         parts = leaves(self.input_space, "observation")
         boxes = [leaf for leaf in parts if isinstance(leaf.space, spaces.Box)]
@@ -86,16 +88,18 @@ class Preprocessor(Constants):
 
     def update(self, batch: Tree, ranks: Ranks | None = None) -> None:
         """Add a batch's observations to the statistics, without the masked or inactive ones."""
-        if self.normalizer is not None:
-            numbers = self._flat_numbers(batch[self.key])
-            valid = batch.get("active", None)
-            if valid is not None:
-                valid = valid[..., 0]
-            elif "collector" in batch:
-                valid = batch["collector"].get("mask", None)
-            if valid is not None and valid.shape == numbers.shape[:-1]:
-                numbers = numbers[valid]
-            self.normalizer.update(numbers.reshape(-1, numbers.shape[-1]), ranks)
+        if self.normalizer is None:
+            return
+        entries = lookup(batch, self._under)
+        numbers = self._flat_numbers(entries[self.key])
+        valid = entries.get("active", None)
+        if valid is not None:
+            valid = valid[..., 0]
+        elif "collector" in entries:
+            valid = entries["collector"].get("mask", None)
+        if valid is not None and valid.shape == numbers.shape[:-1]:
+            numbers = numbers[valid]
+        self.normalizer.update(numbers.reshape(-1, numbers.shape[-1]), ranks)
 
     def _flat_numbers(self, observation: Tree) -> Tensor:
         dtype, parts = self._like.dtype, []

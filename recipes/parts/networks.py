@@ -1,6 +1,7 @@
 """Encoders, actors and critics, from the settings."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -15,7 +16,9 @@ from truestep.components import (
     Spaces,
 )
 from truestep.components.networks.actions import ActionLayout
+from truestep.components.networks.attention import AttentionNetwork
 from truestep.components.networks.encoder import Network, default_network
+from truestep.components.networks.structured import KeepStructure, StructuredPreprocessor
 from truestep.pipelines import Run
 from truestep.pipelines.groups import state_space
 from truestep.recipes.settings import (
@@ -30,20 +33,47 @@ def make_encoder(
     run: Run, config: NetworkSettings, spaces: Spaces, network: Network | None, role: str = "actor"
 ) -> Encoder:
     """An encoder of the observations that the "actor" or the "critic" is given."""
+    structured = isinstance(network, KeepStructure)
+    has_use_for_positions = network is not None or config.radius_of(role) is not None
     return Encoder(
-        make_preprocessor(run, config, spaces, role),
-        network or default_network(config.hidden_sizes, config.activation),
+        make_preprocessor(run, config, spaces, role, structured),
+        network.network
+        if isinstance(network, KeepStructure)
+        else network or usual_network(config, role),
         agents=spaces.agents,
         share_parameters=config.one_network_per_group,
+        positions=config.where_positions_are if has_use_for_positions else None,
     )
 
 
-def make_preprocessor(run: Run, config: NetworkSettings, spaces: Spaces, role: str) -> Preprocessor:
+def usual_network(config: NetworkSettings, role: str) -> Network:
+    """The network that the settings give the "actor" or the "critic"."""
+    radius = config.radius_of(role)
+    if config.network_of(role) == "mlp":
+        if radius is not None:
+            raise SetupError("attention_radius needs actor_network: attention")
+        return default_network(config.hidden_sizes, config.activation)
+    if not config.one_network_per_group:
+        raise SetupError(f"{role}_network: attention needs share_parameters: true")
+    return partial(
+        AttentionNetwork,
+        hidden_sizes=config.hidden_sizes,
+        activation=config.activation,
+        radius=radius,
+    )
+
+
+def make_preprocessor(
+    run: Run, config: NetworkSettings, spaces: Spaces, role: str, structured: bool = False
+) -> Preprocessor:
+    entries = config.observations_of(role)
     try:
-        preprocessor = Preprocessor(
-            spaces.observation,
-            normalize=config.normalize_observations,
-            entries=config.observations_of(role),
+        preprocessor = (
+            StructuredPreprocessor(spaces.observation, entries=entries)
+            if structured
+            else Preprocessor(
+                spaces.observation, normalize=config.normalize_observations, entries=entries
+            )
         )
     except SetupError as error:
         raise SetupError(f"{role}_observations: {error}") from None

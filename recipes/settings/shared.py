@@ -2,9 +2,9 @@
 
 import itertools
 from pathlib import Path
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from truestep.components.errors import SetupError
 from truestep.pipelines.settings.base import RunSettings
@@ -39,6 +39,18 @@ class NetworkSettings(RunSettings):
 
     def observations_of(self, role: str) -> tuple[str, ...] | None:
         """The entries of a Dict observation that the "actor" or the "critic" reads, or None."""
+        return None
+
+    def network_of(self, role: str) -> str:
+        """The kind of network that the "actor" or the "critic" has: "mlp" or "attention"."""
+        return "mlp"
+
+    def radius_of(self, role: str) -> float | None:
+        """How far an agent hears the others in that network."""
+        return None
+
+    @property
+    def where_positions_are(self) -> str | tuple[int, ...] | None:
         return None
 
     def memory_needs(self) -> dict[str, int]:
@@ -85,16 +97,62 @@ class GymnasiumSettings(GymnasiumEnvSettings, Settings):
         return self.actor_observations if role == "actor" else self.critic_observations
 
 
-class TeamSettings(GroupSettings, Settings):
-    """For groups of agents, in any environment and with either loop."""
+class GroupNetworkSettings(GroupSettings, Settings):
+    """For the actors of agent groups, in any environment and with either loop."""
 
-    fixed_settings = group_settings = frozenset({"share_parameters", "centralized_critic"})
+    fixed_settings = group_settings = frozenset(
+        {"share_parameters", "actor_network", "attention_radius", "agent_positions"}
+    )
+    weight_settings = frozenset({"actor_network"})
+    earlier_values: ClassVar = {
+        "actor_network": "mlp",
+        "attention_radius": None,
+        "agent_positions": None,
+    }
 
     share_parameters: bool = True
     """The agents of a group use one network, instead of one each."""
-    centralized_critic: bool = True
-    """The critic reads the observations of all agents, instead of each agent's own."""
+    actor_network: Literal["mlp", "attention"] = "mlp"
+    """With attention, an agent also hears the other active agents of its group."""
+    attention_radius: PositiveFloat | None = None
+    """In the actor's attention, an agent hears only those within this distance."""
+    agent_positions: str | tuple[NonNegativeInt, ...] | None = None
+    """Where an agent's position is in its observation: indices such as [0, 1], or an entry."""
+
+    @model_validator(mode="after")
+    def _check_radius(self) -> Self:
+        if self.attention_radius is not None and self.agent_positions is None:
+            raise SetupError(
+                "attention_radius needs agent_positions, which says where an agent's position is "
+                "in its observation, as in agent_positions: [0, 1]"
+            )
+        return self
 
     @property
     def one_network_per_group(self) -> bool:
         return self.share_parameters
+
+    def network_of(self, role: str) -> str:
+        return self.actor_network if role == "actor" else "mlp"
+
+    def radius_of(self, role: str) -> float | None:
+        return self.attention_radius if role == "actor" else None
+
+    @property
+    def where_positions_are(self) -> str | tuple[int, ...] | None:
+        return self.agent_positions
+
+
+class TeamSettings(GroupNetworkSettings):
+    """For agent groups with critics."""
+
+    fixed_settings = group_settings = frozenset({"centralized_critic", "critic_network"})
+    earlier_values: ClassVar = {"critic_network": "mlp"}
+
+    centralized_critic: bool = True
+    """The critic reads the observations of all agents, instead of each agent's own."""
+    critic_network: Literal["mlp", "attention"] = "mlp"
+    """With attention, the critic attends over agents: all, or if not centralised, its group's."""
+
+    def network_of(self, role: str) -> str:
+        return self.actor_network if role == "actor" else self.critic_network
