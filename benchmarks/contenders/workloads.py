@@ -16,7 +16,15 @@ _NAVIGATION = {
     "hidden": [64, 64],
 }
 # Each round collects "batch" frames, and then makes "updates" updates.
-_REPLAY = _NAVIGATION | {"envs": 30, "batch": 3000, "updates": 200, "minibatch": 128, "warm": 6000}
+_REPLAY = _NAVIGATION | {
+    "envs": 30,
+    "batch": 3000,
+    "updates": 200,
+    "minibatch": 128,
+    "gamma": 0.9,
+    "tau": 0.02,
+    "warm": 6000,
+}
 WORKLOADS = {
     "A": _CARTPOLE,
     "B": _PPO | {"env": "HalfCheetah-v5", "hidden": [64, 64]},
@@ -60,7 +68,7 @@ WORKLOADS = {
     "qmix": _REPLAY | {"algorithm": "qmix"},
 }
 
-_AS_IN_BENCHMARL = {"activation": "tanh", "max_grad_norm": 5.0, "gamma": 0.99, "tau": 0.005}
+_AS_IN_BENCHMARL = {"activation": "tanh", "max_grad_norm": 5.0}
 # What makes a recipe do the same work as its peer. Neither peer has double Q.
 _AS_THE_PEER = {
     "dqn": {"double_q": False, "tau": 1.0, "target_update_every": 128, "epsilon": 0.04},
@@ -97,9 +105,8 @@ def _replay_settings(workload: dict) -> dict:
         "warmup_frames": 0,
         "n_step": 1,
     }
-    if "initial_alpha" in workload:
-        settings["initial_alpha"] = workload["initial_alpha"]
-    return settings
+    named_alike = ("gamma", "tau", "initial_alpha")
+    return settings | {name: workload[name] for name in named_alike if name in workload}
 
 
 def timed_settings(workload: dict) -> dict:
