@@ -40,7 +40,7 @@ else:
     envs = make_vec_env(WORKLOAD["env"], WORKLOAD["envs"])
     shared |= {"n_steps": WORKLOAD["batch"] // WORKLOAD["envs"], "n_epochs": WORKLOAD["epochs"]}
     if "memory" in WORKLOAD:
-        network["lstm_hidden_size"] = WORKLOAD["hidden"][-1]
+        network["lstm_hidden_size"] = WORKLOAD["memory_size"]
         model = library.RecurrentPPO("MlpLstmPolicy", envs, **shared)
     else:
         model = library.PPO("MlpPolicy", envs, **shared)

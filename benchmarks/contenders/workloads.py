@@ -48,10 +48,13 @@ WORKLOADS = {
     "F2": {"algorithm": "mappo", "env": "balance", "envs": 60, "warm": 6000, "defaults": True},
     # Workload A, where only Truestep gets Gymnasium's native vector env.
     "ppo-vector": _CARTPOLE | {"native_vector": True},
-    "ppo-lstm": _CARTPOLE | {"memory": "lstm", "envs": 8, "batch": 1024, "warm": 2048},
+    "ppo-lstm": _CARTPOLE
+    | {"envs": 8, "batch": 1024, "epochs": 10, "warm": 2048}
+    | {"memory": "lstm", "memory_size": 64, "sequence_length": 16},
     "mappo-gru": _MAPPO
     | _NAVIGATION
-    | {"memory": "gru", "envs": 60, "batch": 6000, "minibatch": 1000, "warm": 12_000},
+    | {"envs": 60, "batch": 6000, "minibatch": 1000, "warm": 12_000}
+    | {"memory": "gru", "memory_size": 128, "sequence_length": 20},
     # The RL Zoo's sizes for CartPole.
     "dqn": {
         "algorithm": "dqn",
@@ -93,7 +96,7 @@ def truestep_settings(workload: dict) -> dict:
     if "updates" in workload:
         return settings | _replay_settings(workload)
     if "memory" in workload:
-        settings |= {"memory": workload["memory"], "memory_size": workload["hidden"][-1]}
+        settings |= {name: workload[name] for name in ("memory", "memory_size", "sequence_length")}
     return settings | {"frames_per_batch": workload["batch"], "epochs": workload["epochs"]}
 
 

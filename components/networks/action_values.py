@@ -79,6 +79,8 @@ class QActor(GreedyActor):
             None if share_parameters else spaces.agents,
             vector_space(encoder.out_features),
         )
+        if encoder.reads_active:
+            self.in_keys = [*self.in_keys, "active"]
 
     def action_values(self, inputs: Tree) -> Tensor:
         values: Tensor = self.head(features_of(self.encoder, inputs))

@@ -7,12 +7,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from truestep.pipelines.settings.base import RunSettings
-from truestep.pipelines.settings.fields import (
-    Fraction,
-    Scheduled,
-    ScheduledCount,
-    ScheduledFraction,
-)
+from truestep.pipelines.settings.fields import Fraction, Scheduled, ScheduledCount
 
 
 class LearningSettings(RunSettings):
