@@ -5,7 +5,8 @@ import math
 import re
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
+from contextlib import ExitStack, contextmanager
 
 import torch
 from tensordict import TensorDictBase
@@ -15,15 +16,24 @@ from torchrl.objectives import LossModule
 from truestep.components.errors import AuditError
 from truestep.components.optim.gradients import held_by
 from truestep.components.optim.passes import total
-from truestep.components.optim.term import Exemption, Exemptions, Term, listed
+from truestep.components.optim.term import Exemption, Exemptions, Term, all_modules, listed
 from truestep.components.tables import format_table
+
+_IF_INTENDED = (
+    "If this is intended, freeze them with requires_grad_(False), or name them in allow_unused, "
+    "which is a setting of every recipe and an argument of Term and Stepper"
+)
 
 
 class GradientAudit:
-    """Checks that every parameter is held by one optimizer and reached by each loss that owns it.
+    """Checks that every parameter is held by one optimizer and reached by some loss.
 
+    A loss must also reach each layer that it calls, even if another loss trains that layer.
     Reach is judged by the autograd graph of the unweighted loss, not by the gradient's value, so
     a zero weight or a zero-initialised layer raises no alarm.
+
+    Attributes:
+        idle: The losses that were due but had no rows that count.
     """
 
     def __init__(
@@ -40,13 +50,15 @@ class GradientAudit:
         held = Counter(p for optimizer in optimizers for p in held_by(optimizer))
         self._held = [parameter for parameter in held if parameter.requires_grad]
         self._norms: dict[str, dict[Tensor, float]] = {}
+        self._called: set[Tensor] = set()
+        self.idle: set[str] = set()
         owned = (p for term in self._terms.values() for p in term.loss.parameters())
         self._frozen = [parameter for parameter in owned if not parameter.requires_grad]
 
         self._refuse(
             [parameter for parameter, times in held.items() if times > 1],
-            "would be stepped twice, because optimizers hold each more than once. Build the "
-            "optimizer from trainable_parameters(*losses)",
+            "would be stepped twice, because optimizers hold each more than once. Put each into "
+            "one group of one optimizer; trainable_parameters(*losses) lists each once",
         )
         for name in self._terms:
             self._check_held(name, self._owned_by(name))
@@ -59,6 +71,21 @@ class GradientAudit:
         """Whether the loss `name` has still to be inspected."""
         return name in self._terms and name not in self._norms
 
+    @contextmanager
+    def noting_calls(self, name: str) -> Iterator[None]:
+        """Run the pass that is to be inspected inside this block."""
+        self._called = set()
+
+        def note(module: nn.Module, _: object) -> None:
+            self._called.update(module.parameters(recurse=False))
+
+        with ExitStack() as hooks:
+            for module in set(all_modules(self._terms[name].loss)):
+                is_layer = not isinstance(module, LossModule | torch.jit.ScriptModule)
+                if is_layer:
+                    hooks.enter_context(module.register_forward_pre_hook(note))
+            yield
+
     def inspect(self, name: str, losses: Mapping[str, Tensor]) -> None:
         """Judge the first entries of the loss `name`. Their graph is left for the real backward."""
         loss = total(losses)
@@ -66,10 +93,9 @@ class GradientAudit:
         self._check_held(name, [p for p in reached if isinstance(p, nn.Parameter)])
         owned = self._owned_by(name)
         self._refuse(
-            self._not_exempt(owned.keys() - set(reached), name, owned),
-            f"would not be trained by their loss {name!r}: no gradient reaches them. Look for a "
-            "detach(), a no_grad() or a layer that is never called. If this is intended, list them "
-            "in Term(..., allow_unused=[...])",
+            self._not_exempt((owned.keys() & self._called) - set(reached), name, owned),
+            f"would not be trained by their loss {name!r}: it calls their layers, but no gradient "
+            f"reaches them. Look for a detach() or a no_grad(). {_IF_INTENDED}",
             owned,
         )
         # TorchRL's losses have constant entries by design, as with a fixed temperature.
@@ -82,14 +108,34 @@ class GradientAudit:
         )
         norms = {p: float(g.to_dense().norm()) for p, g in zip(reached, gradients, strict=True)}
         seen = {**self._norms, name: norms}
-        if seen.keys() == self._terms.keys():
-            orphans = [p for p in self._held if p not in self._names]
-            self._refuse(
-                self._not_exempt(p for p in orphans if not any(p in n for n in seen.values())),
-                "are in an optimizer, but no loss reaches them. If this is intended, list them in "
-                "Stepper(..., allow_unused=[...])",
-            )
+        if seen.keys() | self.idle >= self._terms.keys():
+            self._check_all_reached({p for found in seen.values() for p in found}, seen.keys())
         self._norms = seen
+
+    def _check_all_reached(self, reached: set[Tensor], inspected: Set[str]) -> None:
+        unreached = self._not_exempt(p for p in self._held if p not in reached)
+        for name in self._terms:
+            owned = self._owned_by(name)
+            exempt = owned.keys() - set(self._not_exempt(owned, name, owned))
+            unreached = [p for p in unreached if p not in exempt]
+        for name in self._terms.keys() - inspected:
+            owned = self._owned_by(name)
+            # What only this loss has is rightly at rest. A layer of a shared network is suspect.
+            if shared := [p for p in unreached if p in owned and self._has_several_owners(p)]:
+                warnings.warn(
+                    f"No gradient has reached {self._listed(shared)} yet. They train only if the "
+                    f"loss {name!r} uses them, which has had no rows that count so far.",
+                    stacklevel=3,
+                )
+            unreached = [p for p in unreached if p not in owned]
+        self._refuse(
+            unreached,
+            "would not be trained: no loss reaches them. Look for a layer that is never called, a "
+            f"detach() or a no_grad(). {_IF_INTENDED}",
+        )
+
+    def _has_several_owners(self, parameter: Tensor) -> bool:
+        return sum(parameter in self._owned_by(name) for name in self._terms) > 1
 
     def table(self) -> str:
         """The norm of each loss's unweighted gradient in each module, on its first batch."""
@@ -115,9 +161,10 @@ class GradientAudit:
     def _check_held(self, name: str, parameters: Iterable[Tensor]) -> None:
         self._refuse(
             self._not_exempt(set(parameters) - set(self._held), name),
-            f"belong to the loss {name!r} but to no optimizer, so they would never change. Build "
-            "the optimizer from trainable_parameters(*losses), with every layer an attribute of "
-            "its loss (not in a plain list), or freeze them with requires_grad_(False)",
+            f"belong to the loss {name!r} but to no optimizer, so they would never change. Make "
+            "every layer an attribute of its network or loss (in an nn.ModuleList, not a plain "
+            "list), and let the optimizer keep all of trainable_parameters(*losses); or freeze "
+            "them with requires_grad_(False)",
         )
 
     def _not_exempt(
@@ -136,9 +183,12 @@ class GradientAudit:
         self, parameters: list[Tensor], problem: str, names: Mapping[Tensor, str] | None = None
     ) -> None:
         if parameters:
-            known = names or self._names
-            found = sorted(known.get(p, f"<unnamed, shape {tuple(p.shape)}>") for p in parameters)
-            raise AuditError(f"The parameters {', '.join(found)} {problem}.")
+            raise AuditError(f"The parameters {self._listed(parameters, names)} {problem}.")
+
+    def _listed(self, parameters: list[Tensor], names: Mapping[Tensor, str] | None = None) -> str:
+        known = names or self._names
+        found = (known.get(p, f"<unnamed, shape {tuple(p.shape)}>") for p in parameters)
+        return ", ".join(sorted(found))
 
 
 def refuse_autograd_graph(batch: TensorDictBase) -> None:

@@ -61,9 +61,12 @@ class WindowMetrics:
 
 
 def settings_used(stepper: Any, weights: Mapping[str, float], minibatches: int) -> dict[str, float]:
-    """The rate, the accumulation, the weights and the scheduled values of a stepper's update."""
+    """The rates, the accumulation, the weights and the scheduled values of a stepper's update."""
     first_group = next(iter(stepper.optimizers.values())).param_groups[0]
     values = {"lr": float(first_group["lr"])} if "lr" in first_group else {}
+    for name, optimizer in stepper.optimizers.items():
+        if name and "lr" in optimizer.param_groups[0]:
+            values[f"lr/{name}"] = float(optimizer.param_groups[0]["lr"])
     values["accumulate"] = minibatches
     values |= {f"{n}_weight": w for n, w in weights.items() if stepper.terms[n].weight != 1.0}
     for hook in stepper.before_update:

@@ -236,6 +236,8 @@ class Stepper:
         require_norm(self.max_grad_norm)  # A hook may have set it.
         if self.audit is not None and self.audit.is_outdated():
             self.audit = self._new_audit()
+        if self.audit is not None:
+            self.audit.idle.update(name for name in due if name not in totals)
         weights = {name: self.clocks.evaluate(self.terms[name].weight) for name in totals}
         self.scheduled = settings_used(self, weights, len(self.window))
         if not self._learn(passes, totals, weights):
@@ -287,19 +289,27 @@ class Stepper:
             self._audit_aside(name, part.batch)
             outputs = self.compiled[name].backward(batch, scale)
         if outputs is None:
-            losses, outputs = evaluate(name, term, batch)
-            if self.audit is not None and self.audit.awaits(name):
-                self.audit.inspect(name, losses)
+            losses, outputs = self._evaluate(name, batch)
             if losses and (loss := total(losses)).requires_grad:
                 loss.backward(loss.new_full((), scale))
         keep_priorities(term, part, batch)
         return outputs
 
+    def _evaluate(
+        self, name: str, batch: TensorDictBase
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        if self.audit is None or not self.audit.awaits(name):
+            return evaluate(name, self.terms[name], batch)
+        with self.audit.noting_calls(name):
+            losses, outputs = evaluate(name, self.terms[name], batch)
+        self.audit.inspect(name, losses)
+        return losses, outputs
+
     def _audit_aside(self, name: str, batch: Callable[[], TensorDictBase]) -> None:
         """In a pass of its own, since a resumed run audits passes that the first one compiled."""
         if self.audit is not None and self.audit.awaits(name):
             with without_effects(self.terms[name].loss):
-                self.audit.inspect(name, evaluate(name, self.terms[name], batch())[0])
+                self._evaluate(name, batch())
 
     def _skip(self, passes: dict[str, list[Pass]]) -> None:
         self.skipped_updates += 1

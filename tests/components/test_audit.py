@@ -94,7 +94,7 @@ def test_a_layer_hidden_in_a_plain_list_is_caught():
 
 def test_a_parameter_that_only_the_optimizer_knows_is_caught():
     loss, stray = Head(nn.Linear(1, 3)), nn.Parameter(torch.zeros(7))
-    with pytest.raises(AuditError, match=r"shape \(7,\)> are in an optimizer"):
+    with pytest.raises(AuditError, match=r"shape \(7,\)> would not be trained: no loss"):
         stepper_of({"main": loss}, [*loss.parameters(), stray]).step(rows(1))
 
 
