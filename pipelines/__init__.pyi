@@ -10,6 +10,7 @@ from .run import Run as Run
 from .saved_runs import evaluate as evaluate
 from .saved_runs import resume as resume
 from .settings.base import RunSettings as RunSettings
+from .settings.critic import CriticSettings as CriticSettings
 from .settings.envs import GymnasiumEnvSettings as GymnasiumEnvSettings
 from .settings.envs import VmasEnvSettings as VmasEnvSettings
 from .settings.groups import GroupSettings as GroupSettings

@@ -3,7 +3,7 @@
 import time
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,6 +19,7 @@ from truestep.pipelines.evaluation.evaluator import Evaluator, make_evaluator
 from truestep.pipelines.evaluation.export import exported_files
 from truestep.pipelines.groups import prefixed
 from truestep.pipelines.learner import Learner, steppers_of
+from truestep.pipelines.loops.callbacks import Callback, call_back
 from truestep.pipelines.loops.collection import Collection
 from truestep.pipelines.loops.console import Console
 from truestep.pipelines.loops.edits import Edits
@@ -28,6 +29,7 @@ from truestep.pipelines.loops.tally import Tally
 from truestep.pipelines.records.curves import Curves
 from truestep.pipelines.records.events import TensorBoardEvents
 from truestep.pipelines.records.init_from import take_initial_weights
+from truestep.pipelines.records.loggers import make_loggers
 from truestep.pipelines.records.observers import Observer, Observers, Progress, RunStatus
 from truestep.pipelines.records.origin import Origin
 from truestep.pipelines.records.recorder import Recorder
@@ -38,8 +40,9 @@ from truestep.pipelines.run import Run
 class Pipeline:
     """A run in progress. Iterate over it for one row of metrics per iteration, or call `run`.
 
-    Iteration can be left and taken up again. The environments are closed when the run ends or
-    fails, on `close`, on leaving a `with` block, and when the pipeline is garbage.
+    Iteration can be left and taken up again. Leaving a `with` block without an error calls
+    `finish`. The environments are closed when the run ends or fails, on `close`, and when the
+    pipeline is garbage.
 
     Args:
         run: The settings, device and ranks.
@@ -55,13 +58,14 @@ class Pipeline:
         self.policy = joint_policy({name: one.actor for name, one in self.learners.items()})
         self.origin, self.progress = Origin(), Progress()
 
-        self._run, self._started = run, False
+        self._run, self._started, self._advancing = run, False, False
+        self._callbacks: list[Callback] = []
         self._collection = Collection(run, collector, self.learners)
         self._random = RandomStream(run.seed("training", run.ranks.rank))
         self._added_parts = Parts()
         self._stopping = Stopping()
         self._recorder = Recorder(run)
-        self._observers = Observers([TensorBoardEvents(), Curves()])
+        self._observers = Observers([TensorBoardEvents(), Curves(), *make_loggers(run)])
         self._evaluator = self.make_evaluator() if run.config.eval_episodes else None
 
         resources = ExitStack()
@@ -103,12 +107,21 @@ class Pipeline:
 
     @property
     def finished(self) -> bool:
-        """Whether `total_frames` or `total_episodes` has been reached."""
+        """Whether the run has reached one of its limits, or has been told to finish."""
         return self.progress.has_reached(self.config)
 
     def add_observer(self, observer: Observer) -> None:
         """Give `observer` every row of metrics from now on."""
         self._observers.add(observer)
+
+    def add_callback(self, callback: Callback) -> None:
+        """Call `callback(row)` on every rank after each iteration, before the row is logged.
+
+        Numbers that it adds to the row are logged. If it returns true, the run finishes.
+        """
+        if not callable(callback):
+            raise SetupError(f"a callback must be a function of the row, but got {callback!r}")
+        self._callbacks.append(callback)
 
     def add_state(self, name: str, part: Stateful, *, per_rank: bool = False) -> None:
         """Checkpoint anything with `state_dict` and `load_state_dict`, under `name`.
@@ -138,6 +151,26 @@ class Pipeline:
         self._stopping.raise_if_stopped()
         return last
 
+    def finish(self) -> None:
+        """End the run now: save a checkpoint, export the policy, and plot. Every rank must call it.
+
+        `resume` can take the run further. In a callback, this takes effect after the iteration.
+        """
+        if not self._close.alive:
+            if self.finished:
+                return
+            raise SetupError("this pipeline has been closed")
+        if self._advancing:
+            self.progress.ended_early = True
+            return
+        with closing(self), self._run.own_threads():
+            if not self._started:
+                self._start()
+            self.progress.ended_early = True
+            self._state().require_finite()
+            self._recorder.save(self.state_dict(), self.progress.iterations)
+            self._end()
+
     def __iter__(self) -> Iterator[Row]:
         return self
 
@@ -150,12 +183,15 @@ class Pipeline:
             with self._run.own_threads():
                 if not self._started:
                     self._start()
+                self._advancing = True
                 row = None if self.finished else self._advance()
                 if self.finished or self._stopping.agreed:
                     self._end()
         except BaseException:
             self.close()
             raise
+        finally:
+            self._advancing = False
         if row is None:
             raise StopIteration
         return row
@@ -186,17 +222,28 @@ class Pipeline:
                 every is not None and every > 0 and row["frames"] // every > frames_before // every
             )
 
-        is_best, must_save = False, self._stopping.agreed or is_due(self.config.checkpoint_every)
+        is_best, evaluates = False, is_due(self.config.eval_every)
         try:
-            if self._evaluator is not None and is_due(self.config.eval_every):
+            is_best = evaluates and self._add_evaluation(row)
+            self._call_back(row, began)
+            if self.finished and not evaluates:  # A callback has just ended the run.
                 is_best = self._add_evaluation(row)
         except Exception:
-            self._record(row, began, save=True, is_best=False)  # The training itself went well.
+            self._record(row, began, True, is_best)  # The training itself went well.
             if self.finished:
                 self._end()
             raise
+        must_save = self._stopping.agreed or is_due(self.config.checkpoint_every)
         self._record(row, began, bool(must_save or is_best), is_best)
         return row
+
+    def _call_back(self, row: Row, began: float) -> None:
+        if self._callbacks:
+            row["seconds"] = self.progress.seconds + time.perf_counter() - began
+            answers = [call_back(callback, row) for callback in self._callbacks]
+            self.progress.ended_early |= any(answers)
+        if self.ranks.size > 1:  # Some ranks may have no callbacks.
+            self.progress.ended_early = any(self.ranks.gather(self.progress.ended_early))
 
     def _record(self, row: Row, began: float, save: bool, is_best: bool) -> None:
         self.progress.seconds += time.perf_counter() - began
@@ -220,6 +267,8 @@ class Pipeline:
 
     def _add_evaluation(self, row: Row) -> bool:
         """Add the evaluation returns to the row, and say whether they are the best so far."""
+        if self._evaluator is None:
+            return False
         returns = self._run.on_first_rank(self.evaluate)
         row |= {prefixed(name, "eval/return"): float(r.mean()) for name, r in returns.items()}
         # Of one group, since the returns of competing teams would cancel.
@@ -288,5 +337,7 @@ class Pipeline:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is None and self._started and self._close.alive:
+            self.finish()
         self.close()

@@ -90,7 +90,7 @@ class RunState:
             raise SetupError(f"the saved run has the groups {saved}, but this one has {here}")
         load_parts(self.learners, state["learners"])
         load_parts(parts.shared, state["shared"])
-        vars(self.progress).update(state["progress"])
+        vars(self.progress).update(state["progress"], ended_early=False)
 
         same_ranks = len(state["ranks"]) == ranks.size
         own = dict(state["ranks"][ranks.rank if same_ranks else 0])

@@ -23,11 +23,18 @@ class Progress:
     episodes: int = 0
     seconds: float = 0.0
     best_score: float | None = None
+    ended_early: bool = False  # By `finish` or a callback. A resumed run goes on regardless.
 
     def has_reached(self, config: RunSettings) -> bool:
         """Whether this is the end of a run with these settings."""
-        limits = (config.total_frames, self.frames), (config.total_episodes, self.episodes)
-        return any(limit is not None and count >= limit for limit, count in limits)
+        limits = (
+            (config.total_frames, self.frames),
+            (config.total_episodes, self.episodes),
+            (config.stop_at_return, self.best_score),
+        )
+        return self.ended_early or any(
+            limit is not None and value is not None and value >= limit for limit, value in limits
+        )
 
 
 @dataclass(frozen=True)

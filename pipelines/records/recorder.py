@@ -56,6 +56,7 @@ class Recorder:
         self.folder = RunFolder(self.path)  # Assigned now, so that `close` releases its lock.
         self.folder.claim()
         refuse_existing_run(self.path)  # Another process may have begun and ended since.
+        self.folder.discard_failed_start()
         return self.folder
 
     def record(self, row: Row, state: Mapping[str, Any] | None, is_best: bool) -> None:
@@ -64,10 +65,13 @@ class Recorder:
             return
         self.folder.log(row, durable=state is not None)
         if state is not None:
-            checkpoints = Checkpoints(self.folder.path)
             if is_best:
-                checkpoints.save_best(state)
-            checkpoints.save(state, row["iteration"], self._config.keep_checkpoints)
+                Checkpoints(self.folder.path).save_best(state)
+            self.save(state, row["iteration"])
+
+    def save(self, state: Mapping[str, Any], iteration: int) -> None:
+        if self.folder is not None:
+            Checkpoints(self.folder.path).save(state, iteration, self._config.keep_checkpoints)
 
     def end(self, make_files: Callable[[], Mapping[str, bytes]], finished: bool) -> None:
         """Write the run's last files, and then record that it has finished or was stopped."""

@@ -23,6 +23,7 @@ from truestep.pipelines.settings.files import read_own_file, to_yaml
 
 Status = Literal["running", "stopped", "finished"]
 
+LOGGED_RUNS = "loggers.json"
 _RUN_FILES = ("config.yaml", "metrics.jsonl", "checkpoints", "policy*.pt2", "curves.png")
 
 
@@ -51,11 +52,20 @@ def _cannot_write(path: Path, error: OSError) -> CheckpointError:
 
 def refuse_existing_run(path: Path) -> None:
     found = [file.name for pattern in _RUN_FILES for file in path.expanduser().glob(pattern)]
-    if found:
+    if found and not _is_failed_start(path.expanduser()):
         raise SetupError(
             f"run_dir: {path} already holds a run ({found[0]}). Choose another folder, or go on "
             "with `truestep resume`."
         )
+
+
+def _is_failed_start(path: Path) -> bool:
+    """Whether a run began here and left nothing but its settings."""
+    results = ("checkpoints", "policy*.pt2", "curves.png")
+    if not (path / "run.json").is_file() or any(any(path.glob(one)) for one in results):
+        return False
+    log = path / metrics_log.NAME
+    return not log.exists() or log.stat().st_size == 0
 
 
 def new_run_path(*names: object) -> Path:
@@ -140,6 +150,11 @@ class RunFolder:
             raise SetupError(f"another process is writing to {self.path}") from None
         except OSError as error:
             raise SetupError(f"run_dir: cannot write to {self.path}: {error.strerror}") from None
+
+    def discard_failed_start(self) -> None:
+        if _is_failed_start(self.path):
+            for name in ("config.yaml", metrics_log.NAME, LOGGED_RUNS, "run.json"):
+                (self.path / name).unlink(missing_ok=True)
 
     def begin(
         self,

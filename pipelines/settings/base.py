@@ -59,7 +59,13 @@ class RunSettings(BaseModel):
     )
     group_settings: ClassVar[frozenset[str]] = frozenset({"init_from"})
     weight_settings: ClassVar[frozenset[str]] = frozenset()
-    earlier_values: ClassVar[dict[str, Any]] = {"behavior_version": 1}
+    earlier_values: ClassVar[dict[str, Any]] = {
+        "behavior_version": 1,
+        "stop_at_return": None,
+        "label": None,
+        "loggers": (),
+        "allow_unused": (),
+    }
     _loop_settings: ClassVar[tuple[str, ...]] = ()
 
     env: str = "CartPole-v1"
@@ -76,8 +82,14 @@ class RunSettings(BaseModel):
     """Stop after the iteration that reaches this many environment steps."""
     total_episodes: PositiveInt | None = None
     """Stop after the iteration that reaches this many episodes. Alone, it lifts total_frames."""
+    stop_at_return: float | None = None
+    """Stop sooner, at the first evaluation whose mean return reaches this."""
     run_dir: Path | None = None
     """Where the run is written. By default a new folder under runs/."""
+    label: str | None = Field(default=None, coerce_numbers_to_str=True)
+    """The run's name in plots, tables and loggers."""
+    loggers: tuple[Literal["wandb", "mlflow"], ...] = ()
+    """Where else the metrics go, as in [wandb, mlflow]."""
     init_from: Path | None = None
     """Start from the weights of another run, or of one checkpoint file."""
     preset: bool = True
@@ -88,6 +100,8 @@ class RunSettings(BaseModel):
     """Torch's threads per process. By default 1, or with images this rank's share of the cores."""
     compile: bool = False
     """Compile acting, updates and VMAS's step. Needs a C++ compiler."""
+    allow_unused: tuple[str, ...] = ()
+    """Names or patterns of layers that the gradient audit lets go without a gradient."""
     behavior_version: Literal[1, 2] = 2
     """With 1, learning keeps the faults of the first release, as the runs that it stored do."""
 
@@ -249,6 +263,10 @@ class RunSettings(BaseModel):
 
     def require_trainable(self) -> None:
         """Raise `SetupError` for settings that an earlier release stored but that cannot learn."""
+        if self.stop_at_return is not None and 0 in (self.eval_episodes, self.eval_every):
+            raise SetupError(
+                "stop_at_return needs evaluations, but eval_episodes or eval_every is 0"
+            )
 
     def resolved(self) -> Self:
         """The settings with every derived value written out, as config.yaml holds them."""

@@ -20,3 +20,4 @@ from truestep.recipes.parts.updates import MakeOptimizer as MakeOptimizer
 from truestep.recipes.parts.updates import make_optimizer as make_optimizer
 from truestep.recipes.parts.updates import make_optimizers as make_optimizers
 from truestep.recipes.parts.updates import make_stepper as make_stepper
+from truestep.recipes.parts.updates import only_in as only_in

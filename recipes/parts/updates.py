@@ -16,7 +16,9 @@ from truestep.components import (
     trainable_parameters,
 )
 from truestep.components.optim.copied_networks import CopiedNetworks
+from truestep.components.optim.gradients import held_by
 from truestep.pipelines import Run
+from truestep.pipelines.settings.critic import CriticSettings
 from truestep.pipelines.settings.loops import LearningSettings
 
 MakeOptimizer = Callable[..., torch.optim.Optimizer]
@@ -74,14 +76,20 @@ def make_stepper(
     config: LearningSettings,
     losses: Mapping[str, nn.Module | Term],
     optimizer: torch.optim.Optimizer | Mapping[str, torch.optim.Optimizer],
+    *,
+    critic: Iterable[nn.Parameter] | None = None,
     **options: Any,
 ) -> Stepper:
-    """A stepper with the run's accumulation, clipping, ranks and learning-rate schedule."""
+    """A stepper with the run's accumulation, clipping, ranks and learning-rate schedules.
+
+    `critic_lr` applies to the parameters in `critic`, or else to the optimizer called "critic".
+    """
     options = {
         "accumulate": config.accumulate,
         "micro_batch_size": config.micro_batch_size,
         "max_grad_norm": config.max_grad_norm,
         "compile": config.compile,
+        "allow_unused": config.allow_unused,
         "process_group": run.ranks.group,
         **options,
     }
@@ -90,6 +98,35 @@ def make_stepper(
     copies = CopiedNetworks(term.loss for term in stepper.terms.values())
     if copies.pairs:
         stepper.add_hook("copied_networks", copies, before=True)
-    for each in stepper.optimizers.values():
-        stepper.schedule(each, "lr", config.lr)
+    if critic is None and "critic" in stepper.optimizers:
+        critic = held_by(stepper.optimizers["critic"])
+    if critic is not None and isinstance(config, CriticSettings) and config.critic_lr is not None:
+        _schedule_two_rates(stepper, set(critic), config.lr, config.critic_lr)
+    else:
+        for each in stepper.optimizers.values():
+            stepper.schedule(each, "lr", config.lr)
     return stepper
+
+
+def only_in(critic: nn.Module, actor: nn.Module) -> list[nn.Parameter]:
+    """The critic's parameters, without those of an encoder that it shares with the actor."""
+    shared = set(actor.parameters())
+    return [parameter for parameter in critic.parameters() if parameter not in shared]
+
+
+def _schedule_two_rates(
+    stepper: Stepper, critic: set[nn.Parameter], lr: float | Schedule, critic_lr: float | Schedule
+) -> None:
+    """The critic gets groups in the same optimizer, so that gradients are clipped as before."""
+    for optimizer in stepper.optimizers.values():
+        groups = []
+        for group in optimizer.param_groups:
+            others = [p for p in group["params"] if p not in critic]
+            own = [p for p in group["params"] if p in critic]
+            if others:
+                groups.append(group | {"params": others})
+                stepper.schedule(groups[-1], "lr", lr)
+            if own:
+                groups.append(group | {"params": own})
+                stepper.schedule(groups[-1], "lr", critic_lr, name="critic_lr")
+        optimizer.param_groups[:] = groups

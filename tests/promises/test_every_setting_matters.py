@@ -22,6 +22,9 @@ from helpers import weights
 
 NO_EFFECT_ON_RESULTS = {
     "run_dir": "where the run is written",
+    "label": "what it is called",
+    "loggers": "where else it is logged",
+    "allow_unused": "it only lifts an error",
     "buffer_dir": "where the buffer is kept",
     "checkpoint_every": "when it is saved",
     "keep_checkpoints": "how much is kept",
@@ -95,6 +98,7 @@ def special_cases(is_team):
         "groups": ({}, {"agents": {"lr": 0.5}}),
         "total_episodes": ({"total_frames": 64}, 1),
         "eval_every": ({}, 8),
+        "stop_at_return": ({"eval_every": 8}, -1e9),
         "eval_max_steps": ({"max_episode_steps": None, "eval_max_steps": 3}, 4),
         "max_grad_norm": ({"optimizer": "sgd"}, 1e-3),
         "accumulate": ({"accumulate": 1}, 2),
