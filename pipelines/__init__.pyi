@@ -13,6 +13,8 @@ from .settings.base import RunSettings as RunSettings
 from .settings.critic import CriticSettings as CriticSettings
 from .settings.envs import GymnasiumEnvSettings as GymnasiumEnvSettings
 from .settings.envs import VmasEnvSettings as VmasEnvSettings
+from .settings.fields import Scheduled as Scheduled
+from .settings.fields import ScheduledFraction as ScheduledFraction
 from .settings.groups import GroupSettings as GroupSettings
 from .settings.loops import EpochSettings as EpochSettings
 from .settings.loops import LearningSettings as LearningSettings

@@ -18,6 +18,10 @@ RECIPES = (
     "sac",
     "td3",
     "ddpg",
+    "dqn",
+    "qmix",
+    "vdn",
+    "iql",
 )
 
 

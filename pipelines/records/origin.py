@@ -5,13 +5,14 @@ import importlib
 import importlib.util
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar, cast
 
 from truestep.components.errors import SetupError
 from truestep.components.user_code import load_file
+from truestep.pipelines.records.fingerprint import fingerprint
 from truestep.pipelines.settings import usage
 
 Build = TypeVar("Build", bound=Callable[..., Any])
@@ -25,10 +26,12 @@ class Origin:
     Attributes:
         recipe: A bundled recipe's name, the path of a recipe file, or None if neither made the run.
         swapped: The arguments of `build` that were given in Python.
+        fingerprints: What was given for each, by its name. The first release did not record it.
     """
 
     recipe: str | None = None
     swapped: tuple[str, ...] = ()
+    fingerprints: dict[str, str] = field(default_factory=dict, compare=False)
 
     @property
     def name(self) -> str:
@@ -41,6 +44,10 @@ def recipe(build: Build) -> Build:
 
     @functools.wraps(build)
     def recorded(config: Any, *args: Any, **parts: Any) -> Any:
+        given = {name: part for name, part in parts.items() if part is not None}
+        if args:
+            given["positional arguments"] = args
+        fingerprints = {name: fingerprint(part) for name, part in given.items()}
         if callable(env := parts.get("env")):
             name = getattr(env, "__name__", type(env).__name__).strip("<>")
             config = config.for_own_env(f"<{name}>")
@@ -55,8 +62,7 @@ def recipe(build: Build) -> Build:
             except SetupError:
                 pipeline.close()
                 raise
-        swapped = [name for name, part in parts.items() if part is not None]
-        pipeline.origin = Origin(source, (*swapped, *(["positional arguments"] if args else [])))
+        pipeline.origin = Origin(source, tuple(given), fingerprints)
         return pipeline
 
     return cast(Build, recorded)

@@ -109,7 +109,7 @@ class RunFolder:
         recipe = record["recipe"]
         if recipe and recipe.endswith(".py"):
             recipe = str(self._relocated(Path(recipe), record))
-        return Origin(recipe, tuple(record["swapped"]))
+        return Origin(recipe, tuple(record["swapped"]), record.get("fingerprints", {}))
 
     def _record(self) -> dict[str, Any]:
         for name in ("run.json", "config.yaml"):
@@ -175,6 +175,7 @@ class RunFolder:
             "status": "running",
             "recipe": origin.recipe,
             "swapped": origin.swapped,
+            "fingerprints": origin.fingerprints,
             "folder": str(self.path),
             "changes": changes,
             "implied": implied or {},

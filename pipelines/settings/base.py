@@ -69,7 +69,7 @@ class RunSettings(BaseModel):
     _loop_settings: ClassVar[tuple[str, ...]] = ()
 
     env: str = "CartPole-v1"
-    """A Gymnasium id (for multi-agent recipes, a VMAS scenario) or path/to/file.py:Name."""
+    """A Gymnasium id, or for teams a VMAS scenario or package.module:name; or file.py:Name."""
     env_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Arguments for the environment."""
     max_episode_steps: PositiveInt | None = None
@@ -175,7 +175,8 @@ class RunSettings(BaseModel):
         if cls.presets_file is None or not wanted or not isinstance(env, str):
             return {}
         presets = read_settings(cls.presets_file)
-        if ".py:" not in env:  # Gymnasium's `module:id` names the same environment as `id`.
+        if ".py:" not in env and env not in presets:
+            # Gymnasium's `module:id` names the same environment as `id`.
             env = env.rpartition(":")[2]
         preset: dict[str, Any] = presets.get(env) or presets.get(f"{env.partition('/')[0]}/*", {})
         return preset

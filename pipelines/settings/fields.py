@@ -39,6 +39,7 @@ def _number_or_schedule(number: Any, least: float, most: float = math.inf) -> Pl
 _AS_DATA = PlainSerializer(lambda v: schedule_to_dict(v) if isinstance(v, Schedule) else v)
 
 Scheduled = Annotated[float | Schedule, _number_or_schedule(float, 0, 1e30), _AS_DATA]
+ScheduledFraction = Annotated[float | Schedule, _number_or_schedule(float, 0, 1), _AS_DATA]
 ScheduledCount = Annotated[int | Schedule, _number_or_schedule(int, 1, 1_000_000), _AS_DATA]
 
 

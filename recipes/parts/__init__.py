@@ -13,7 +13,11 @@ from truestep.recipes.parts.networks import make_critic as make_critic
 from truestep.recipes.parts.networks import make_encoder as make_encoder
 from truestep.recipes.parts.networks import make_group_actor as make_group_actor
 from truestep.recipes.parts.networks import make_group_critic as make_group_critic
+from truestep.recipes.parts.q_learning import make_q_actor as make_q_actor
+from truestep.recipes.parts.q_learning import make_target_update as make_target_update
+from truestep.recipes.parts.q_learning import q_loss_options as q_loss_options
 from truestep.recipes.parts.q_values import make_q_values as make_q_values
+from truestep.recipes.parts.replay import make_buffer as make_buffer
 from truestep.recipes.parts.replay import make_storage as make_storage
 from truestep.recipes.parts.replay import require_fitting_buffer as require_fitting_buffer
 from truestep.recipes.parts.updates import MakeOptimizer as MakeOptimizer

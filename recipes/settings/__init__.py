@@ -4,11 +4,15 @@ import importlib
 from typing import Any
 
 from truestep.recipes.settings.off_policy import OffPolicySettings as OffPolicySettings
+from truestep.recipes.settings.off_policy import OffPolicyTeamSettings as OffPolicyTeamSettings
+from truestep.recipes.settings.off_policy import TargetSettings as TargetSettings
 from truestep.recipes.settings.on_policy import OnPolicySettings as OnPolicySettings
 from truestep.recipes.settings.on_policy import PPOSettings as PPOSettings
 from truestep.recipes.settings.on_policy import SingleAgentSettings as SingleAgentSettings
 from truestep.recipes.settings.on_policy import VmasSettings as VmasSettings
+from truestep.recipes.settings.q_learning import QLearningSettings as QLearningSettings
 from truestep.recipes.settings.shared import PRESETS as PRESETS
+from truestep.recipes.settings.shared import GroupNetworkSettings as GroupNetworkSettings
 from truestep.recipes.settings.shared import GymnasiumSettings as GymnasiumSettings
 from truestep.recipes.settings.shared import NetworkSettings as NetworkSettings
 from truestep.recipes.settings.shared import Settings as Settings
