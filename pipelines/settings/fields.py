@@ -40,6 +40,7 @@ _AS_DATA = PlainSerializer(lambda v: schedule_to_dict(v) if isinstance(v, Schedu
 
 Scheduled = Annotated[float | Schedule, _number_or_schedule(float, 0, 1e30), _AS_DATA]
 ScheduledFraction = Annotated[float | Schedule, _number_or_schedule(float, 0, 1), _AS_DATA]
+SignedScheduled = Annotated[float | Schedule, _number_or_schedule(float, -1e30, 1e30), _AS_DATA]
 ScheduledCount = Annotated[int | Schedule, _number_or_schedule(int, 1, 1_000_000), _AS_DATA]
 
 
