@@ -13,6 +13,7 @@ from truestep.recipes.parts.networks import make_critic as make_critic
 from truestep.recipes.parts.networks import make_encoder as make_encoder
 from truestep.recipes.parts.networks import make_group_actor as make_group_actor
 from truestep.recipes.parts.networks import make_group_critic as make_group_critic
+from truestep.recipes.parts.own_actor import OwnActor as OwnActor
 from truestep.recipes.parts.q_learning import make_q_actor as make_q_actor
 from truestep.recipes.parts.q_learning import make_target_update as make_target_update
 from truestep.recipes.parts.q_learning import q_loss_options as q_loss_options

@@ -1,0 +1,58 @@
+"""Getting a user's TorchRL actor ready for a policy gradient that splits exactly."""
+
+import math
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import ProbabilisticTensorDictModule
+from torch import Tensor, nn
+from torchrl.modules import TanhNormal
+
+from truestep.components.errors import SetupError
+from truestep.components.networks.actions import _mean_log_slope_of_tanh as mean_log_slope_of_tanh
+
+
+class TanhNormalWithEntropy(TanhNormal):
+    """TorchRL's losses estimate a `TanhNormal`'s entropy from draws, which depend on the split."""
+
+    def entropy(self) -> Tensor:
+        gaussian = self.root_dist
+        log_std = gaussian.scale.log()
+        half_range = torch.as_tensor((self.high - self.low) / 2).to(log_std)
+        each = log_std + 0.5 * math.log(2 * math.pi * math.e) + half_range.log()
+        each = each + mean_log_slope_of_tanh(gaussian.loc, log_std)
+        return each.flatten(len(self.batch_shape)).sum(-1) if self.event_shape else each
+
+
+def make_ready(actor: nn.Module, example: TensorDictBase) -> None:
+    """Size the actor's lazy layers, and check that it gives what a policy gradient needs.
+
+    Args:
+        actor: Reads and writes a TensorDict.
+        example: Observations as the actor will get them.
+    """
+    if not hasattr(actor, "get_dist"):
+        raise SetupError(
+            f"actor: a policy gradient needs a stochastic TorchRL actor, such as a "
+            f"ProbabilisticActor, but got a {type(actor).__name__}. A plain network goes in as "
+            "encoder=."
+        )
+    for module in actor.modules():
+        if isinstance(module, ProbabilisticTensorDictModule):
+            if not module.return_log_prob:
+                raise SetupError("actor: a policy gradient needs return_log_prob=True")
+            if module.distribution_class is TanhNormal:
+                module.distribution_class = TanhNormalWithEntropy
+    if any(map(nn.parameter.is_lazy, actor.parameters())):
+        with torch.no_grad():
+            actor(example.copy())
+
+
+def has_exact_entropy(actor: Any, example: TensorDictBase) -> bool:
+    try:
+        with torch.no_grad():
+            actor.get_dist(example.copy()).entropy()
+    except NotImplementedError:
+        return False
+    return True
