@@ -12,6 +12,7 @@ from torchrl.envs import EnvBase
 
 from truestep.components.envs.spaces import Spaces, Tree
 from truestep.components.envs.specs import action_spec, observation_specs
+from truestep.components.errors import SetupError
 
 DONE_KEYS = ("done", "terminated", "truncated")
 
@@ -80,6 +81,10 @@ class BatchedEnv(EnvBase):
     def pop_info(self) -> dict[str, tuple[float, float]]:
         """The sum and the count of each numeric info entry since the last call, by metric key."""
         raise NotImplementedError
+
+    def set_attributes(self, values: Mapping[str, float]) -> None:
+        """Set numbers in every simulator, by paths such as "world.agents.0.mass"."""
+        raise SetupError(f"the attributes of a {type(self).__name__} cannot be set")
 
     def frame(self) -> np.ndarray[Any, Any]:
         """An RGB picture of the first environment."""

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -78,12 +78,13 @@ class GymEnvs(BatchedEnv):
             with self._faults():
                 self._unused_reset: Any = self._vector.reset(seed=seed + first_index)
             agent = Spaces(observation_space, action_space, bool(self._unused_reset[1]))
-            super().__init__({"": agent}, num_envs, device, self._call("time_limit")[0])
+            super().__init__({"": agent}, num_envs, device, self.call("time_limit")[0])
         except BaseException:
             self._vector.close()
             raise
         self._dtypes = [_in_numpy(observation_dtype(leaf)) for leaf in self._observation_leaves]
         self._device_or_none = None if self.device.type == "cpu" else self.device
+        self._first_seed = seed + first_index
         self._next_seed: int | None = None
         self._current: dict[str, Any] = {}
 
@@ -203,18 +204,24 @@ class GymEnvs(BatchedEnv):
             cause = f"an observation does not fit {self._vector.single_observation_space}: {error}"
             raise EnvError(f"{self._name}, step {self._steps[0]}: {cause}") from error
 
-    def _call(self, name: str) -> tuple[Any, ...]:
+    def call(self, name: str, *arguments: Any) -> tuple[Any, ...]:
+        """Each copy's attribute, or the result of its method."""
         with self._faults():
-            return self._vector.call(name)
+            return self._vector.call(name, *arguments)
+
+    def set_attributes(self, values: Mapping[str, float]) -> None:
+        self.call("set_attributes", values)
+        if self._unused_reset is not None and self._next_seed is None:
+            self._next_seed = self._first_seed  # That reset did not know these values.
 
     def wrappers_checksums(self) -> tuple[int | None, ...]:
         """One for each copy, which changes with what its wrappers keep."""
-        return self._call("wrappers_checksum")
+        return self.call("wrappers_checksum")
 
     def pop_info(self) -> dict[str, tuple[float, float]]:
         sums: Counter[str] = Counter()
         counts: Counter[str] = Counter()
-        for info in self._call("pop_info"):
+        for info in self.call("pop_info"):
             for key, (total, count) in info.items():
                 sums[key] += total
                 counts[key] += count
@@ -228,7 +235,7 @@ class GymEnvs(BatchedEnv):
 
     def save_simulators(self) -> Any:
         return {
-            "episodes": list(self._call("save_episode")),
+            "episodes": list(self.call("save_episode")),
             "observations": trees.mapped(torch.tensor, self._current),
             "steps": self._steps[0],
         }
@@ -240,10 +247,10 @@ class GymEnvs(BatchedEnv):
         self.restart()
         self._vector.set_attr("saved_episode", state["episodes"])
         self._steps[0] = state["steps"]
-        failures = [failure for failure in self._call("restore_failure") if failure]
+        failures = [failure for failure in self.call("restore_failure") if failure]
         if failures:
             raise NotRestored(failures[0])
-        self.unrestored = sorted({what for missed in self._call("unrestored") for what in missed})
+        self.unrestored = sorted({what for missed in self.call("unrestored") for what in missed})
         self._current.update(trees.mapped(lambda x: x.cpu().numpy().copy(), state["observations"]))
         return trees.mapped(self._tensor, self._current)
 

@@ -12,6 +12,7 @@ import numpy as np
 from gymnasium import wrappers
 
 from truestep.components.envs import format_1
+from truestep.components.envs.attributes import set_numbers
 from truestep.components.envs.gym_chance import Chance, seeded_entropy, stream, take_over_worker
 from truestep.components.envs.gym_factory import Env, layers
 from truestep.components.envs.gym_masks import flat_mask
@@ -76,6 +77,7 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._state = EnvState(env, self._chance, replay)
         self._steps = 0
         self._info: dict[str, list[float]] = {}
+        self._attributes: dict[str, float] = {}
         self.recording: Recording | None = None
 
     @property
@@ -104,6 +106,7 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
         try:
             if self._state.replays:
                 self.recording = self._state.record_reset(self.recording, seed)
+                self.recording.start.setdefault("attributes", dict(self._attributes))
             return self.env.reset(seed=seed)
         except (Exception, SystemExit) as error:
             raise self._failed("reset", error) from error
@@ -178,6 +181,12 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
             return flat_mask(mask, self.action_space, self._mask_size, newest)
         except ValueError as error:
             raise self._fault(str(error)) from None
+
+    def set_attributes(self, values: Mapping[str, float]) -> None:
+        set_numbers(layers(self.env), values)
+        self._attributes |= values
+        if self.recording is not None and values:
+            self.recording.add_change(values)
 
     def render(self) -> Any:
         try:

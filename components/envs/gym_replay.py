@@ -29,12 +29,14 @@ class Recording:
         start: What is needed to return to the moment before the first episode's reset.
         actions: Of all episodes since then. None once there are too many.
         resets: For each later episode, the number of actions before it.
+        changes: The attributes that were set, by the number of actions before that.
     """
 
     def __init__(self, start: dict[str, Any]) -> None:
         self.start = start
         self.actions: list[Any] | None = []
         self.resets: list[int] = []
+        self.changes: dict[int, dict[str, float]] = {}
         self._rewards: list[float] = []
         self._observations = self._infos = 0
 
@@ -43,6 +45,10 @@ class Recording:
         self.resets.append(len(self.actions))
         self._rewards.clear()
         self._observations = self._infos = 0
+
+    def add_change(self, values: Mapping[str, float]) -> None:
+        if self.actions is not None:
+            self.changes.setdefault(len(self.actions), {}).update(values)
 
     def add_action(self, action: Any) -> None:
         """Before the step, and as a copy, since some environments edit their action."""
@@ -87,6 +93,7 @@ class Recording:
             "start": self.start,
             "actions": columns if self.actions else [],
             "resets": list(self.resets),
+            "changes": copy.deepcopy(self.changes),
             "checksums": self.checksums,
         }
 

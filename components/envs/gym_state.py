@@ -104,11 +104,11 @@ class EnvState:
             state["simulator"] = inside
         if self._savers:
             state["state_dicts"] = self._state_dicts()
-            state["checksums"] = [_checksums(layer) for layer in self._savers]
+            state["checksums"] = [data_checksums(layer) for layer in self._savers]
         return state
 
     def wrappers_checksum(self) -> int | None:
-        savers = [_checksums(layer) for layer in self._savers if layer is not self._simulator]
+        savers = [data_checksums(layer) for layer in self._savers if layer is not self._simulator]
         return checksum(savers if self._rebuilt_by_replay else savers + self._wrappers.save())
 
     def _names(self) -> str:
@@ -129,7 +129,7 @@ class EnvState:
         self._chance.restore(state["chance"])
         unrestored += map(describe, missed)
         for layer, saved in zip(self._savers, state.get("checksums", []), strict=True):
-            now = _checksums(layer)
+            now = data_checksums(layer)
             unrestored += [
                 f"{type(layer).__name__}.{name} (not in its state_dict)"
                 for name in saved
@@ -165,10 +165,15 @@ class EnvState:
         _set_gauges(self._simulator, start.get("gauges", {}))
         self._chance.restore(start["chance"])
         monitor.recording = None
-        ended = False
+        monitor.set_attributes(start.get("attributes", {}))
+        ended, steps, changes = False, 0, saved.get("changes", {})
         for number, actions in enumerate(saved_episodes(saved, self._env.action_space)):
             monitor.reset(seed=start["seed"] if number == 0 else None)
-            ended = any(any(monitor.step(action)[2:4]) for action in actions)
+            for action in actions:
+                monitor.set_attributes(changes.get(steps, {}))
+                steps += 1
+                if ended := any(monitor.step(action)[2:4]):
+                    break
 
         pairs = zip(monitor.recording.checksums, saved["checksums"], strict=True)
         same_observations, same_rewards, same_infos = (now == then for now, then in pairs)
@@ -205,7 +210,7 @@ def _is_not_state(holder: Any, name: str) -> bool:
     return name in _NOT_STATE and isinstance(holder, gymnasium.Env)
 
 
-def _checksums(layer: Env) -> dict[str, int | None]:
+def data_checksums(layer: Any) -> dict[str, int | None]:
     """Of the layer's own data, to see what its `state_dict` leaves out."""
     found = {}
     for name, value in vars(layer).items():

@@ -40,12 +40,15 @@ class Spaces:
         masked: Whether observations come with an `action_mask`.
         agents: The size of the group, whose tensors are `[batch, agents, ...]`. None for a
             single-agent environment, whose tensors have no such dimension.
+        state: The space of the environment's own "state", a vector at the root of its batches
+            that all groups share. None if it has none.
     """
 
     observation: Space[Any]
     action: Space[Any]
     masked: bool = False
     agents: int | None = None
+    state: spaces.Box | None = None
 
     @property
     def agent_shape(self) -> tuple[int, ...]:
