@@ -95,6 +95,9 @@ def observations_in_a_row(
 
 def state_space(groups: Mapping[str, Spaces]) -> spaces.Box:
     """The space of "state": the environment's own, or all these agents' observations joined."""
+    for group in groups.values():
+        if group.state is not None:
+            return group.state
     size = sum((g.agents or 1) * p.size for g in groups.values() for p in leaves(g.observation))
     return spaces.Box(-np.inf, np.inf, (size,))
 

@@ -40,14 +40,15 @@ def _member(owner: Any, name: str) -> Any:
     except (AttributeError, LookupError, TypeError):
         known = owner if isinstance(owner, Mapping) else dir(owner)
         hint = suggest(name, map(str, known))
-        raise SetupError(f"{type(owner).__name__} has no attribute {name!r}{hint}") from None
+        raise SetupError(f"{type(owner).__name__} has no {name!r} to set{hint}") from None
 
 
 def set_numbers(roots: Sequence[Any], values: Mapping[str, float]) -> None:
     """Arrays and tensors are filled. An integer stays one for as long as its values are whole."""
     for path, value in values.items():
         owner, name = find_number(roots, path)
-        old, new = _member(owner, name), value
+        old = _member(owner, name)
+        new: Any = value
         if isinstance(old, int | np.integer) and float(value).is_integer():
             new = type(old)(value)
         elif not isinstance(old, Real):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from truestep.components.compiling.simulator.step import CompiledStep
 from truestep.components.compiling.simulator.tracing import Subject
+from truestep.components.envs.attributes import set_numbers
 from truestep.components.envs.batched import BatchedEnv, NotRestored
 from truestep.components.envs.spaces import Tree
 from truestep.components.envs.vmas_groups import find_groups
@@ -226,6 +227,9 @@ class VmasWorlds(BatchedEnv):
             totals[key] = total + float(values.cpu().sum(dtype=torch.float64)), count + len(values)
         self._info.clear()
         return totals
+
+    def set_attributes(self, values: Mapping[str, float]) -> None:
+        set_numbers([self.scenario], values)
 
     def frame(self) -> np.ndarray[Any, Any]:
         with self._own_random_stream():

@@ -12,8 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from truestep.components.envs.attributes import find_number
 from truestep.components.errors import SetupError, suggest
-from truestep.components.user_code import load_object, split_reference
+from truestep.components.references import load_reference
+from truestep.components.user_code import split_reference
 
 # VMAS imports the old gym, which prints a notice.
 with contextlib.redirect_stderr(io.StringIO()):
@@ -141,12 +143,14 @@ def load_scenario(source: str | Callable[[], Any], name: str) -> Any:
     try:
         if not isinstance(source, str):
             scenario = source()
-        elif reference := split_reference(source):
-            scenario = load_object(*reference)()
+        elif split_reference(source) or ":" in source:
+            scenario = load_reference(source)()
         elif source in BUNDLED_SCENARIOS:
             scenario = _scenario_files.load(f"{source}.py").Scenario()
         else:
-            hint = suggest(source, BUNDLED_SCENARIOS)
+            hint = "; name any other environment as package.module:name or file.py:Name"
+            if "." not in source:
+                hint = suggest(source, BUNDLED_SCENARIOS) or hint
             raise SetupError(f"env {source!r} is not a VMAS scenario{hint}")
     except SetupError:
         raise
@@ -189,22 +193,16 @@ def make_simulator(
 
 
 def find_attribute(scenario: Any, path: str) -> tuple[Any, str]:
-    """The owner and the name of a number such as "world.agents.0.radius"."""
-    *parents, name = path.split(".")
-    owner = scenario
-    try:
-        for parent in parents:
-            owner = owner[int(parent)] if parent.isdigit() else getattr(owner, parent)
-        value = getattr(owner, name)
-    except (AttributeError, LookupError, TypeError) as error:
-        hint = suggest(name, getattr(owner, "__dict__", ()))
-        raise SetupError(f"variable_attributes: the scenario has no {path!r}{hint}") from error
+    """The object in whose `vars` a number such as "world.agents.0.radius" lies, and its name."""
+    owner, name = find_number([scenario], path)
+    if not hasattr(owner, "__dict__"):
+        raise SetupError(
+            f"a compiled step cannot follow {path!r}; make it an attribute or a tensor"
+        )
+    value = getattr(owner, name)
     if isinstance(getattr(type(owner), name, None), property):
-        # VMAS keeps the value of a property such as `mass` under `_mass`.
         if getattr(owner, f"_{name}", None) is not value:
-            raise SetupError(f"variable_attributes: {path!r} is a property; name what it sets")
+            raise SetupError(f"{path!r} is a property; name what it sets")
         return owner, f"_{name}"
-    if not isinstance(value, float | int | Tensor):
-        raise SetupError(f"variable_attributes: {path!r} is {value!r}, which is not a number")
     setattr(owner, name, value)  # It may have been the class's so far.
     return owner, name

@@ -1,17 +1,43 @@
 """Environments for the multi-agent recipes."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
+from gymnasium.spaces import Box
 from torchrl.envs import EnvBase
 
 from truestep.components.envs.any_env import spaces_of
 from truestep.components.envs.batched import BatchedEnv
 from truestep.components.envs.spaces import Spaces
+from truestep.components.envs.specs import space_from_spec
+from truestep.components.envs.stacked_frames import StackedFrames
+from truestep.components.envs.team_kinds import EnvKind, kind_of_env
+from truestep.components.envs.zoo_envs import PettingZooEnvs
+from truestep.components.errors import SetupError
 from truestep.pipelines.capacity import require_memory
-from truestep.pipelines.env_sources.source import EnvSource
+from truestep.pipelines.env_sources.source import EnvSource, evaluating
 from truestep.pipelines.settings.envs import TeamEnvSettings
+
+# Lower bounds: a VMAS world, a PettingZoo environment, and a process that has imported one.
+_BYTES_PER_WORLD, _BYTES_PER_ENV, _BYTES_PER_WORKER = 200, 5_000, 40_000_000
+
+
+def team_source(config: TeamEnvSettings, env: Callable[..., Any] | None = None) -> EnvSource[Any]:
+    """Environments with agent groups, made from `config.env` or by `env`.
+
+    Either may give a VMAS scenario, a PettingZoo parallel environment or a TorchRL environment.
+    """
+    kind = kind_of_env(env or config.env, config.env_kwargs)
+    if kind is EnvKind.VMAS:
+        return vmas_source(config, env)
+    if kind in (EnvKind.PETTINGZOO, EnvKind.FARAMA):
+        return _pettingzoo_source(config, env or config.env, replays=kind is EnvKind.FARAMA)
+    raise SetupError(
+        f"env is {kind.value}, but this recipe needs a VMAS scenario, a PettingZoo parallel "
+        "environment, or a TorchRL environment with agent groups"
+    )
 
 
 def vmas_source(
@@ -22,8 +48,8 @@ def vmas_source(
     def make(members: range, seed: int, device: torch.device, render: bool = False) -> BatchedEnv:
         from truestep.components.envs.vmas_envs import VmasWorlds
 
-        require_memory(len(members) * 200, f"num_envs: {len(members):,} worlds")
-        return VmasWorlds(
+        require_memory(len(members) * _BYTES_PER_WORLD, f"num_envs: {len(members):,} worlds")
+        worlds = VmasWorlds(
             scenario or config.env,
             len(members),
             seed=seed + members.start,
@@ -33,19 +59,66 @@ def vmas_source(
             multidiscrete_actions=config.multidiscrete_actions,
             scenario_kwargs=config.env_kwargs,
             compile=config.compile,
+            variable_attributes=config.curriculum if config.compile else (),
             spare_starts=config.behavior_version > 1,
         )
+        return _stacked(worlds, config.frame_stack)
 
     return make
 
 
-def team_source(
-    config: TeamEnvSettings, env: Callable[..., Any] | None = None
+def _pettingzoo_source(
+    config: TeamEnvSettings, env: str | Callable[..., Any], replays: bool
 ) -> EnvSource[BatchedEnv]:
-    """Environments with agent groups, made from `config.env` or by `env`."""
-    return vmas_source(config, env)
+    def make(members: range, seed: int, device: torch.device, render: bool = False) -> BatchedEnv:
+        each = _BYTES_PER_WORKER if config.env_workers else _BYTES_PER_ENV
+        require_memory(len(members) * each, f"num_envs: {len(members):,} environments")
+        envs = PettingZooEnvs(
+            env,
+            len(members),
+            seed=seed,
+            first_index=members.start,
+            device=device,
+            env_kwargs=config.env_kwargs | ({"render_mode": "rgb_array"} if render else {}),
+            max_episode_steps=config.max_episode_steps,
+            action_masks=config.action_masks,
+            state=config.env_state,
+            workers=config.env_workers,
+            replay_episodes=replays if config.replay_episodes is None else config.replay_episodes,
+        )
+        # The recipes' default is meant for VMAS, whose scenarios have no limit of their own.
+        envs.reports_time_limit = (
+            not evaluating.get() and "max_episode_steps" not in config.chosen()
+        )
+        return _stacked(envs, config.frame_stack)
+
+    return make
+
+
+def _stacked(envs: BatchedEnv, frames: int | None) -> BatchedEnv:
+    return StackedFrames(envs, frames) if frames is not None and frames > 1 else envs
 
 
 def groups_of(envs: EnvBase) -> dict[str, Spaces]:
     """The spaces of each agent group, as they are after the environment's transforms."""
-    return spaces_of(envs, envs.full_action_spec.keys())
+    if isinstance(envs, BatchedEnv):
+        return dict(envs.groups)
+    groups = spaces_of(envs, envs.full_action_spec.keys())
+    if not groups:
+        raise SetupError(
+            'the environment has no agent group, which is an entry with an "observation" and an '
+            f'"action" of shape [agents, ...]. Its actions are {envs.action_keys}'
+        )
+    seen = envs.full_observation_spec_unbatched
+    for name in groups:
+        if "mask" in seen[name] and "active" not in seen[name]:
+            raise SetupError(
+                f'the group {name!r} has a "mask", but absent agents must be marked by "active", '
+                "of shape [agents, 1]. A PettingZoo environment can be given as it is."
+            )
+    if "state" not in seen:
+        return groups
+    state = space_from_spec(seen["state"])
+    if not isinstance(state, Box) or len(state.shape) != 1:
+        raise SetupError(f'the environment\'s "state" must be a vector, but is {state}')
+    return {name: replace(group, state=state) for name, group in groups.items()}

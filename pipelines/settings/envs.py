@@ -1,14 +1,41 @@
 """The settings of each kind of environment."""
 
+import dataclasses
 from typing import Any, ClassVar, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
 from truestep.components.errors import SetupError
+from truestep.components.optim.schedules import Exponential
 from truestep.pipelines.settings.base import RunSettings
+from truestep.pipelines.settings.fields import SignedScheduled
 
 
-class GymnasiumEnvSettings(RunSettings):
+class CurriculumSettings(RunSettings):
+    """What every kind of environment has."""
+
+    earlier_values: ClassVar = {"curriculum": {}}
+
+    curriculum: dict[str, SignedScheduled] = Field(default_factory=dict)
+    """Schedules for attributes of the environment, by name. Evaluation uses their last values."""
+
+    def _derived(self) -> dict[str, Any]:
+        ended = {path: self._with_an_end(path, value) for path, value in self.curriculum.items()}
+        return super()._derived() | {"curriculum": ended}
+
+    def _with_an_end(self, path: str, value: Any) -> Any:
+        if not isinstance(value, Exponential) or value.duration is not None:
+            return self.with_duration(f"curriculum.{path}", value)
+        duration = self.length_in(value.clock)
+        if duration is None:
+            raise SetupError(
+                f"curriculum.{path}: evaluation uses a schedule's last value, so this one needs a "
+                "duration"
+            )
+        return dataclasses.replace(value, duration=duration)
+
+
+class GymnasiumEnvSettings(CurriculumSettings):
     """What `gymnasium_source` reads."""
 
     fixed_settings = frozenset({"frame_stack", "action_masks", "atari"})
@@ -26,7 +53,7 @@ class GymnasiumEnvSettings(RunSettings):
     """On resume, repeat the open episodes' actions. By default only in Gymnasium's simulators."""
 
 
-class TeamEnvSettings(RunSettings):
+class TeamEnvSettings(CurriculumSettings):
     """What `team_source` reads."""
 
     fixed_settings = frozenset(

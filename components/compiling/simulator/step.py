@@ -154,8 +154,8 @@ class CompiledStep:
             labels = changed_labels(self._variants[0].watch.slots, newest.watch.slots)
         return Untraceable(
             f"reads {repr(labels[0]) if labels else 'Python state'}, which keeps changing",
-            "Keep it in a tensor. If you build VmasWorlds yourself, you can instead name a float "
-            "in its argument variable_attributes",
+            "Keep it in a tensor, or set it by the setting curriculum. If you build VmasWorlds "
+            "yourself, name it in the argument variable_attributes",
             calls.place_of(labels[:1]),
         )
 
