@@ -11,18 +11,18 @@ A stage is any callable from a TensorDict to a TensorDict. It may also have:
 
 import logging
 from collections.abc import Callable, Iterable
+from typing import Self
 
 from tensordict import TensorDictBase
-from torch import Tensor
+from torch import Tensor, nn
 
+from truestep.components.losses.sequences import EPISODE_END, NOT_LEARNT_FROM
+from truestep.components.networks.agent_inputs import ALL_GROUPS
 from truestep.pipelines.groups import group_view
 
 _logger = logging.getLogger("truestep")
 
 Stage = Callable[[TensorDictBase], TensorDictBase]
-
-# The flags at the root are always false, and every key costs time in every minibatch.
-_NOT_LEARNT_FROM = ("done", "terminated", "truncated", ("next", "state"))
 
 
 class GroupView:
@@ -32,19 +32,47 @@ class GroupView:
         group: The group's name.
         state_of: The groups whose observations are joined into "state", for a centralised critic.
         count_inactive: Whether an agent's return goes on after it has become inactive.
+        agents_of: The groups whose agents a critic attends over, which go under "all_groups".
     """
 
     def __init__(
-        self, group: str, state_of: Iterable[str] = (), count_inactive: bool = False
+        self,
+        group: str,
+        state_of: Iterable[str] = (),
+        count_inactive: bool = False,
+        agents_of: Iterable[str] = (),
     ) -> None:
         self.group, self.state_of, self.count_inactive = group, list(state_of), count_inactive
+        self.agents_of = list(agents_of)
         self._warned = False
+
+    @classmethod
+    def for_critic(
+        cls,
+        critic: nn.Module | None,
+        group: str,
+        groups: Iterable[str],
+        count_inactive: bool = False,
+    ) -> Self:
+        """The view with as much of the other `groups` as the critic reads."""
+        reads, names = getattr(critic, "in_keys", ()), list(groups)
+        return cls(
+            group,
+            state_of=names if "state" in reads else (),
+            count_inactive=count_inactive,
+            agents_of=names if ALL_GROUPS in reads else (),
+        )
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
         active = batch.get((self.group, "active"), None)
         if active is not None and not (self.count_inactive or self._warned):
             self._warn_if_paid(batch.get(("next", self.group, "reward"))[~active])
-        return group_view(batch, self.group, self.state_of, self.count_inactive)
+        view = group_view(batch, self.group, self.state_of, self.count_inactive)
+        for name in self.agents_of:
+            for when in ((), ("next",)):
+                seen = batch.get((*when, name)).select("observation", "active", strict=False)
+                view.set((*when, ALL_GROUPS, name), seen.to_dict())
+        return view.set(EPISODE_END, batch.get(("next", "done")))
 
     def _warn_if_paid(self, rewards: Tensor) -> None:
         if rewards.nan_to_num(0.0).any():
@@ -58,4 +86,4 @@ class GroupView:
 
 def flatten_time(batch: TensorDictBase) -> TensorDictBase:
     """A stage that makes each frame of an `[envs, steps]` batch a row of its own."""
-    return batch.exclude(*_NOT_LEARNT_FROM).reshape(batch.shape.numel())
+    return batch.exclude(*NOT_LEARNT_FROM).reshape(batch.shape.numel())

@@ -1,6 +1,5 @@
 """Advantage actor-critic (Mnih et al., 2016) on a Gymnasium environment."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,10 +12,13 @@ from truestep.components import (
     run_shared_encoder_once,
     trainable_parameters,
 )
-from truestep.pipelines import Learner, OnPolicyPipeline, Run, flatten_time, main, recipe
+from truestep.components.networks.memory import Cell
+from truestep.pipelines import Learner, OnPolicyPipeline, Run, main, recipe
 from truestep.pipelines.env_sources import gymnasium_source
 from truestep.pipelines.settings.fields import ScheduledCount
 from truestep.recipes import parts
+from truestep.recipes.parts.networks import choose_actor
+from truestep.recipes.parts.stages import make_stages
 from truestep.recipes.settings import PRESETS, SingleAgentSettings
 
 
@@ -40,7 +42,7 @@ class Config(
 
     @property
     def minibatches_per_rollout(self) -> int:
-        return math.ceil(self.iteration_frames / self.minibatch_size)
+        return self.row_sizes(self.memory is not None).minibatches
 
     def _updates_in(self, iterations: int) -> int | None:
         per_rollout = 1 if self.accumulate is None else self._updates_per_epoch()
@@ -52,19 +54,22 @@ def build(
     config: Config,
     *,
     env: Callable[..., Any] | None = None,
+    actor: parts.OwnActor | None = None,
     encoder: parts.Network | None = None,
     critic: parts.Network | None = None,
+    memory: Cell | None = None,
     optimizer: parts.MakeOptimizer | None = None,
     extra_losses: parts.ExtraLosses | None = None,
 ) -> OnPolicyPipeline:
     with Run(config) as run:
         envs = run.open_envs(gymnasium_source(config, env))
-        actor = parts.make_actor(run, config, envs.spaces, encoder)
-        value = parts.make_critic(run, config, actor, critic)
+        actor = choose_actor(run, config, envs.spaces, actor, encoder, memory)
+        value = parts.make_critic(run, config, actor, critic, memory)
 
         frames = run.local_frames(config.frames_per_batch)
         collector = make_collector(envs, actor, frames, compile=config.compile)
-        advantages = parts.make_advantages(run, config, value)
+        stages = make_stages(run, config, value)
+        sizes = config.row_sizes(sequences=value.memory is not None)
         buffer = ReplayBuffer(
             storage=RowStorage(frames, device=run.device),
             sampler=SamplerWithoutReplacement(),
@@ -80,7 +85,9 @@ def build(
             config,
             losses,
             parts.make_optimizer(config, parameters, optimizer),
-            accumulate=config.accumulate or config.minibatches_per_rollout,
+            accumulate=config.accumulate or sizes.minibatches,
+            micro_batch_size=sizes.micro_batch,
+            critic=parts.only_in(value, actor),
         )
         for name in ("entropy_coeff", "critic_coeff"):
             stepper.schedule(a2c, name, getattr(config, name))
@@ -88,10 +95,10 @@ def build(
         learner = Learner(
             actor=actor,
             critic=value,
-            stages=[advantages, flatten_time],
+            stages=stages,
             buffer=buffer,
             stepper=stepper,
-            minibatch_size=config.minibatch_size,
+            minibatch_size=sizes.minibatch,
         )
         return OnPolicyPipeline(run, collector, learner)
 

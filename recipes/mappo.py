@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 
-from torch import nn
 from torchrl.data import ReplayBuffer, SamplerWithoutReplacement
 from torchrl.objectives import ClipPPOLoss
 
@@ -17,18 +16,22 @@ from truestep.components import (
     make_collector,
     trainable_parameters,
 )
+from truestep.components.networks.memory import Cell
 from truestep.pipelines import (
     GroupView,
     Learner,
     OnPolicyPipeline,
     Run,
-    flatten_time,
     main,
     recipe,
 )
 from truestep.pipelines.env_sources import team_source
+from truestep.pipelines.env_sources.multi_agent import groups_of
+from truestep.pipelines.env_sources.players import fixed_player
 from truestep.pipelines.groups import by_group
 from truestep.recipes import parts
+from truestep.recipes.parts.networks import choose_actor
+from truestep.recipes.parts.stages import make_stages
 from truestep.recipes.settings import PRESETS, PPOSettings, VmasSettings
 
 T = TypeVar("T")
@@ -70,20 +73,23 @@ def build(
     config: Config,
     *,
     env: Callable[[], Any] | None = None,
-    actor: PerGroup[Callable[[Spaces], nn.Module]] = None,
+    actor: PerGroup[parts.OwnActor] = None,
     encoder: PerGroup[parts.Network] = None,
     critic: PerGroup[parts.Network] = None,
+    memory: PerGroup[Cell] = None,
     optimizer: PerGroup[parts.MakeOptimizer] = None,
     extra_losses: PerGroup[parts.ExtraLosses] = None,
 ) -> OnPolicyPipeline:
     with Run(config) as run:
         envs = run.open_envs(team_source(config, env))
+        groups = groups_of(envs)
         swaps = by_group(
-            envs.groups,
+            groups,
             groups=config.groups,
             actor=actor,
             encoder=encoder,
             critic=critic,
+            memory=memory,
             optimizer=optimizer,
             extra_losses=extra_losses,
         )
@@ -91,8 +97,8 @@ def build(
             config, critic=critic, optimizer=optimizer, extra_losses=extra_losses
         )
         learners = {
-            name: _learner(run, config.for_group(name), envs.groups, name, swaps[name])
-            for name in envs.groups
+            name: _learner(run, config.for_group(name), groups, name, swaps[name])
+            for name in groups
         }
         policy = GroupPolicy({name: learner.actor for name, learner in learners.items()})
         collector = make_collector(
@@ -104,14 +110,20 @@ def build(
 def _learner(
     run: Run, config: Config, groups: Mapping[str, Spaces], name: str, swaps: Mapping[str, Any]
 ) -> Learner:
-    actor = parts.make_group_actor(run, config, groups[name], swaps["actor"], swaps["encoder"])
+    spaces, memory = groups[name], swaps["memory"]
+    if (player := fixed_player(config, spaces)) is not None:
+        return Learner(actor=player)
+    actor = choose_actor(
+        run, config, spaces, swaps["actor"], swaps["encoder"], memory, learns=not config.frozen
+    )
     if config.frozen:
         return Learner(actor=actor, init_from=config.init_from)
-    value = parts.make_group_critic(run, config, groups, name, swaps["critic"])
+    value = parts.make_group_critic(run, config, groups, name, swaps["critic"], memory)
 
     counts = config.inactive_rewards == "count"
-    view = GroupView(name, groups if config.centralized_critic else (), count_inactive=counts)
-    advantages = parts.make_advantages(run, config, value, count_masked=counts)
+    view = GroupView.for_critic(value, name, groups, count_inactive=counts)
+    stages = make_stages(run, config, value, count_masked=counts)
+    sizes = config.row_sizes(sequences=value.memory is not None)
     buffer = ReplayBuffer(
         storage=RowStorage(run.local_frames(config.frames_per_batch), device=run.device),
         sampler=SamplerWithoutReplacement(),
@@ -126,7 +138,12 @@ def _learner(
 
     parameters = trainable_parameters(*losses.values())
     stepper = parts.make_stepper(
-        run, config, losses, parts.make_optimizer(config, parameters, swaps["optimizer"])
+        run,
+        config,
+        losses,
+        parts.make_optimizer(config, parameters, swaps["optimizer"]),
+        micro_batch_size=sizes.micro_batch,
+        critic=parts.only_in(value, actor),
     )
     for setting in ("clip_epsilon", "entropy_coeff", "critic_coeff"):
         stepper.schedule(ppo, setting, getattr(config, setting))
@@ -136,10 +153,10 @@ def _learner(
     return Learner(
         actor=actor,
         critic=value,
-        stages=[view, advantages, flatten_time],
+        stages=[view, *stages],
         buffer=buffer,
         stepper=stepper,
-        minibatch_size=config.minibatch_size,
+        minibatch_size=sizes.minibatch,
         epochs=config.epochs,
         init_from=config.init_from,
     )

@@ -13,16 +13,18 @@ from truestep.components import (
     run_shared_encoder_once,
     trainable_parameters,
 )
+from truestep.components.networks.memory import Cell
 from truestep.pipelines import (
     Learner,
     OnPolicyPipeline,
     Run,
-    flatten_time,
     main,
     recipe,
 )
 from truestep.pipelines.env_sources import gymnasium_source
 from truestep.recipes import parts
+from truestep.recipes.parts.networks import choose_actor
+from truestep.recipes.parts.stages import make_stages
 from truestep.recipes.settings import PRESETS, PPOSettings, SingleAgentSettings
 
 
@@ -37,19 +39,22 @@ def build(
     config: Config,
     *,
     env: Callable[..., Any] | None = None,
+    actor: parts.OwnActor | None = None,
     encoder: parts.Network | None = None,
     critic: parts.Network | None = None,
+    memory: Cell | None = None,
     optimizer: parts.MakeOptimizer | None = None,
     extra_losses: parts.ExtraLosses | None = None,
 ) -> OnPolicyPipeline:
     with Run(config) as run:
         envs = run.open_envs(gymnasium_source(config, env))
-        actor = parts.make_actor(run, config, envs.spaces, encoder)
-        value = parts.make_critic(run, config, actor, critic)
+        actor = choose_actor(run, config, envs.spaces, actor, encoder, memory)
+        value = parts.make_critic(run, config, actor, critic, memory)
 
         frames = run.local_frames(config.frames_per_batch)
         collector = make_collector(envs, actor, frames, compile=config.compile)
-        advantages = parts.make_advantages(run, config, value)
+        stages = make_stages(run, config, value)
+        sizes = config.row_sizes(sequences=value.memory is not None)
         buffer = ReplayBuffer(
             storage=RowStorage(frames, device=run.device),
             sampler=SamplerWithoutReplacement(),
@@ -61,7 +66,12 @@ def build(
 
         parameters = trainable_parameters(*losses.values())
         stepper = parts.make_stepper(
-            run, config, losses, parts.make_optimizer(config, parameters, optimizer)
+            run,
+            config,
+            losses,
+            parts.make_optimizer(config, parameters, optimizer),
+            micro_batch_size=sizes.micro_batch,
+            critic=parts.only_in(value, actor),
         )
         for name in ("clip_epsilon", "entropy_coeff", "critic_coeff"):
             stepper.schedule(ppo, name, getattr(config, name))
@@ -71,10 +81,10 @@ def build(
         learner = Learner(
             actor=actor,
             critic=value,
-            stages=[advantages, flatten_time],
+            stages=stages,
             buffer=buffer,
             stepper=stepper,
-            minibatch_size=config.minibatch_size,
+            minibatch_size=sizes.minibatch,
             epochs=config.epochs,
         )
         return OnPolicyPipeline(run, collector, learner)

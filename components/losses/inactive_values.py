@@ -3,6 +3,8 @@
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
+from truestep.components.networks.preprocessor import PADDING
+
 
 class InactiveValueLoss(nn.Module):
     """The critic's squared error on the elements that `("collector", "mask")` rules out.
@@ -17,10 +19,17 @@ class InactiveValueLoss(nn.Module):
 
     def count(self, batch: TensorDictBase) -> float | Tensor:
         """How many elements are inactive."""
-        mask = batch.get(("collector", "mask"), None)
-        return 0 if mask is None else (~mask).sum()
+        return _inactive(batch).sum() if ("collector", "mask") in batch else 0
 
     def forward(self, batch: TensorDictBase) -> TensorDict:
-        inactive = ~batch.get(("collector", "mask"))
+        inactive = _inactive(batch)
         errors = (self.critic(batch).get("state_value") - batch.get("value_target"))[..., 0]
         return TensorDict(loss=errors.where(inactive, 0.0).square().sum() / inactive.sum())
+
+
+def _inactive(batch: TensorDictBase) -> Tensor:
+    inactive: Tensor = ~batch.get(("collector", "mask"))
+    padding = batch.get(PADDING, None)
+    if padding is not None:
+        inactive &= ~padding.view(*padding.shape, *[1] * (inactive.dim() - 2))
+    return inactive

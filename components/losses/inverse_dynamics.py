@@ -15,7 +15,7 @@ from torchrl.objectives import LossModule
 from truestep.components.envs.specs import space_from_spec
 from truestep.components.errors import SetupError
 from truestep.components.networks.actions import ActionLayout
-from truestep.components.networks.encoder import mlp
+from truestep.components.networks.encoder import Encoder, mlp
 from truestep.components.optim.metrics import VARIANCE_MOMENTS, explained_variance
 from truestep.components.torchrl_internals import reduce_like
 
@@ -96,7 +96,9 @@ class InverseDynamicsLoss(LossModule):
         observation, following, action = (tensordict[key] for key in self.in_keys)
         if self._one_hot_spec is not None:
             action = self._one_hot_spec.to_categorical(action.long())
-        features = torch.cat([self._encode(observation), self._encode(following)], -1)
+        before = self._encode(observation, tensordict.get("active", None))
+        after = self._encode(following, tensordict.get(("next", "active"), None))
+        features = torch.cat([before, after], -1)
         layout = self.layout
         values, logits = self.head(features).split([layout.continuous, sum(layout.choices)], -1)
 
@@ -122,10 +124,12 @@ class InverseDynamicsLoss(LossModule):
         loss = reduce_like(self, sum(terms[1:], terms[0]), tensordict)
         return TensorDict({"loss_inverse_dynamics": loss, **outputs})
 
-    def _encode(self, observation: Any) -> Tensor:
+    def _encode(self, observation: Any, active: Tensor | None) -> Tensor:
         if isinstance(self.encoder, TensorDictModuleBase):
             inputs = TensorDict({self.encoder.in_keys[0]: observation})
             features: Tensor = self.encoder(inputs)[self.encoder.out_keys[-1]]
+        elif isinstance(self.encoder, Encoder):
+            features = self.encoder(observation, active)
         else:
             features = self.encoder(observation)
         return features

@@ -225,7 +225,7 @@ class ActionDistribution(Distribution):
         if self._continuous:
             terms.append(self.log_scale.sum(-1) + self._continuous * (0.5 + _HALF_LOG_TWO_PI))
         if self._continuous and self._squashed:
-            slopes = _mean_log_slope_of_tanh(self.loc, self.log_scale)
+            slopes = mean_log_slope_of_tanh(self.loc, self.log_scale)
             terms.append((slopes * self._layout.bounded).sum(-1))
         if self._logits is not None:
             terms.append(-(self._normalized().exp() * self._normalized()).sum((-2, -1)))
@@ -238,7 +238,7 @@ class ActionDistribution(Distribution):
         return self._log_probabilities
 
 
-def _mean_log_slope_of_tanh(mean: Tensor, log_std: Tensor) -> Tensor:
+def mean_log_slope_of_tanh(mean: Tensor, log_std: Tensor) -> Tensor:
     """The mean of `log(1 - tanh(x)^2)`, which is `2 log 2 - 2 log(2 cosh x)`, for a Gaussian x."""
     weights, widths = mean.new_tensor(_LOGISTIC_AS_GAUSSIANS).unbind(-1)
     mean = mean.unsqueeze(-1)

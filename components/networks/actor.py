@@ -13,6 +13,7 @@ from torchrl.envs import ExplorationType, exploration_type
 from truestep.components.envs.spaces import Spaces, Tree
 from truestep.components.networks.actions import ActionDistribution, ActionLayout
 from truestep.components.networks.encoder import Encoder, orthogonal, per_agent, vector_space
+from truestep.components.networks.memory import ACTOR_MEMORY, EPISODE_START, Cell, Memory
 
 SHARED_FEATURES = "shared_features"
 ACTION_NOISE = "action_noise"
@@ -65,6 +66,8 @@ class Actor(Policy):
         share_parameters: Whether the agents of a group use one head or one each.
         entropy_before_squash: Report the Gaussian's entropy, as the first release did. A bonus on
             that drives squashed actions to their bounds.
+        memory: A recurrent cell to put between the encoder and the head. See `Memory`. Its state
+            is read from "memory" and written to `("next", "memory")`.
     """
 
     dist_sample_keys = ("action_sample",)
@@ -79,26 +82,48 @@ class Actor(Policy):
         squash: bool = False,
         share_parameters: bool = True,
         entropy_before_squash: bool = False,
+        memory: Cell | None = None,
     ) -> None:
         super().__init__()
         self.encoder, self.spaces, self.squash = encoder, spaces, squash
         self._entropy_before_squash = entropy_before_squash
         self.layout = ActionLayout(spaces.action)
+        self.memory, width = None, encoder.out_features
+        if memory is not None:
+            self.memory = Memory(
+                memory, width, agents=spaces.agents, share_parameters=share_parameters
+            )
+            width = self.memory.out_features
         self.head = per_agent(
-            lambda: _Head(encoder.out_features, self.layout, initial_std),
+            lambda: _Head(width, self.layout, initial_std),
             None if share_parameters else spaces.agents,
-            vector_space(encoder.out_features),
+            vector_space(width),
         )
         self.in_keys = ["observation", *(["action_mask"] if spaces.masked else [])]
-        if encoder.reads_active:
+        self.out_keys: list[Any] = ["action", *self.dist_sample_keys, *self.log_prob_keys]
+        if encoder.reads_active or (self.memory and spaces.agents):
             self.in_keys.append("active")
-        self.out_keys = ["action", *self.dist_sample_keys, *self.log_prob_keys]
+        if self.memory is not None:
+            self.in_keys += [ACTOR_MEMORY, EPISODE_START]
+            self.out_keys.append(("next", ACTOR_MEMORY))
 
     def get_dist(self, tensordict: Tree) -> ActionDistribution:
-        return self._distribution(self.head(features_of(self.encoder, tensordict)), tensordict)
+        features = features_of(self.encoder, tensordict)
+        if self.memory is not None:
+            active = tensordict.get("active", None)
+            features = self.memory(features, tensordict, ACTOR_MEMORY, active)
+        return self._distribution(self.head(features), tensordict)
+
+    def initial_state(self, num_envs: int) -> dict[str, Any]:
+        return {} if self.memory is None else {ACTOR_MEMORY: self.memory.blank(num_envs)}
 
     def act(self, inputs: Tree, deterministic: bool = False) -> dict[str, Any]:
-        parameters = self.head(self.encoder(inputs["observation"], inputs.get("active", None)))
+        active = inputs.get("active", None)
+        features, remembered = self.encoder(inputs["observation"], active), {}
+        if self.memory is not None:
+            features, state = self.memory.step(features, inputs[ACTOR_MEMORY], active)
+            remembered = {"next": {ACTOR_MEMORY: state}}
+        parameters = self.head(features)
         distribution = self._distribution(parameters, inputs)
         values, indices = distribution.draw(deterministic, inputs.get(ACTION_NOISE, None))
         sample = distribution.join(values, indices)
@@ -106,7 +131,8 @@ class Actor(Policy):
         if self.squash and values is not None:
             values = torch.where(layout.bounded, values.tanh(), values)
         action = layout.to_action(values, indices)
-        return {"action": action, "action_sample": sample, "action_parameters": parameters}
+        acted = {"action": action, "action_sample": sample, "action_parameters": parameters}
+        return acted | remembered
 
     def draw_noise(self, num_envs: int) -> dict[str, Any]:
         return {ACTION_NOISE: self.layout.draw_noise((num_envs, *self.spaces.agent_shape))}
@@ -121,7 +147,7 @@ class Actor(Policy):
         return ActionDistribution(parameters, self.layout, mask, squashed)
 
 
-def features_of(encoder: Encoder, batch: Tree) -> Tensor:
+def features_of(encoder: Any, batch: Tree) -> Tensor:
     """The encoder's output, unless `run_shared_encoder_once` has computed it for this pass."""
     features: Tensor | None = batch.get(SHARED_FEATURES, None)
     if features is None:

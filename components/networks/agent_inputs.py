@@ -76,6 +76,8 @@ class AllAgents(nn.Module):
 
     Attributes:
         space: Of one agent's features.
+        agents: The size of each group.
+        position_size: How many numbers a position has, if positions are known.
     """
 
     key = ALL_GROUPS
@@ -101,9 +103,12 @@ class AllAgents(nn.Module):
         self.preprocessors = nn.ModuleList(preprocessors)
         self._widths = [(one.space.shape or (0,))[0] + 1 for one in preprocessors]
         self.space = spaces.Box(-np.inf, np.inf, (sum(self._widths),))
-        self._positions = nn.ModuleList()
+        self.agents = [group.agents or 1 for group in groups.values()]
+        readers = []
         if positions is not None:
-            self._positions.extend(Positions(g.observation, positions) for g in groups.values())
+            readers = [Positions(group.observation, positions) for group in groups.values()]
+        self._positions = nn.ModuleList(readers)
+        self.position_size = readers[0].size if readers else None
 
     def forward(self, groups: Tree) -> tuple[Tensor, Tensor, Tensor | None]:
         """The features, which agents are active, and their positions if those are known."""
@@ -114,7 +119,7 @@ class AllAgents(nn.Module):
             active.append(
                 torch.ones_like(own[..., :1], dtype=torch.bool) if flags is None else flags
             )
-            own = functional.pad(own.where(active[-1], 0.0), (0, 1), value=1.0)
+            own = functional.pad(own, (0, 1), value=1.0)
             columns = sum(self._widths[:index]), sum(self._widths[index + 1 :])
             features.append(functional.pad(own, columns))
         positions = [

@@ -59,9 +59,8 @@ class Encoder(nn.Module):
         self.positions = (
             None if positions is None else Positions(preprocessor.input_space, positions)
         )
-        self._call = NetworkCall(
-            self.network, space, agents, self.positions and self.positions.size
-        )
+        position_size = None if self.positions is None else self.positions.size
+        self._call = NetworkCall(self.network, space, agents, position_size)
         self.out_features = self._call.out_features
         self.reads_active = "active" in self._call.requests
 

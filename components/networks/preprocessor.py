@@ -13,6 +13,9 @@ from truestep.components.networks.constants import Constants
 from truestep.components.networks.normalizer import Normalizer
 from truestep.components.optim.ranks import Ranks
 
+PADDING = "padding"
+"""`[rows, steps]` flags for the frames that only fill up a sequence."""
+
 _SMALLEST_IMAGE = 8
 
 
@@ -97,6 +100,9 @@ class Preprocessor(Constants):
             valid = valid[..., 0]
         elif "collector" in entries:
             valid = entries["collector"].get("mask", None)
+        padding = batch.get(PADDING, None)
+        if padding is not None:
+            numbers, valid = numbers[~padding], None if valid is None else valid[~padding]
         if valid is not None and valid.shape == numbers.shape[:-1]:
             numbers = numbers[valid]
         self.normalizer.update(numbers.reshape(-1, numbers.shape[-1]), ranks)

@@ -7,10 +7,10 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import ProbabilisticTensorDictModule
 from torch import Tensor, nn
-from torchrl.modules import TanhNormal
+from torchrl.modules import GRUModule, LSTMModule, TanhNormal
 
 from truestep.components.errors import SetupError
-from truestep.components.networks.actions import _mean_log_slope_of_tanh as mean_log_slope_of_tanh
+from truestep.components.networks.actions import mean_log_slope_of_tanh
 
 
 class TanhNormalWithEntropy(TanhNormal):
@@ -20,7 +20,7 @@ class TanhNormalWithEntropy(TanhNormal):
         gaussian = self.root_dist
         log_std = gaussian.scale.log()
         half_range = torch.as_tensor((self.high - self.low) / 2).to(log_std)
-        each = log_std + 0.5 * math.log(2 * math.pi * math.e) + half_range.log()
+        each: Tensor = log_std + 0.5 * math.log(2 * math.pi * math.e) + half_range.log()
         each = each + mean_log_slope_of_tanh(gaussian.loc, log_std)
         return each.flatten(len(self.batch_shape)).sum(-1) if self.event_shape else each
 
@@ -39,6 +39,11 @@ def make_ready(actor: nn.Module, example: TensorDictBase) -> None:
             "encoder=."
         )
     for module in actor.modules():
+        if isinstance(module, GRUModule | LSTMModule):
+            raise SetupError(
+                f"actor: its {type(module).__name__} would learn from single frames. Pass that "
+                "module as memory=, and the layers before it as encoder=."
+            )
         if isinstance(module, ProbabilisticTensorDictModule):
             if not module.return_log_prob:
                 raise SetupError("actor: a policy gradient needs return_log_prob=True")

@@ -8,6 +8,7 @@ from typing import Any
 from tensordict import TensorDictBase
 
 from truestep.components.errors import SetupError
+from truestep.components.losses.sequences import Sequences
 from truestep.components.notices import notice
 from truestep.components.optim.stepper import Stepper
 from truestep.pipelines.capacity import require_memory, transition_bytes
@@ -35,7 +36,7 @@ class OnPolicyPipeline(Pipeline):
         for name, stepper in steppers_of(self.learners).items():
             learner = self.learners[name]
             learner.stages = learner.stages or self._usual_stages(name)
-            minibatches = math.ceil(run.config.iteration_frames / learner.minibatch_size)
+            minibatches = math.ceil(self._rows_per_batch(learner) / learner.minibatch_size)
             if isinstance(stepper.accumulate, int) and stepper.accumulate > minibatches:
                 notice(
                     f"accumulate is {stepper.accumulate}, but an epoch has only {minibatches} "
@@ -43,11 +44,15 @@ class OnPolicyPipeline(Pipeline):
                     "frames_per_batch."
                 )
 
+    def _rows_per_batch(self, learner: Learner) -> int:
+        envs, frames = self.config.num_envs, self.config.iteration_frames
+        last = learner.stages[-1]
+        return envs * last.rows_from(frames // envs) if isinstance(last, Sequences) else frames
+
     def _usual_stages(self, group: str) -> list[Stage]:
         learner, stages = self.learners[group], list[Stage]()
         if group:
-            reads_state = "state" in getattr(learner.critic, "in_keys", ())
-            stages.append(GroupView(group, state_of=self.learners if reads_state else ()))
+            stages.append(GroupView.for_critic(learner.critic, group, self.learners))
         if learner.advantage is not None:
             stages.append(learner.advantage)
         return [*stages, flatten_time]

@@ -1,6 +1,7 @@
 """Encoders, actors and critics, from the settings."""
 
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -16,11 +17,15 @@ from truestep.components import (
     Spaces,
 )
 from truestep.components.networks.actions import ActionLayout
+from truestep.components.networks.agent_inputs import AllAgents
 from truestep.components.networks.attention import AttentionNetwork
+from truestep.components.networks.critic import AllGroupsEncoder
 from truestep.components.networks.encoder import Network, default_network
+from truestep.components.networks.memory import Cell, default_cell
 from truestep.components.networks.structured import KeepStructure, StructuredPreprocessor
 from truestep.pipelines import Run
 from truestep.pipelines.groups import state_space
+from truestep.recipes.parts.own_actor import OwnActor, make_own_actor
 from truestep.recipes.settings import (
     NetworkSettings,
     OnPolicySettings,
@@ -34,7 +39,6 @@ def make_encoder(
 ) -> Encoder:
     """An encoder of the observations that the "actor" or the "critic" is given."""
     structured = isinstance(network, KeepStructure)
-    has_use_for_positions = network is not None or config.radius_of(role) is not None
     return Encoder(
         make_preprocessor(run, config, spaces, role, structured),
         network.network
@@ -42,8 +46,16 @@ def make_encoder(
         else network or usual_network(config, role),
         agents=spaces.agents,
         share_parameters=config.one_network_per_group,
-        positions=config.where_positions_are if has_use_for_positions else None,
+        positions=_positions_for(config, role, network),
     )
+
+
+def _positions_for(
+    config: NetworkSettings, role: str, network: Network | None
+) -> str | tuple[int, ...] | None:
+    if network is None and config.radius_of(role) is None:
+        return None
+    return config.where_positions_are
 
 
 def usual_network(config: NetworkSettings, role: str) -> Network:
@@ -82,11 +94,23 @@ def make_preprocessor(
     return preprocessor
 
 
+def _cell_for(config: OnPolicySettings, cell: Cell | None, role: str) -> Cell | None:
+    """The user's recurrent cell, or else the one that the settings name, if any."""
+    if cell is None:
+        return None if config.memory is None else default_cell(config.memory, config.memory_size)
+    return copy.deepcopy(cell) if isinstance(cell, nn.Module) and role == "critic" else cell
+
+
 def make_actor(
-    run: Run, config: OnPolicySettings, spaces: Spaces, encoder: Network | None
+    run: Run,
+    config: OnPolicySettings,
+    spaces: Spaces,
+    encoder: Network | None,
+    memory: Cell | None = None,
 ) -> Actor:
     """A stochastic actor, for a policy gradient."""
     options: dict[str, Any] = {"share_parameters": config.one_network_per_group}
+    options["memory"] = _cell_for(config, memory, "actor")
     if ActionLayout(spaces.action).continuous:
         options |= {"initial_std": config.initial_std, "squash": config.squash_actions}
         options["entropy_before_squash"] = config.behavior_version == 1
@@ -95,19 +119,29 @@ def make_actor(
     return actor
 
 
-def make_group_actor(
+def choose_actor(
     run: Run,
     config: OnPolicySettings,
     spaces: Spaces,
-    actor: Callable[[Spaces], nn.Module] | None,
+    actor: OwnActor | None,
     encoder: Network | None,
+    memory: Cell | None = None,
+    learns: bool = True,
 ) -> nn.Module:
-    """The user's actor for a group, or else the usual one on the user's encoder."""
+    """The user's actor, or else the usual one, on the user's encoder and memory."""
     if actor is None:
-        return make_actor(run, config, spaces, encoder)
+        return make_actor(run, config, spaces, encoder, memory)
     if encoder is not None:
         raise SetupError("actor and encoder were both given, but an actor brings its own encoder")
-    return actor(spaces).to(run.device)
+    if memory is not None or config.memory is not None:
+        raise SetupError(
+            "memory cannot be added to an actor of your own. Pass its layers as encoder= and its "
+            "recurrent module as memory=."
+        )
+    return make_own_actor(run, config, spaces, actor, learns)
+
+
+make_group_actor = choose_actor  # Its name in the first release.
 
 
 def needs_head(config: NetworkSettings, network: Network | None) -> bool:
@@ -116,40 +150,72 @@ def needs_head(config: NetworkSettings, network: Network | None) -> bool:
 
 
 def make_critic(
-    run: Run, config: SingleAgentSettings, actor: Actor, network: Network | None
+    run: Run,
+    config: SingleAgentSettings,
+    actor: Any,
+    network: Network | None,
+    memory: Cell | None = None,
 ) -> Critic:
     """A single agent's critic, on the actor's encoder or on one of its own."""
     same_inputs = config.actor_observations == config.critic_observations and network is None
     if config.share_encoder and not same_inputs:
         raise SetupError("share_encoder: the critic has its own network or its own observations")
+    has_encoder = isinstance(getattr(actor, "encoder", None), Encoder)
+    if config.share_encoder and not has_encoder:
+        raise SetupError("share_encoder: an actor of your own has no encoder to share")
     share = config.share_encoder
     if share is None:
-        share = same_inputs and actor.encoder.preprocessor.has_images
+        share = same_inputs and has_encoder and actor.encoder.preprocessor.has_images
     encoder = actor.encoder if share else make_encoder(run, config, actor.spaces, network, "critic")
-    critic = Critic(encoder, always_head=needs_head(config, network))
+    critic = Critic(
+        encoder, always_head=needs_head(config, network), memory=_cell_for(config, memory, "critic")
+    )
     critic.to(run.device)
     return critic
 
 
 def make_group_critic(
-    run: Run, config: TeamSettings, groups: Mapping[str, Spaces], name: str, network: Network | None
+    run: Run,
+    config: TeamSettings,
+    groups: Mapping[str, Spaces],
+    name: str,
+    network: Network | None,
+    memory: Cell | None = None,
 ) -> Critic:
     """A group's critic, which reads each agent's observation or, if centralised, everyone's."""
-    agents, share = groups[name].agents, config.share_parameters
-    if config.centralized_critic:
-        encoder = Encoder(
-            Preprocessor(state_space(groups), normalize=config.normalize_observations, key="state"),
-            network or default_network(config.hidden_sizes, config.activation),
-            agents=None if share else agents,
-            share_parameters=share,
-        )
-    else:
-        encoder = make_encoder(run, config, groups[name], network, "critic")
+    if isinstance(config, OnPolicySettings):
+        memory = _cell_for(config, memory, "critic")
     critic = Critic(
-        encoder, agents=agents, share_parameters=share, always_head=needs_head(config, network)
+        _group_critic_encoder(run, config, groups, name, network),
+        agents=groups[name].agents,
+        share_parameters=config.share_parameters,
+        always_head=needs_head(config, network),
+        gives_each_value=config.behavior_version > 1,
+        memory=memory,
     )
     critic.to(run.device)
     return critic
+
+
+def _group_critic_encoder(
+    run: Run, config: TeamSettings, groups: Mapping[str, Spaces], name: str, network: Network | None
+) -> Encoder | AllGroupsEncoder:
+    over_agents, share = config.critic_network == "attention", config.share_parameters
+    if over_agents and not share:
+        raise SetupError("critic_network: attention needs share_parameters: true")
+    if not config.centralized_critic or (over_agents and len(groups) == 1):
+        return make_encoder(run, config, groups[name], network, "critic")
+    normalize = config.normalize_observations
+    if over_agents:
+        positions = _positions_for(config, "critic", network)
+        agents = AllAgents({name: groups[name], **groups}, normalize=normalize, positions=positions)
+        return AllGroupsEncoder(agents, network or usual_network(config, "critic"))
+    return Encoder(
+        Preprocessor(state_space(groups), normalize=normalize, key="state"),
+        network or usual_network(config, "critic"),
+        agents=None if share else groups[name].agents,
+        share_parameters=share,
+    )
 
 
 def make_advantages(

@@ -1,12 +1,15 @@
 """The settings that the policy-gradient recipes share."""
 
-from typing import Literal
+import math
+from dataclasses import dataclass
+from typing import ClassVar, Literal
 
-from pydantic import PositiveFloat
+from pydantic import PositiveFloat, PositiveInt
 
 from truestep.components.errors import SetupError
 from truestep.components.optim.schedules import Schedule
-from truestep.pipelines.settings.envs import VmasEnvSettings
+from truestep.pipelines.settings.critic import CriticSettings
+from truestep.pipelines.settings.envs import TeamEnvSettings
 from truestep.pipelines.settings.fields import Fraction, Scheduled
 from truestep.pipelines.settings.loops import (
     EpochSettings,
@@ -15,15 +18,36 @@ from truestep.pipelines.settings.loops import (
 from truestep.recipes.settings.shared import GymnasiumSettings, Settings, TeamSettings
 
 
-class OnPolicySettings(OnPolicyLoopSettings, Settings):
+@dataclass(frozen=True)
+class RowSizes:
+    """The settings that are given in frames, counted in rows. With memory a row is a sequence.
+
+    Attributes:
+        length: Frames per row.
+        batch: Rows per collected batch, over all ranks.
+    """
+
+    length: int
+    batch: int
+    minibatch: int
+    micro_batch: int | None
+
+    @property
+    def minibatches(self) -> int:
+        return math.ceil(self.batch / self.minibatch)
+
+
+class OnPolicySettings(OnPolicyLoopSettings, CriticSettings, Settings):
     """For a policy gradient with a critic."""
 
-    fixed_settings = frozenset({"squash_actions", "initial_std"})
+    fixed_settings = frozenset({"squash_actions", "initial_std", "memory", "memory_size"})
     group_settings = frozenset(
         {"gae_lambda", "entropy_coeff", "critic_coeff", "standardize_advantages"}
         | {"normalize_rewards", "initial_std", "squash_actions"}
+        | {"memory", "memory_size", "sequence_length"}
     )
-    weight_settings = frozenset({"squash_actions"})
+    weight_settings = frozenset({"squash_actions", "memory"})
+    earlier_values: ClassVar = {"memory": None, "memory_size": 64, "sequence_length": 16}
 
     gae_lambda: Fraction = 0.95
     """GAE's lambda."""
@@ -39,6 +63,36 @@ class OnPolicySettings(OnPolicyLoopSettings, Settings):
     """Of continuous actions, in units where the bounds lie at -1 and 1."""
     squash_actions: bool = False
     """Bring continuous actions within their bounds by tanh, instead of clipping them."""
+    memory: Literal["gru", "lstm"] | None = None
+    """A recurrent cell after the layers of the actor, and another after those of the critic."""
+    memory_size: PositiveInt = 64
+    """Features of each of those cells."""
+    sequence_length: PositiveInt = 16
+    """With memory, the steps that a gradient reaches back: at most those of one rollout."""
+
+    def row_sizes(self, sequences: bool) -> RowSizes:
+        """The sizes of batches, where rows are `sequences` or else single frames."""
+        steps = self.iteration_frames // self.num_envs
+        length = min(self.sequence_length, steps) if sequences else 1
+        return RowSizes(
+            length,
+            batch=self.num_envs * math.ceil(steps / length),
+            minibatch=max(1, round(self.minibatch_size / length)),
+            micro_batch=self.micro_batch_size and max(1, self.micro_batch_size // length),
+        )
+
+    def _updates_per_epoch(self) -> int | None:
+        if not isinstance(self.accumulate, int):
+            return None
+        return math.ceil(self.row_sizes(self.memory is not None).minibatches / self.accumulate)
+
+    def memory_needs(self) -> dict[str, int]:
+        if self.memory is None:
+            return super().memory_needs()
+        # In float32: two cells' recurrent weights with their gradients and Adam's moments, and
+        # two networks' states before and after each frame.
+        numbers = 2 * 4 * 3 * self.memory_size**2 + 4 * self.iteration_frames * self.memory_size
+        return super().memory_needs() | {"memory_size": 4 * numbers}
 
 
 class PPOSettings(EpochSettings, OnPolicySettings):
@@ -67,7 +121,7 @@ class SingleAgentSettings(OnPolicySettings, GymnasiumSettings):
     """The critic uses the actor's encoder. By default it does where both read the same images."""
 
 
-class VmasSettings(TeamSettings, VmasEnvSettings, OnPolicySettings):
+class VmasSettings(TeamSettings, TeamEnvSettings, OnPolicySettings):
     """For a policy gradient in a VMAS scenario."""
 
     # Copies of the first release's mappo rely on finding PPO's settings here.

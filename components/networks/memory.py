@@ -1,0 +1,193 @@
+"""A recurrent cell between an encoder and a head."""
+
+import copy
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torchrl.modules import GRUModule, LSTMModule
+
+from truestep.components.envs.spaces import Tree
+from truestep.components.errors import SetupError
+from truestep.components.networks.constants import Constants
+
+ACTOR_MEMORY = "memory"
+CRITIC_MEMORY = "critic_memory"
+EPISODE_START = "episode_start"
+"""`[rows, steps]` flags. A batch that has them holds sequences, and each one's first state."""
+
+Cell = nn.Module | Callable[[int], nn.Module]
+"""A recurrent module, or a function that makes one from the number of its input features."""
+
+State = Tensor | tuple[Tensor, ...]
+
+
+class Memory(Constants):
+    """Runs a recurrent cell for one step, or along sequences in which episodes may begin.
+
+    The state is one `[..., size]` tensor, and is zero when an episode begins.
+
+    Args:
+        cell: Called like `torch.nn.GRUCell`: from `[batch, features]` and a state to the next
+            state. That is a `[batch, size]` tensor, or a tuple of them whose first is the output.
+            It is tried once with None for the state. Torch's `GRU`, `LSTM` and `RNN`, and TorchRL's
+            `GRUModule` and `LSTMModule`, serve too.
+        in_features: The size of the cell's input.
+        agents: The size of the group, if each agent has a state.
+        share_parameters: Whether those agents use one cell or one each.
+
+    Attributes:
+        out_features: The size of the output.
+        size: That of the state.
+    """
+
+    def __init__(
+        self,
+        cell: Cell,
+        in_features: int,
+        *,
+        agents: int | None = None,
+        share_parameters: bool = True,
+    ) -> None:
+        super().__init__()
+        self._agent_shape = () if agents is None else (agents,)
+        self._one_cell = share_parameters or agents is None
+        self.cells = nn.ModuleList(
+            _make_cell(cell, in_features, fresh=not self._one_cell)
+            for _ in range(1 if self._one_cell else agents or 1)
+        )
+        state = _try_cell(self.cells[0], in_features)
+        self._is_tuple = isinstance(state, tuple)
+        self._sizes = [part.shape[1] for part in _parts(state)]
+        self.out_features, self.size = self._sizes[0], sum(self._sizes)
+        self._like = torch.zeros(0)  # Its dtype and device follow the module's.
+
+    def blank(self, num_envs: int) -> Tensor:
+        """The state with which episodes begin."""
+        return self._like.new_zeros(num_envs, *self._agent_shape, self.size)
+
+    def step(
+        self, features: Tensor, state: Tensor, active: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The output and the next state. An agent that is not `active` keeps its state."""
+        if self._one_cell:
+            output, following = self._through(self.cells[0], features, state)
+        else:
+            by_agent = map(self._through, self.cells, features.unbind(-2), state.unbind(-2))
+            output, following = (torch.stack(side, -2) for side in zip(*by_agent, strict=True))
+        return output, following if active is None else following.where(active, state)
+
+    def unroll(
+        self, features: Tensor, state: Tensor, starts: Tensor, active: Tensor | None = None
+    ) -> Tensor:
+        """The outputs for `[rows, steps, ...]` features, from each row's first state."""
+        steps = features.shape[1]
+        flags = [None] * steps if active is None else active.unbind(1)
+        outputs = []
+        for now, begins, acts in zip(features.unbind(1), starts.unbind(1), flags, strict=True):
+            output, state = self.step(now, cleared(state, begins), acts)
+            outputs.append(output)
+        return torch.stack(outputs, 1)
+
+    def forward(self, features: Tensor, batch: Tree, key: str, active: Tensor | None) -> Tensor:
+        """The outputs for a batch of frames or of sequences, whose state is under `key`."""
+        state, starts = batch.get(key, None), batch.get(EPISODE_START, None)
+        if state is None:
+            raise SetupError(
+                f"a network with memory needs its state under {key!r}. In a recipe, take the "
+                "learner's stages from parts.make_stages."
+            )
+        if starts is None:
+            return self.step(features, state, active)[0]
+        return self.unroll(features, state, starts, active)
+
+    def _through(self, cell: nn.Module, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        if features.dim() != 2:  # A cell takes one batch dimension.
+            batch = features.shape[:-1]
+            output, state = self._through(
+                cell, features.reshape(-1, features.shape[-1]), state.reshape(-1, self.size)
+            )
+            return output.reshape(*batch, self.out_features), state.reshape(*batch, self.size)
+        if not self._is_tuple:
+            state = cell(features, state)
+            return state, state
+        parts = cell(features, state.split_with_sizes(self._sizes, 1))
+        return parts[0], torch.cat(parts, 1)
+
+
+def cleared(state: Tensor, where: Tensor) -> Tensor:
+    """`state`, with zeros in the rows that are flagged. No gradient passes through those."""
+    return state.masked_fill(where.view(-1, *[1] * (state.dim() - 1)), 0.0)
+
+
+def default_cell(kind: str, size: int) -> Cell:
+    """Makes a "gru" or an "lstm" cell, initialised like the other layers."""
+
+    def make(in_features: int) -> nn.Module:
+        cell = {"gru": nn.GRUCell, "lstm": nn.LSTMCell}[kind](in_features, size)
+        for weight in (*cell.weight_ih.split(size), *cell.weight_hh.split(size)):
+            nn.init.orthogonal_(weight.detach())
+        nn.init.zeros_(cell.bias_ih)
+        nn.init.zeros_(cell.bias_hh)
+        return cell
+
+    return make
+
+
+def _make_cell(cell: Cell, in_features: int, fresh: bool) -> nn.Module:
+    if isinstance(cell, nn.Module):
+        made = copy.deepcopy(cell) if fresh else cell
+    else:
+        made = cell(in_features) if callable(cell) else cell
+    if not isinstance(made, nn.Module):
+        raise SetupError(
+            f"memory: pass a recurrent module or a function that makes one, not {made!r}. The "
+            "names 'gru' and 'lstm' go in the Config."
+        )
+    if isinstance(made, GRUModule):
+        made = made.gru
+    elif isinstance(made, LSTMModule):
+        made = made.lstm
+    return _LayersAsCell(made) if isinstance(made, nn.RNNBase) else made
+
+
+def _try_cell(cell: nn.Module, in_features: int) -> State:
+    like = next(cell.parameters(), torch.zeros(0))
+    try:
+        with torch.no_grad():
+            state: State = cell(like.new_zeros(2, in_features), None)
+    except (AttributeError, RuntimeError, TypeError) as error:
+        raise SetupError(
+            f"memory: the cell must take [batch, {in_features}] features and a state, or None for "
+            f"a state of zeros, as torch.nn.GRUCell does. It failed with: {error}"
+        ) from error
+    if not all(isinstance(x, Tensor) and x.shape[:-1] == (2,) for x in _parts(state)):
+        raise SetupError(
+            "memory: the cell must return its next state, as a [batch, size] tensor or a tuple of "
+            "them whose first is the output"
+        )
+    return state
+
+
+def _parts(state: State) -> tuple[Tensor, ...]:
+    return state if isinstance(state, tuple) else (state,)
+
+
+class _LayersAsCell(nn.Module):
+    """One step of a stack of recurrent layers. The state lists each layer's, from the top down."""
+
+    def __init__(self, layers: nn.RNNBase) -> None:
+        super().__init__()
+        if layers.bidirectional:
+            raise SetupError("memory: a bidirectional network would have to see the future")
+        if layers.dropout:
+            raise SetupError("memory: with dropout, training would not see the states of acting")
+        self.layers = layers
+
+    def forward(self, features: Tensor, state: tuple[Tensor, ...] | None) -> tuple[Tensor, ...]:
+        count, stacked = self.layers.num_layers, None
+        if state is not None:
+            kinds = [torch.stack(state[n : n + count][::-1]) for n in range(0, len(state), count)]
+            stacked = tuple(kinds) if len(kinds) > 1 else kinds[0]
+        _, following = self.layers(features.unsqueeze(int(self.layers.batch_first)), stacked)
+        return tuple(layer for kind in _parts(following) for layer in kind.unbind(0)[::-1])
