@@ -47,7 +47,8 @@ class PrioritySampler(Sampler):
         self.alpha, self.beta = alpha, beta
         self._max_size, self._squared_errors = max_size, squared_errors
         self._learner, self._clocks = "", Clocks()
-        self._empty()
+        self._rows = 0
+        self._trees: dict[str, _SumTree] = {}
 
     def serve(self, learner: str, clocks: Clocks) -> None:
         """Draw for this learner from now on, with `beta` on these clocks.
@@ -96,8 +97,7 @@ class PrioritySampler(Sampler):
         self._tree().set(rows, errors**self.alpha)
 
     def _empty(self) -> None:
-        self._rows = 0
-        self._trees: dict[str, _SumTree] = {}
+        self._rows, self._trees = 0, {}
 
     def state_dict(self) -> dict[str, Any]:
         learners = {

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias, TypeVar
 
+from gymnasium.spaces import Box
 from pydantic import Field, PositiveInt
 from torch import nn
 from torchrl.data import ReplayBuffer
@@ -73,17 +74,22 @@ def build(
         swaps = by_group(groups, groups=config.groups, actor=actor, encoder=encoder, **for_learning)
         parts.refuse_parts_for_frozen_groups(config, **for_learning)
         buffer = parts.make_buffer(config, buffer)
-        learners = {
-            name: _learner(run, config.for_group(name), groups, name, swaps[name], buffer)
-            for name in groups
-        }
 
-        explorers = {}
-        for name, learner in learners.items():
-            if learner.stepper is not None:
-                seed = run.seed("exploration", name, run.ranks.rank)
-                explorers[name] = EpsilonGreedy(learner.actor, seed=seed)
-                learner.stepper.schedule(explorers[name], "epsilon", config.for_group(name).epsilon)
+        learners, explorers = {}, {}
+        for name, spaces in groups.items():
+            own, swapped = config.for_group(name), swaps[name]
+            if player := fixed_player(own, spaces):
+                learners[name] = Learner(actor=player)
+                continue
+            q_actor = parts.make_q_actor(run, own, spaces, swapped["actor"], swapped["encoder"])
+            if own.frozen:
+                learners[name] = Learner(actor=q_actor, init_from=own.init_from)
+                continue
+            seed = run.seed("exploration", name, run.ranks.rank)
+            explorers[name] = EpsilonGreedy(q_actor, seed=seed)
+            team = _mixer(own, spaces, state_space(groups), swapped["mixer"])
+            learners[name] = _learner(run, own, explorers[name], team, swapped, buffer)
+
         policy = GroupPolicy({name: one.actor for name, one in learners.items()} | explorers)
         collector = make_collector(
             envs, policy, run.local_frames(config.collection_frames), compile=config.compile
@@ -94,18 +100,12 @@ def build(
 def _learner(
     run: Run,
     config: Config,
-    groups: Mapping[str, Spaces],
-    name: str,
+    explorer: EpsilonGreedy,
+    mixer: TeamMixer | None,
     swaps: Mapping[str, Any],
     buffer: ReplayBuffer,
 ) -> Learner:
-    if player := fixed_player(config, groups[name]):
-        return Learner(actor=player)
-    actor = parts.make_q_actor(run, config, groups[name], swaps["actor"], swaps["encoder"])
-    if config.frozen:
-        return Learner(actor=actor, init_from=config.init_from)
-
-    mixer = _mixer(config, groups, name, swaps["mixer"])
+    actor = explorer.actor
     if mixer is None:
         loss = QLoss(actor, **parts.q_loss_options(config))
     else:
@@ -116,6 +116,7 @@ def _learner(
         config, trainable_parameters(*losses.values()), swaps["optimizer"]
     )
     stepper = parts.make_stepper(run, config, losses, optimizer, replicated=True)
+    stepper.schedule(explorer, "epsilon", config.epsilon)
     stepper.add_hook("targets", parts.make_target_update(config, loss, stepper))
 
     return Learner(
@@ -128,10 +129,8 @@ def _learner(
     )
 
 
-def _mixer(
-    config: Config, groups: Mapping[str, Spaces], name: str, make: MakeMixer | None
-) -> TeamMixer | None:
-    agents = groups[name].agents or 1
+def _mixer(config: Config, group: Spaces, states: Box, make: MakeMixer | None) -> TeamMixer | None:
+    agents = group.agents or 1
     if make is not None and config.mixing != "monotonic":
         raise SetupError(f"a mixer was given, but mixing is {config.mixing!r}; use qmix")
     if isinstance(make, nn.Module):
@@ -140,9 +139,8 @@ def _mixer(
         return None
     if config.mixing == "sum":
         return TeamMixer(VDNMixer(agents, device="cpu"))
-    space = state_space(groups)
-    state = Preprocessor(space, normalize=config.normalize_observations, key="state")
-    (size,) = state.space.shape or ()
+    state = Preprocessor(states, normalize=config.normalize_observations, key="state")
+    (size,) = states.shape
     if make is not None:
         return TeamMixer(make(agents, size), state)
     return TeamMixer(QMixer((size,), config.mixer_size, agents, device="cpu"), state)

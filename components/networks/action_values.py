@@ -94,9 +94,9 @@ class ModuleQActor(GreedyActor):
     own actions may be one-hot or categorical.
     """
 
-    def __init__(self, module: nn.Module, spaces: Spaces) -> None:
+    def __init__(self, module: Any, spaces: Spaces) -> None:
         super().__init__(spaces)
-        self.module: Any = module
+        self.module = module
         choosers = [inner for inner in module.modules() if isinstance(inner, QValueModule)]
         self._key = choosers[0].action_value_key if choosers else "action_value"
         if self._key not in getattr(module, "out_keys", ()):

@@ -7,7 +7,12 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from truestep.pipelines.settings.base import RunSettings
-from truestep.pipelines.settings.fields import Fraction, Scheduled, ScheduledCount
+from truestep.pipelines.settings.fields import (
+    Fraction,
+    Scheduled,
+    ScheduledCount,
+    ScheduledFraction,
+)
 
 
 class LearningSettings(RunSettings):
@@ -100,7 +105,7 @@ class OffPolicyLoopSettings(LearningSettings):
     """Draw transitions with large TD errors more often."""
     priority_exponent: Fraction = 0.6
     """With prioritized_replay: a priority is the TD error to this power (alpha)."""
-    importance_exponent: Scheduled = 0.4
+    importance_exponent: ScheduledFraction = 0.4
     """With prioritized_replay: how much of its bias is undone (beta): a number or a schedule."""
     frames_per_iteration: PositiveInt = 250
     """Frames per row of metrics, rounded up to a multiple of num_envs times collection_steps."""
