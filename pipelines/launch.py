@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import traceback
+from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,8 +12,15 @@ from typing import Any
 
 from truestep.components.errors import EnvError, SetupError, TruestepError
 from truestep.components.errors import Interrupted as Interrupted
-from truestep.pipelines.records.origin import recipe, source_of
-from truestep.pipelines.records.run_folder import RunFolder, refuse_existing_run
+from truestep.pipelines.grid.folders import train_grid
+from truestep.pipelines.grid.jobs import Recipe
+from truestep.pipelines.grid.matching import Wanted
+from truestep.pipelines.grid.plan import PlannedRun, require_few_runs
+from truestep.pipelines.grid.runner import Options, has_ranks, is_first_rank
+from truestep.pipelines.records.origin import Origin, recipe, source_of
+from truestep.pipelines.records.run_folder import RunFolder, new_run_path, refuse_existing_run
+from truestep.pipelines.records.stored_run import StoredRun
+from truestep.pipelines.records.wording import short_env_name
 from truestep.pipelines.settings.base import RunSettings
 from truestep.pipelines.settings.flags import EPILOG, Parser, parse_settings
 
@@ -29,27 +37,58 @@ def main(
     """Train with the settings on the command line."""
     with exit_on_error():
         argv = sys.argv[1:] if argv is None else argv
-        configs = parse_runs(Path(sys.argv[0]).name, config_class, argv)
-        train(configs, build)
+        train_as_told(Path(sys.argv[0]).name, config_class, build, argv)
+
+
+def train_as_told(
+    prog: str, config_class: type[RunSettings], build: Callable[[Any], Any], argv: Sequence[str]
+) -> None:
+    """Train the run that a command line asks for, or with `--seeds` a grid of them."""
+    flags, settings = _parse(prog, config_class, argv)
+    config = config_class(**settings)
+    if flags.seeds is None or (has_ranks() and config.run_dir is None):
+        train(parse_runs(prog, config_class, argv), build)
+        return
+    source = source_of(build)
+    settings.pop("run_dir", None)
+    runs = [PlannedRun(f"seed-{seed}", source, settings | {"seed": seed}) for seed in flags.seeds]
+    folder = config.run_dir or new_run_path(Origin(source).name, short_env_name(config.env))
+    try:
+        train_grid(runs, folder, Recipe(config_class, build), Options.from_flags(flags))
+    finally:
+        if config.run_dir is None and not any(folder.iterdir()):
+            os.removedirs(folder)
 
 
 def parse_runs(
     prog: str, config_class: type[RunSettings], argv: Sequence[str]
 ) -> list[RunSettings]:
     """The settings of each run that the command line asks for."""
+    flags, settings = _parse(prog, config_class, argv)
+    config = config_class(**settings)
+    config.resolved().require_trainable()
+    if flags.seeds is None:
+        return [config]
+    folder = config.run_dir
+    return [config.replace(seed=s, run_dir=folder and folder / f"seed-{s}") for s in flags.seeds]
+
+
+def _parse(
+    prog: str, config_class: type[RunSettings], argv: Sequence[str]
+) -> tuple[Namespace, dict[str, Any]]:
     parser = Parser(prog, config_class.__doc__, EPILOG)
     parser.add_argument(
         "--seeds", type=int, nargs="+", metavar="N", help="one run for each seed, in RUN_DIR/seed-N"
     )
-    options, settings = parse_settings(parser, config_class, argv)
-    config = config_class(**settings)
-    config.resolved().require_trainable()
-    if options.seeds is None:
-        return [config]
-    if "seed" in vars(options) or len(set(options.seeds)) < len(options.seeds):
-        raise SetupError("--seeds takes each seed once, and replaces --seed")
-    folder = config.run_dir
-    return [config.replace(seed=s, run_dir=folder and folder / f"seed-{s}") for s in options.seeds]
+    Options.add_flags(parser, cluster=False)
+    flags, settings = parse_settings(parser, config_class, argv)
+    if Options.from_flags(flags) != Options() and flags.seeds is None:
+        raise SetupError("--parallel and --dry-run are for several runs, so they need --seeds")
+    if flags.seeds is not None:
+        if "seed" in vars(flags) or len(set(flags.seeds)) < len(flags.seeds):
+            raise SetupError("--seeds takes each seed once, and replaces --seed")
+        require_few_runs(len(flags.seeds))
+    return flags, settings
 
 
 def train(configs: Sequence[RunSettings], build: Callable[[Any], Any]) -> None:
@@ -58,7 +97,7 @@ def train(configs: Sequence[RunSettings], build: Callable[[Any], Any]) -> None:
     finished = [c for c in begun if RunFolder(c.run_dir or "").status() == "finished"]
     if len(finished) == len(configs) and not _is_restart():
         begun = finished = []  # Nothing is left to do, so the folders are refused as taken.
-    if os.environ.get("RANK", "0") == "0":
+    if is_first_rank():
         for config in configs[1:]:
             if config.run_dir is not None and config not in begun:
                 refuse_existing_run(config.run_dir)
@@ -83,20 +122,10 @@ def _has_begun(config: RunSettings, build: Callable[[Any], Any]) -> bool:
     """Whether its folder holds a run of the same recipe, with the same settings."""
     if config.run_dir is None:
         return False
-    folder = RunFolder(config.run_dir)
-    if not all((folder.path / name).is_file() for name in ("run.json", "config.yaml")):
+    folder = config.run_dir.expanduser()
+    if not all((folder / name).is_file() for name in ("run.json", "config.yaml")):
         return False
-    if folder.origin().recipe != source_of(build):
-        return False
-    own = folder.settings()
-    if own["env"].startswith("<"):  # The recipe gave it an environment in Python.
-        config = config.for_own_env(own["env"])
-    stored, wanted = config.earlier_values | own, config.resolved().to_data()
-    for name in config.earlier_values:
-        is_older = name not in own or name in folder.implied_settings("earlier")
-        if is_older and name not in config.chosen():
-            wanted[name] = stored[name]
-    return stored == wanted
+    return not Wanted(source_of(build), config).differences_from(StoredRun.read(folder))
 
 
 @contextmanager

@@ -10,6 +10,8 @@ from pydantic_core import from_json  # Several times as fast as the standard lib
 
 NAME = "metrics.jsonl"
 
+_TAIL_BYTES = 2**16
+
 Row = dict[str, Any]
 
 
@@ -62,6 +64,16 @@ def _rows_from_the_end(log: Path) -> Iterator[tuple[Row, int]]:
 
 def last_row(log: Path) -> Row | None:
     return next((row for row, _ in _rows_from_the_end(log)), None)
+
+
+def latest_values(log: Path) -> Row:
+    """The last value of each key near the end of a log, which may be growing or being cut back."""
+    if not log.is_file():
+        return {}
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - _TAIL_BYTES))
+        rows = filter(None, map(_parsed, file.read().splitlines()))
+    return {key: value for row in rows for key, value in row.items() if value is not None}
 
 
 def cut_back(log: Path, iteration: int) -> None:

@@ -1,5 +1,7 @@
 """Reading and writing settings as YAML 1.2, in which `3e-4` is a number. JSON is YAML too."""
 
+import copy
+import functools
 import io
 import re
 from collections.abc import Iterable, Mapping
@@ -34,6 +36,11 @@ def parse(text: str | bytes, source: str) -> Any:
 
 
 def _parse(text: str | bytes, source: str, limited: bool) -> Any:
+    return copy.deepcopy(_parse_once(text, source, limited))
+
+
+@functools.lru_cache(maxsize=16)  # A grid reads the same presets for every run.
+def _parse_once(text: str | bytes, source: str, limited: bool) -> Any:
     try:
         if limited:
             _require_modest_size(YAML(typ="safe", pure=True).parse(text))

@@ -62,6 +62,11 @@ def parse_settings(
     return options, functools.reduce(overlay, [*map(read_settings, options.config or ()), flags])
 
 
+def parse_own_flags(parser: Parser, argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+    """The command's own options, and the other words, for settings of recipes not yet known."""
+    return parser.parse_known_args([_with_dashes(word) for word in argv])
+
+
 def _add_flag(group: Any, name: str, field: FieldInfo) -> None:
     kinds = mentioned_types(field.annotation)
     default = field.get_default(call_default_factory=True)

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from truestep.pipelines.launch import parse_runs, train
+from truestep.pipelines.launch import parse_runs, train_as_told
 from truestep.pipelines.records.origin import load_recipe
 from truestep.recipes.commands.recipes import config_class_of
 
 
 def main(name: str, argv: Sequence[str], commands: Sequence[str]) -> None:
-    parse_runs(f"truestep {name}", config_class_of(name, commands), argv)
+    parse_runs(f"truestep {name}", config_class_of(name, commands), argv)  # Before torch loads.
     recipe = load_recipe(name)
-    train(parse_runs(f"truestep {name}", recipe.Config, argv), recipe.build)
+    train_as_told(f"truestep {name}", recipe.Config, recipe.build, argv)

@@ -1,0 +1,55 @@
+"""What is known about stored runs without opening their logs or checkpoints."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from truestep.pipelines.records.origin import Origin
+from truestep.pipelines.records.run_folder import RunFolder, Status
+
+INCIDENTAL = frozenset(
+    {
+        "label",
+        "loggers",
+        "device",
+        "threads",
+        "compile",
+        "env_workers",
+        "buffer_dir",
+        "checkpoint_every",
+        "keep_checkpoints",
+    }
+)
+"""The settings that say how a run is carried out, and not what it learns."""
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """
+    Attributes:
+        path: Absolute.
+        predated: The settings that were added after the run began.
+        defaulted: The added settings that it has left at their default.
+    """
+
+    path: Path
+    origin: Origin
+    status: Status
+    settings: dict[str, Any]
+    predated: list[str]
+    defaulted: list[str]
+
+    @classmethod
+    def read(cls, path: str | Path) -> Self:
+        folder = RunFolder(path)
+        implied = folder.implied_settings("earlier"), folder.implied_settings("default")
+        return cls(
+            folder.path.resolve(), folder.origin(), folder.status(), folder.settings(), *implied
+        )
+
+
+def runs_under(folder: str | Path) -> list[StoredRun]:
+    """The runs in or under a folder, in the order of their paths."""
+    records = sorted(Path(folder).expanduser().rglob("run.json"))
+    # A run that was killed in its first moment has a record and nothing else.
+    return [StoredRun.read(r.parent) for r in records if r.with_name("config.yaml").exists()]
