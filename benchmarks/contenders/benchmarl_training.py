@@ -8,7 +8,7 @@ import torch
 from benchmarl.algorithms import algorithm_config_registry
 from benchmarl.environments import VmasTask
 from benchmarl.experiment import Callback, Experiment, ExperimentConfig
-from benchmarl.models import GruConfig, MlpConfig
+from benchmarl.models import GruConfig, MlpConfig, SequenceModelConfig
 from torchrl.envs import ExplorationType, set_exploration_type
 
 
@@ -45,20 +45,23 @@ def _config(workload: dict, on_policy: bool) -> ExperimentConfig:
         config.off_policy_collected_frames_per_batch = workload["batch"]
         config.off_policy_train_batch_size = workload["minibatch"]
         config.off_policy_n_optimizer_steps = workload["updates"]
+        config.gamma, config.polyak_tau = workload["gamma"], workload["tau"]
         config.evaluation_episodes = 200
     config.evaluation = config.render = config.create_json = False
     config.loggers, config.save_folder = [], os.curdir
     return config
 
 
-def _model(workload: dict) -> MlpConfig | GruConfig:
-    if workload.get("memory") == "gru":
-        model = GruConfig.get_from_yaml()
-        model.hidden_size, model.mlp_num_cells = workload["hidden"][-1], workload["hidden"]
-    else:
-        model = MlpConfig.get_from_yaml()
-        model.num_cells = workload["hidden"]
-    return model
+def _model(workload: dict) -> MlpConfig | SequenceModelConfig:
+    layers = MlpConfig.get_from_yaml()
+    layers.num_cells = workload["hidden"]
+    if workload.get("memory") != "gru":
+        return layers
+    # In a sequence, the MLP's output layer is the last of its hidden ones.
+    *layers.num_cells, width = workload["hidden"]
+    memory = GruConfig.get_from_yaml()
+    memory.hidden_size, memory.mlp_num_cells = workload["memory_size"], []
+    return SequenceModelConfig([layers, memory], intermediate_sizes=[width])
 
 
 @torch.no_grad()

@@ -1,53 +1,110 @@
-"""Actors and Q networks for SAC, TD3 and DDPG.
+"""Actors for SAC, TD3 and DDPG, and their exploration.
 
 The actors take their noise as an input, "noise", so that it can be drawn per row before a batch
 is split.
 """
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import Space, spaces
+from gymnasium import spaces as gym_spaces
 from tensordict import TensorDictBase
-from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torch.nn import functional
 
 from truestep.components.envs.spaces import Spaces, Tree, leaves, lookup
 from truestep.components.errors import SetupError
 from truestep.components.networks.actions import ActionLayout
-from truestep.components.networks.actor import ACTION_NOISE, Policy
-from truestep.components.networks.encoder import Encoder, Network, make_network, output_size
-from truestep.components.networks.preprocessor import Preprocessor
+from truestep.components.networks.actor import ACTION_NOISE, Policy, features_of
+from truestep.components.networks.encoder import Encoder, per_agent, vector_space
 
 
-class _ContinuousActor(Policy):
-    def __init__(self, encoder: Encoder, agent: Spaces, outputs_per_value: int) -> None:
+class OffPolicyActor(Policy):
+    """A linear head on an encoder, whose outputs a subclass turns into actions.
+
+    Args:
+        encoder: From the raw observation to features. With None, a subclass gives the outputs.
+        spaces: The agent's spaces.
+        share_parameters: Whether the agents of a group use one head or one each.
+
+    Attributes:
+        noise_shape: Of the standard Gaussian noise that one frame's action is drawn with.
+    """
+
+    is_stochastic = True
+    _outputs_per_value = 1
+
+    def __init__(
+        self, encoder: Encoder | None, spaces: Spaces, *, share_parameters: bool = True
+    ) -> None:
         super().__init__()
-        space = agent.action
-        if not isinstance(space, spaces.Box) or not np.issubdtype(space.dtype, np.floating):
-            raise SetupError(
-                "SAC, TD3 and DDPG differentiate through the action, so they need a Box of "
-                f"floats, but the action space is {space}. Use the recipe ppo or a2c."
-            )
-        self.encoder, self.spaces = encoder, agent
-        self.layout = ActionLayout(space)
-        if not self.layout.all_bounded:
-            raise SetupError(
-                "SAC, TD3 and DDPG squash actions between their bounds, but the action space "
-                f"{space} is unbounded. Declare the real bounds, or use the recipe ppo."
-            )
-        self.head = nn.Linear(encoder.out_features, outputs_per_value * self.layout.continuous)
+        self._require_suitable(spaces.action)
+        self.spaces, self.layout = spaces, ActionLayout(spaces.action)
+        size = self.layout.continuous + sum(self.layout.choices)
+        self.noise_shape = (*spaces.agent_shape, size)
         self.in_keys, self.out_keys = ["observation", "noise"], ["action"]
+        if encoder is not None:
+            self.in_keys += ["active"] if encoder.reads_active else []
+            self.encoder = encoder
+            self.head = per_agent(
+                lambda: nn.Linear(encoder.out_features, self._outputs_per_value * size),
+                None if share_parameters else spaces.agents,
+                vector_space(encoder.out_features),
+            )
 
-    def values(self, observation: Tree, noise: Tensor | None) -> Tensor:
-        """The action on the scale where the bounds are -1 and 1."""
+    def _require_suitable(self, space: gym_spaces.Space[Any]) -> None:
+        raise NotImplementedError
+
+    def _outputs(self, inputs: Tree) -> Tensor:
+        outputs: Tensor = self.head(features_of(self.encoder, inputs))
+        return outputs
+
+    def draw(self, inputs: Tree, noise: Tensor | None) -> Tree:
+        """The action that this noise gives, or without noise the deterministic one."""
+        raise NotImplementedError
+
+    def random_action(self, inputs: Tree, noise: Tensor) -> Tree:
+        """A uniformly random action, from noise that is uniform between -1 and 1."""
         raise NotImplementedError
 
     def act(self, inputs: Tree, deterministic: bool = False) -> dict[str, Any]:
-        return {"action": self.layout.to_action(self.values(inputs["observation"], None), None)}
+        noise = None if deterministic else inputs.get(ACTION_NOISE, None)
+        return {"action": self.draw(inputs, noise)}
+
+
+class _ContinuousActor(OffPolicyActor):
+    def _require_suitable(self, space: gym_spaces.Space[Any]) -> None:
+        if not isinstance(space, gym_spaces.Box) or not np.issubdtype(space.dtype, np.floating):
+            raise SetupError(
+                "DDPG, TD3 and continuous SAC differentiate through the action, so they need a Box "
+                f"of floats, but the action space is {space}. The SAC recipes also take a Discrete "
+                "space, and the on-policy recipes take any."
+            )
+        if not ActionLayout(space).all_bounded:
+            raise SetupError(
+                "SAC, TD3 and DDPG squash actions between their bounds, but the action space "
+                f"{space} is unbounded. Declare the real bounds, or use an on-policy recipe."
+            )
+
+    def values(
+        self, observation: Tree, noise: Tensor | None, active: Tensor | None = None
+    ) -> Tensor:
+        """The action on the scale where the bounds are -1 and 1."""
+        raise NotImplementedError
+
+    def _values_for(self, inputs: Tree, noise: Tensor | None) -> Tensor:
+        if "active" in self.in_keys:
+            return self.values(inputs["observation"], noise, inputs.get("active", None))
+        return self.values(inputs["observation"], noise)
+
+    def draw(self, inputs: Tree, noise: Tensor | None) -> Tree:
+        return self.layout.to_action(self._values_for(inputs, noise), None)
+
+    def random_action(self, inputs: Tree, noise: Tensor) -> Tree:
+        return self.layout.to_action(noise, None)
 
     def _differentiable_action(self, values: Tensor) -> Tensor:
         action = self.layout.in_env_units(values)
@@ -57,15 +114,19 @@ class _ContinuousActor(Policy):
 class DeterministicActor(_ContinuousActor):
     """The actor of TD3 and DDPG. Noise is added after the tanh."""
 
-    def __init__(self, encoder: Encoder, spaces: Spaces) -> None:
-        super().__init__(encoder, spaces, outputs_per_value=1)
+    is_stochastic = False
 
-    def values(self, observation: Tree, noise: Tensor | None) -> Tensor:
-        values: Tensor = self.head(self.encoder(observation)).tanh()
+    def values(
+        self, observation: Tree, noise: Tensor | None, active: Tensor | None = None
+    ) -> Tensor:
+        values = self._without_noise({"observation": observation, "active": active})
         return values if noise is None else (values + noise).clamp(-1, 1)
 
+    def _without_noise(self, inputs: Tree) -> Tensor:
+        return self._outputs(inputs).tanh()
+
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        values = self.values(tensordict.get("observation"), tensordict.get("noise", None))
+        values = self._values_for(tensordict, tensordict.get("noise", None))
         return tensordict.set("action", self._differentiable_action(values))
 
 
@@ -74,16 +135,16 @@ class SquashedGaussianActor(_ContinuousActor):
 
     dist_sample_keys = ("action",)
     log_prob_keys = ("action_log_prob",)
+    _outputs_per_value = 2
 
-    def __init__(self, encoder: Encoder, spaces: Spaces) -> None:
-        super().__init__(encoder, spaces, outputs_per_value=2)
-
-    def values(self, observation: Tree, noise: Tensor | None) -> Tensor:
-        mean, log_std = self._gaussian(observation)
+    def values(
+        self, observation: Tree, noise: Tensor | None, active: Tensor | None = None
+    ) -> Tensor:
+        mean, log_std = self._gaussian({"observation": observation, "active": active})
         return (mean if noise is None else torch.addcmul(mean, log_std.exp(), noise)).tanh()
 
     def get_dist(self, tensordict: TensorDictBase) -> "_Sample":
-        mean, log_std = self._gaussian(tensordict.get("observation"))
+        mean, log_std = self._gaussian(tensordict)
         noise = tensordict.get("noise", None)
         noise = torch.randn_like(mean) if noise is None else noise
         draw = torch.addcmul(mean, log_std.exp(), noise)
@@ -92,8 +153,8 @@ class SquashedGaussianActor(_ContinuousActor):
         log_prob = -(0.5 * noise**2 + log_std + 0.5 * math.log(2 * math.pi) + log_slope).sum(-1)
         return _Sample(self._differentiable_action(draw.tanh()), log_prob)
 
-    def _gaussian(self, observation: Tree) -> tuple[Tensor, Tensor]:
-        mean, log_std = self.head(self.encoder(observation)).chunk(2, -1)
+    def _gaussian(self, inputs: Tree) -> tuple[Tensor, Tensor]:
+        mean, log_std = self._outputs(inputs).chunk(2, -1)
         return mean, log_std.clamp(-20, 2)
 
 
@@ -107,56 +168,49 @@ class _Sample:
         return self._drawn
 
 
-class QValue(TensorDictModuleBase):
-    """Writes "state_action_value".
-
-    Args:
-        preprocessor: Reads the observation.
-        layout: The actor's.
-        network: Reads the preprocessed observation, with the action appended to its vector. Unless
-            it has a single output, a linear head follows.
-        always_head: Add the head also to a network with a single output.
-        copy_network: Whether a ready module is copied, so that it can start several Q networks.
-    """
+class CategoricalActor(OffPolicyActor):
+    """The actor of SAC for a Discrete space. A masked action has probability 0."""
 
     def __init__(
-        self,
-        preprocessor: Preprocessor,
-        layout: ActionLayout,
-        network: Network,
-        *,
-        always_head: bool = False,
-        copy_network: bool = True,
+        self, encoder: Encoder | None, spaces: Spaces, *, share_parameters: bool = True
     ) -> None:
-        super().__init__()
-        self.preprocessor, self.layout = preprocessor, layout
-        space = _with_action(preprocessor.space, layout.continuous)
-        self.network = make_network(network, space, fresh=copy_network)
-        features = output_size(self.network, space, (2,))
-        self.head = nn.Identity() if features == 1 and not always_head else nn.Linear(features, 1)
-        self.in_keys, self.out_keys = ["observation", "action"], ["state_action_value"]
+        super().__init__(encoder, spaces, share_parameters=share_parameters)
+        self.in_keys += ["action_mask"] if spaces.masked else []
 
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        inputs = self.preprocessor(tensordict.get("observation"))
-        action = self.layout.values_of(tensordict.get("action"))
-        if not self.preprocessor.has_images:
-            inputs = torch.cat([inputs, action], -1)
-        else:
-            inputs = inputs if isinstance(inputs, dict) else {"image": inputs}
-            inputs["vector"] = torch.cat([inputs.get("vector", action[..., :0]), action], -1)
-        return tensordict.set("state_action_value", self.head(self.network(inputs)))
+    def _require_suitable(self, space: gym_spaces.Space[Any]) -> None:
+        if not isinstance(space, gym_spaces.Discrete):
+            raise SetupError(
+                f"SAC needs a Box of floats or a Discrete space, but the action space is {space}. "
+                "The on-policy recipes take any."
+            )
+
+    def get_dist(self, tensordict: Tree) -> "_Chances":
+        logits = self._allowed(self._outputs(tensordict), tensordict).log_softmax(-1)
+        return _Chances(logits, logits.exp())
+
+    def draw(self, inputs: Tree, noise: Tensor | None) -> Tree:
+        scores = self._outputs(inputs)
+        if noise is not None:  # The Gumbel-max trick, with Gaussian noise turned into Gumbel's.
+            scores = scores - (-torch.special.log_ndtr(noise)).clamp_min(1e-30).log()
+        return self._best(scores, inputs)
+
+    def random_action(self, inputs: Tree, noise: Tensor) -> Tree:
+        return self._best(noise, inputs)
+
+    def _best(self, scores: Tensor, inputs: Tree) -> Tree:
+        return self.layout.to_action(None, self._allowed(scores, inputs).argmax(-1, keepdim=True))
+
+    def _allowed(self, scores: Tensor, inputs: Tree) -> Tensor:
+        mask = inputs["action_mask"] if self.spaces.masked else None
+        return self.layout.logits_by_choice(scores, mask).squeeze(-2)
 
 
-def _with_action(space: Space[Any], size: int) -> Space[Any]:
-    is_vector = len(space.shape or ()) == 1
-    parts = (
-        dict(space.items())
-        if isinstance(space, spaces.Dict)
-        else {"vector" if is_vector else "image": space}
-    )
-    size += (parts["vector"].shape or (0,))[0] if "vector" in parts else 0
-    parts["vector"] = spaces.Box(-np.inf, np.inf, (size,))
-    return parts["vector"] if is_vector else spaces.Dict(list(parts.items()))
+@dataclass
+class _Chances:
+    """All that `DiscreteSACLoss` asks of a distribution. It needs the logits to be finite."""
+
+    logits: Tensor
+    probs: Tensor
 
 
 class Explorer(Policy):
@@ -165,34 +219,35 @@ class Explorer(Policy):
     It has a generator of its own, so what it does is independent of how updates are split.
 
     Attributes:
+        noise_std: Schedule it with `stepper.schedule(explorer, "noise_std", schedule)`.
         warming_up: Whether actions are uniformly random. The pipeline sets it.
     """
 
-    def __init__(self, actor: _ContinuousActor, *, noise_std: float = 1.0, seed: int = 0) -> None:
+    def __init__(self, actor: OffPolicyActor, *, noise_std: float = 1.0, seed: int = 0) -> None:
         super().__init__()
-        self.actor, self.noise_std, self.warming_up = actor, noise_std, False
+        self.actor, self.warming_up = actor, False
+        # A tensor, since a Python number that changes would make graphs be compiled again.
+        self.noise_std = torch.tensor(noise_std, dtype=torch.float64, device="cpu")
         self._some_entry = leaves(actor.spaces.observation)[0].key
         self.generator = np.random.default_rng(seed)
-        self.in_keys, self.out_keys = ["observation"], ["action"]
+        self.in_keys = [key for key in actor.in_keys if key != "noise"]
+        self.out_keys = ["action"]
 
     def act(self, inputs: Tree, deterministic: bool = False) -> dict[str, Any]:
         if deterministic:
-            return self.actor.act(inputs)
+            return self.actor.act(inputs, deterministic=True)
         if ACTION_NOISE in inputs:
             noise = inputs[ACTION_NOISE]
         else:
             num_envs = len(lookup(inputs["observation"], self._some_entry))
             noise = self.draw_noise(num_envs)[ACTION_NOISE]
-        values = noise if self.warming_up else self.actor.values(inputs["observation"], noise)
-        return {"action": self.actor.layout.to_action(values, None)}
+        draw = self.actor.random_action if self.warming_up else self.actor.draw
+        return {"action": draw(inputs, noise)}
 
     def draw_noise(self, num_envs: int) -> dict[str, Any]:
-        layout = self.actor.layout
-        shape = (num_envs, *self.actor.spaces.agent_shape, layout.continuous)
+        shape, like = (num_envs, *self.actor.noise_shape), self.actor.layout.center
         if self.warming_up:
             noise = self.generator.uniform(-1, 1, shape)
         else:
-            noise = self.generator.normal(0, self.noise_std, shape)
-        return {
-            ACTION_NOISE: torch.from_numpy(noise).to(layout.center.dtype).to(layout.center.device)
-        }
+            noise = self.generator.normal(0, float(self.noise_std), shape)
+        return {ACTION_NOISE: torch.from_numpy(noise).to(like.dtype).to(like.device)}

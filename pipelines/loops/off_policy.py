@@ -15,8 +15,10 @@ from truestep.components.errors import SetupError
 from truestep.components.losses.n_step import NStep
 from truestep.components.named_state import GeneratorState, unused_name
 from truestep.components.notices import notice
+from truestep.components.optim.hook_state import schedule_hooks
 from truestep.components.optim.stepper import Stepper
 from truestep.components.optim.window_hooks import PriorityUpdate
+from truestep.components.priorities import PrioritySampler
 from truestep.components.seeding import RandomStream
 from truestep.pipelines.capacity import transition_bytes
 from truestep.pipelines.groups import prefixed
@@ -137,6 +139,7 @@ class OffPolicyPipeline(Pipeline):
         config, frames, samples = self.config, self.progress.frames, 0
         ratio = Fraction(config.updates_per_frame).limit_denominator(10**6)
         steppers = steppers_of(self.learners)
+        self._follow_exploration_schedules()
         while frames < self.progress.frames + config.iteration_frames:
             for name, explorer in self._explorers.items():
                 explorer.warming_up = frames < config.warmup_frames and name in steppers
@@ -149,6 +152,13 @@ class OffPolicyPipeline(Pipeline):
                 for name, stepper in steppers.items():
                     samples += self._update(name, stepper, tally)
         tally.add("samples_per_frame", samples, frames - self.progress.frames)
+
+    def _follow_exploration_schedules(self) -> None:
+        """A stepper sets them only before an update, and a new or resumed run acts before that."""
+        for stepper in steppers_of(self.learners).values():
+            for hook in schedule_hooks(stepper.hooks).values():
+                if any(hook.target is explorer for explorer in self._explorers.values()):
+                    hook()
 
     # These are worked out at the first step, so that stages and losses can be added until then.
     @cached_property
@@ -195,6 +205,8 @@ class OffPolicyPipeline(Pipeline):
 
     def _update(self, group: str, stepper: Stepper, tally: Tally) -> int:
         """Fill one window, and return how many rows that took."""
+        if isinstance(self._buffer.sampler, PrioritySampler):
+            self._buffer.sampler.serve(group, stepper.clocks)
         shared, samples = None, 0
         if not replay.draws_from_own_generator(self._buffer):
             purpose = prefixed(group, "sample")

@@ -12,6 +12,7 @@ from torchrl.data import LazyMemmapStorage, RandomSampler, TensorStorage
 from truestep.components import torchrl_internals
 from truestep.components.errors import SetupError
 from truestep.components.optim.schedules import Schedule
+from truestep.components.priorities import PrioritySampler
 from truestep.pipelines.capacity import require_memory
 from truestep.pipelines.settings.loops import OffPolicyLoopSettings
 
@@ -59,7 +60,7 @@ def give_generator(buffer: Any, seed: int) -> None:
 def draws_from_own_generator(buffer: Any) -> bool:
     """Otherwise it may draw from the global generators, which differ between ranks."""
     has_one = torchrl_internals.buffer_generator(buffer) is not None
-    return has_one and type(buffer.sampler) is RandomSampler
+    return has_one and type(buffer.sampler) in (RandomSampler, PrioritySampler)
 
 
 def stored_rows(buffer: Any) -> TensorDictBase:

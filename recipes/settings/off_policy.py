@@ -2,12 +2,14 @@
 
 from typing import Any
 
-from pydantic import Field, field_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
 from truestep.components.errors import SetupError
+from truestep.pipelines.settings.critic import CriticSettings
 from truestep.pipelines.settings.envs import TeamEnvSettings
+from truestep.pipelines.settings.fields import Scheduled
 from truestep.pipelines.settings.loops import OffPolicyLoopSettings
-from truestep.recipes.settings.shared import GymnasiumSettings, TeamSettings
+from truestep.recipes.settings.shared import GroupNetworkSettings, GymnasiumSettings
 
 
 class TargetSettings(OffPolicyLoopSettings):
@@ -19,12 +21,43 @@ class TargetSettings(OffPolicyLoopSettings):
     """How far the target networks move at each of their updates."""
 
 
+class SACSettings(TargetSettings, CriticSettings):
+    """For soft actor-critic, with one agent or several."""
+
+    fixed_settings = group_settings = frozenset({"initial_alpha", "target_entropy"})
+
+    initial_alpha: PositiveFloat = 1.0
+    """The temperature at the start. It is then learnt."""
+    target_entropy: float | None = None
+    """Its aim for each agent. By default minus the action's size, or 0.2 log(choices)."""
+
+
+class TD3Settings(TargetSettings, CriticSettings):
+    """For deterministic policy gradients, with one agent or several."""
+
+    fixed_settings = frozenset({"num_critics"})
+    group_settings = frozenset(
+        {"exploration_noise", "target_noise", "target_noise_clip", "policy_delay", "num_critics"}
+    )
+
+    exploration_noise: Scheduled = 0.1
+    """Standard deviation of the noise on collected actions, where the bounds lie at -1 and 1."""
+    target_noise: NonNegativeFloat = 0.2
+    """Standard deviation of the noise on the target actor's actions, on the same scale."""
+    target_noise_clip: NonNegativeFloat = 0.5
+    """The largest such noise."""
+    policy_delay: PositiveInt = 2
+    """The actor and the targets move at every n-th update."""
+    num_critics: PositiveInt = Field(default=2, le=1000)
+    """Q networks, of which targets take the minimum."""
+
+
 class OffPolicySettings(TargetSettings, GymnasiumSettings):
     """For a single agent that learns with target networks, in a Gymnasium environment."""
 
 
 class OffPolicyTeamSettings(
-    TeamSettings,
+    GroupNetworkSettings,
     TeamEnvSettings,
     TargetSettings,
     defaults={

@@ -1,0 +1,79 @@
+"""What the other groups do, for a centralised Q network."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.envs import ExplorationType, set_exploration_type
+
+from truestep.components.envs.collector import initial_state
+from truestep.components.envs.spaces import Spaces, Tree
+from truestep.components.errors import SetupError
+from truestep.components.losses.off_policy import RowNoise
+from truestep.components.named_state import load_parts, save_parts
+from truestep.components.networks.actor import ACTION_NOISE
+from truestep.components.networks.off_policy import OffPolicyActor
+from truestep.components.networks.team_context import OTHER_ACTIONS, ActionFeatures
+from truestep.components.seeding import derive_seed
+
+Acting = Callable[[TensorDictBase], TensorDictBase]
+
+
+class OtherActions:
+    """A `Term`'s `prepare` that adds "other_actions", at the root and under "next".
+
+    The present ones are those in the buffer, and the next ones are what each group's policy does.
+
+    Args:
+        own_noise: The term's own `prepare`, which runs first.
+        groups: The spaces of the other groups, whose entries are under their names.
+        policies: By group, what writes its "action". A stochastic `OffPolicyActor` gets noise that
+            is drawn per row.
+    """
+
+    def __init__(
+        self,
+        own_noise: RowNoise,
+        groups: Mapping[str, Spaces],
+        policies: Mapping[str, Acting],
+        *,
+        seed: int = 0,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        self._features = {name: ActionFeatures(own).to(device) for name, own in groups.items()}
+        self._policies = {name: policies[name] for name in groups}
+        self._noises = {"": own_noise}
+        for name, policy in self._policies.items():
+            if initial_state(policy, 1):
+                raise SetupError(
+                    f"the policy of the group {name!r} has memory, so a centralised Q network "
+                    "cannot tell what it does next. Use iddpg, isac or mappo."
+                )
+            if isinstance(policy, OffPolicyActor) and policy.is_stochastic:
+                self._noises[name] = RowNoise(
+                    policy.noise_shape, [(name, "next", ACTION_NOISE)], seed=derive_seed(seed, name)
+                )
+
+    @torch.no_grad()
+    def __call__(self, batch: TensorDictBase) -> None:
+        for noise in self._noises.values():
+            noise(batch)
+        with set_exploration_type(ExplorationType.RANDOM):
+            acted = {name: act(batch[name, "next"].copy()) for name, act in self._policies.items()}
+        batch.set(OTHER_ACTIONS, self._joined(batch))
+        batch.set(("next", OTHER_ACTIONS), self._joined(acted))
+
+    def _joined(self, groups: Tree) -> Tensor:
+        parts = [
+            features(groups[name]["action"], groups[name].get("active", None)).flatten(1)
+            for name, features in self._features.items()
+        ]
+        return torch.cat(parts, -1)
+
+    def state_dict(self) -> dict[str, Any]:
+        return save_parts(self._noises)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        load_parts(self._noises, state)

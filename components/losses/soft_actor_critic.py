@@ -1,0 +1,104 @@
+"""TorchRL's two SAC losses, for agents that may be inactive and actions that may be masked."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.objectives import DiscreteSACLoss, SACLoss
+
+from truestep.components.errors import SetupError
+from truestep.components.losses.off_policy import LossAround, weighted_mean
+from truestep.components.networks.off_policy import OffPolicyActor
+from truestep.components.networks.q_value import QValue
+
+# BenchMARL's share of a uniform policy's entropy. TorchRL's 0.98 keeps the policy almost random.
+_SHARE_OF_UNIFORM = 0.2
+
+
+def make_sac_loss(
+    actor: OffPolicyActor,
+    q_values: Sequence[QValue],
+    gamma: float,
+    *,
+    initial_alpha: float = 1.0,
+    target_entropy: float | None = None,
+) -> SACLoss | DiscreteSACLoss:
+    """TorchRL's `SACLoss`, or for a `CategoricalActor` its `DiscreteSACLoss`.
+
+    The target entropy is one agent's: by default minus the size of a continuous action, or a fifth
+    of a uniform choice's entropy. A `DiscreteSACLoss` must be called through `MaskedSACLoss`.
+    """
+    options = {"num_qvalue_nets": len(q_values), "loss_function": "l2", "alpha_init": initial_alpha}
+    layout = actor.layout
+    if layout.continuous:
+        target = -layout.continuous if target_entropy is None else target_entropy
+        loss = SACLoss(actor, list(q_values), target_entropy=float(target), **options)
+    else:
+        uniform = math.log(layout.choices[0])
+        if target_entropy is not None and not 0 < target_entropy < uniform:
+            raise SetupError(
+                f"target_entropy: among {layout.choices[0]} choices it must lie between 0 and "
+                f"{uniform:.3f}, but got {target_entropy}"
+            )
+        loss = DiscreteSACLoss(
+            actor,
+            list(q_values),
+            action_space="categorical",
+            target_entropy=target_entropy or _SHARE_OF_UNIFORM * uniform,
+            **options,
+        )
+        loss.set_keys(action="action_index")  # A Discrete space need not start at 0.
+    loss.make_value_estimator(gamma=gamma)
+    return loss
+
+
+class MaskedSACLoss(LossAround):
+    """A loss from `make_sac_loss`, whose temperature and entropy obey masks.
+
+    The reported entropy leaves out inactive agents. Where only some actions are allowed, the target
+    entropy shrinks as a uniform choice's does, since it could not be reached otherwise. With
+    discrete actions and a centralised critic, the teammates' actions are drawn from "noise".
+    """
+
+    def __init__(self, loss: SACLoss | DiscreteSACLoss) -> None:
+        super().__init__(loss)
+        self.sac: Any = loss
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        sac = self.sac
+        if isinstance(sac, DiscreteSACLoss):
+            loss_qvalue, errors = sac.qvalue_loss(self._for_the_critics(tensordict))
+            loss_actor, drawn = sac.actor_loss(self._with_fresh_teammates(tensordict))
+        else:
+            loss_qvalue, errors = sac.qvalue_v2_loss(tensordict)
+            loss_actor, drawn = sac.actor_loss(tensordict)
+        tensordict.set(self.tensor_keys.priority, errors["td_error"])
+        entropy = -drawn["log_prob"]
+        excess = weighted_mean(sac, entropy - self._target_entropy(tensordict), tensordict)
+        return TensorDict(
+            loss_actor=loss_actor,
+            loss_qvalue=loss_qvalue,
+            loss_alpha=sac.log_alpha * excess,
+            alpha=sac.log_alpha.detach().exp(),
+            entropy=weighted_mean(sac, entropy, tensordict),
+        )
+
+    def _for_the_critics(self, batch: TensorDictBase) -> TensorDictBase:
+        index = self.sac.actor_network.layout.indices_of(batch.get("action"))
+        following = self._with_fresh_teammates(batch.get("next"))
+        return batch.copy().set("action_index", index).set("next", following)
+
+    def _with_fresh_teammates(self, batch: TensorDictBase) -> TensorDictBase:
+        if self.sac.qvalue_network.context is None:
+            return batch
+        return batch.copy().set("action", self.sac.actor_network.draw(batch, batch.get("noise")))
+
+    def _target_entropy(self, batch: TensorDictBase) -> Tensor:
+        target: Tensor = self.sac.target_entropy
+        if not (isinstance(self.sac, DiscreteSACLoss) and self.sac.actor_network.spaces.masked):
+            return target
+        mask = batch.get("action_mask")
+        allowed: Tensor = mask.sum(-1).clamp_min(1).to(target.dtype)
+        return target * allowed.log() / math.log(max(mask.shape[-1], 2))

@@ -1,0 +1,19 @@
+"""Independent DDPG: MADDPG with a critic for what each agent sees and does."""
+
+from typing import Any
+
+from truestep.pipelines import OffPolicyPipeline, main, recipe
+from truestep.recipes import maddpg
+
+
+class Config(maddpg.Config, defaults={"centralized_critic": False}):
+    """Independent DDPG: each agent's critic sees only its own observation and action."""
+
+
+@recipe
+def build(config: Config, **parts: Any) -> OffPolicyPipeline:
+    return maddpg.build(config, **parts)
+
+
+if __name__ == "__main__":
+    main(Config, build)

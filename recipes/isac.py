@@ -1,0 +1,19 @@
+"""Independent SAC: MASAC with critics for what each agent sees and does."""
+
+from typing import Any
+
+from truestep.pipelines import OffPolicyPipeline, main, recipe
+from truestep.recipes import masac
+
+
+class Config(masac.Config, defaults={"centralized_critic": False}):
+    """Independent soft actor-critic: critics see only an agent's own observation and action."""
+
+
+@recipe
+def build(config: Config, **parts: Any) -> OffPolicyPipeline:
+    return masac.build(config, **parts)
+
+
+if __name__ == "__main__":
+    main(Config, build)

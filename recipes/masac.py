@@ -1,0 +1,110 @@
+"""Multi-agent soft actor-critic, with one learner for each agent group and one buffer for all."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias, TypeVar
+
+from torchrl.data import ReplayBuffer
+from torchrl.objectives import SoftUpdate
+
+from truestep.components import (
+    GroupPolicy,
+    MaskedSACLoss,
+    RowNoise,
+    Spaces,
+    Term,
+    make_collector,
+    make_sac_loss,
+)
+from truestep.pipelines import Learner, OffPolicyPipeline, Run, main, recipe
+from truestep.pipelines.env_sources import groups_of, team_source
+from truestep.pipelines.groups import by_group
+from truestep.recipes import parts
+from truestep.recipes.settings import PRESETS, OffPolicyTeamSettings, SACSettings, TeamSettings
+
+T = TypeVar("T")
+PerGroup: TypeAlias = T | dict[str, T] | None
+"""One part for all groups, or parts by group name."""
+
+
+class Config(OffPolicyTeamSettings, SACSettings, TeamSettings, defaults={"initial_alpha": 0.01}):
+    """Multi-agent soft actor-critic, with critics that see what every agent sees and does."""
+
+    presets_file = PRESETS / "masac.yaml"
+
+
+@recipe
+def build(
+    config: Config,
+    *,
+    env: Callable[[], Any] | None = None,
+    actor: PerGroup[parts.GivenActor] = None,
+    encoder: PerGroup[parts.Network] = None,
+    critic: PerGroup[parts.Network] = None,
+    optimizer: PerGroup[parts.MakeOptimizer] = None,
+    extra_losses: PerGroup[parts.ExtraLosses] = None,
+    buffer: ReplayBuffer | None = None,
+) -> OffPolicyPipeline:
+    with Run(config) as run:
+        envs = run.open_envs(team_source(config, env))
+        groups = groups_of(envs)
+        for_learning = {"critic": critic, "optimizer": optimizer, "extra_losses": extra_losses}
+        swaps = by_group(groups, groups=config.groups, actor=actor, encoder=encoder, **for_learning)
+        parts.refuse_parts_for_frozen_groups(config, **for_learning)
+        buffer = parts.make_buffer(config, buffer, squared_errors=False)
+
+        actors = parts.make_off_policy_actors(run, config, groups, swaps, stochastic=True)
+        learners = {
+            name: _learner(run, config.for_group(name), groups, name, actors, swaps[name], buffer)
+            for name in groups
+        }
+        explorers = parts.make_explorers(run, actors)
+        policy, frames = GroupPolicy(actors | explorers), run.local_frames(config.collection_frames)
+        collector = make_collector(envs, policy, frames, compile=config.compile)
+        return OffPolicyPipeline(run, collector, learners, explorers)
+
+
+def _learner(
+    run: Run,
+    config: Config,
+    groups: Mapping[str, Spaces],
+    name: str,
+    actors: Mapping[str, Any],
+    swaps: Mapping[str, Any],
+    buffer: ReplayBuffer,
+) -> Learner:
+    actor = actors[name]
+    if config.frozen:
+        return Learner(actor=actor, init_from=config.init_from)
+    q_values = parts.make_group_q_values(run, config, groups, name, actor, swaps["critic"], count=2)
+
+    sac = make_sac_loss(
+        actor,
+        q_values,
+        config.gamma,
+        initial_alpha=config.initial_alpha,
+        target_entropy=config.target_entropy,
+    )
+    noise = RowNoise(actor.noise_shape, seed=run.seed("loss noise", name))
+    prepare = parts.with_other_groups(run, config, noise, groups, name, actors)
+    terms = {"sac": Term(MaskedSACLoss(sac), prepare=prepare)}
+    losses = parts.with_auxiliary_losses(run, config, terms, actor, swaps["extra_losses"])
+
+    critics = sac.qvalue_network_params.parameters()
+    optimizers = parts.make_optimizers(
+        config, losses, swaps["optimizer"], critic=critics, alpha=[sac.log_alpha]
+    )
+    stepper = parts.make_stepper(run, config, losses, optimizers, replicated=True)
+    stepper.add_hook("targets", SoftUpdate(sac, tau=config.tau))
+
+    return Learner(
+        actor=actor,
+        critic=q_values[0],
+        buffer=buffer,
+        stepper=stepper,
+        minibatch_size=config.minibatch_size,
+        init_from=config.init_from,
+    )
+
+
+if __name__ == "__main__":
+    main(Config, build)
