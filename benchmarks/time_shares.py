@@ -9,6 +9,7 @@ import signal
 import tempfile
 import time
 from collections import Counter
+from contextlib import closing
 
 from contenders.workloads import WORKLOADS, timed_settings
 
@@ -59,7 +60,7 @@ if __name__ == "__main__":
     recipe = importlib.import_module(f"truestep.recipes.{workload['algorithm']}")
     with tempfile.TemporaryDirectory() as folder:
         config = recipe.Config(**timed_settings(workload), compile=options.compile, run_dir=folder)
-        with recipe.build(config) as pipeline:
+        with closing(recipe.build(config)) as pipeline:
             while next(pipeline)["frames"] < workload["warm"]:
                 pass
             print(", ".join(f"{part} {share:.0%}" for part, share in shares(pipeline, 8).items()))

@@ -5,6 +5,7 @@ from .envs.collector import make_collector as make_collector
 from .envs.gym_envs import GymEnvs as GymEnvs
 from .envs.spaces import Spaces as Spaces
 from .envs.vmas_envs import VmasWorlds as VmasWorlds
+from .envs.zoo_envs import PettingZooEnvs as PettingZooEnvs
 from .errors import AuditError as AuditError
 from .errors import CheckpointError as CheckpointError
 from .errors import EnvError as EnvError
@@ -21,6 +22,8 @@ from .losses.off_policy import TD3CriticLoss as TD3CriticLoss
 from .losses.off_policy import make_td3_loss as make_td3_loss
 from .losses.q_learning import QLoss as QLoss
 from .losses.q_learning import TeamQLoss as TeamQLoss
+from .losses.sequences import CriticMemory as CriticMemory
+from .losses.sequences import Sequences as Sequences
 from .networks.action_values import EpsilonGreedy as EpsilonGreedy
 from .networks.action_values import QActor as QActor
 from .networks.actor import Actor as Actor
@@ -30,6 +33,7 @@ from .networks.attention import AgentAttention as AgentAttention
 from .networks.critic import Critic as Critic
 from .networks.critic import run_shared_encoder_once as run_shared_encoder_once
 from .networks.encoder import Encoder as Encoder
+from .networks.memory import Memory as Memory
 from .networks.mixer import TeamMixer as TeamMixer
 from .networks.off_policy import DeterministicActor as DeterministicActor
 from .networks.off_policy import Explorer as Explorer

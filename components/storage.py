@@ -15,9 +15,11 @@ class RowStorage(LazyTensorStorage):
 
     def get(self, index: Any) -> Any:
         if isinstance(index, Tensor) and index.dim() == 1 and index.dtype == torch.int64:
-            filled = super().get(slice(None))
-            if type(filled) is TensorDict and (index >= 0).all():
-                return _rows(filled, index)
+            allocated = torchrl_internals.allocated_rows(self)
+            if type(allocated) is TensorDict and self.ndim == 1 and len(index):
+                first, last = index.aminmax()
+                if int(first) >= 0 and int(last) < len(self):
+                    return _rows(allocated, index)
         return super().get(index)
 
 
@@ -27,5 +29,4 @@ def _rows(value: Any, index: Tensor) -> Any:
     if type(value) is not TensorDict:
         return value[index]
     entries = {key: _rows(entry, index) for key, entry in value.items()}
-    shape = (len(index), *value.shape[1:])
-    return TensorDict(entries, shape, value.device, names=torchrl_internals.dimension_names(value))
+    return torchrl_internals.rows_like(value, entries, len(index))

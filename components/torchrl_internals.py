@@ -93,9 +93,15 @@ def clone_tensors(batch: TensorDict) -> TensorDict:
     return batch._fast_apply(lambda value: value.clone(), call_on_nested=False, filter_empty=False)
 
 
-def dimension_names(batch: TensorDictBase) -> Any:
-    """None, and not a list of None, where no dimension has a name."""
-    return batch._maybe_names()
+def rows_like(batch: TensorDict, entries: dict[str, Any], rows: int) -> TensorDict:
+    """A TensorDict like `batch` with another number of rows, without checking its entries."""
+    shape = torch.Size((rows, *batch.shape[1:]))
+    return TensorDict._new_unsafe(entries, shape, batch.device, batch._maybe_names())
+
+
+def allocated_rows(storage: Any) -> Any:
+    """All of a tensor storage's room, filled or not. Slicing it would cost as much as a sample."""
+    return storage._storage if storage.initialized else None
 
 
 def buffer_generator(buffer: Any) -> torch.Generator | None:

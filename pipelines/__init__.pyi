@@ -1,3 +1,4 @@
+from .evaluation.loaded_policy import LoadedPolicy as LoadedPolicy
 from .launch import main as main
 from .learner import Learner as Learner
 from .loops.off_policy import OffPolicyPipeline as OffPolicyPipeline
@@ -6,12 +7,19 @@ from .loops.pipeline import Pipeline as Pipeline
 from .records.observers import Observer as Observer
 from .records.observers import RunStatus as RunStatus
 from .records.origin import recipe as recipe
+from .reports.pairings import Pairings as Pairings
 from .run import Run as Run
-from .saved_runs import evaluate as evaluate
-from .saved_runs import resume as resume
+from .saved_runs.crossplay import crossplay as crossplay
+from .saved_runs.exporting import export as export
+from .saved_runs.exporting import load_policy as load_policy
+from .saved_runs.opened import SavedRun as SavedRun
+from .saved_runs.opened import load_run as load_run
+from .saved_runs.playing import evaluate as evaluate
+from .saved_runs.resuming import resume as resume
 from .settings.base import RunSettings as RunSettings
 from .settings.critic import CriticSettings as CriticSettings
 from .settings.envs import GymnasiumEnvSettings as GymnasiumEnvSettings
+from .settings.envs import TeamEnvSettings as TeamEnvSettings
 from .settings.envs import VmasEnvSettings as VmasEnvSettings
 from .settings.fields import Scheduled as Scheduled
 from .settings.fields import ScheduledFraction as ScheduledFraction

@@ -5,7 +5,16 @@ from collections.abc import Callable, Sequence
 
 from truestep.pipelines.launch import exit_on_error
 from truestep.recipes.catalog import RECIPES, settings_of
-from truestep.recipes.commands import compare, copy, evaluate, resume, train, tune
+from truestep.recipes.commands import (
+    compare,
+    copy,
+    crossplay,
+    evaluate,
+    export,
+    resume,
+    train,
+    tune,
+)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -33,8 +42,11 @@ def _help() -> str:
 
 
 _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
+    "grid": grid.main,
     "resume": resume.main,
     "eval": evaluate.main,
+    "export": export.main,
+    "crossplay": crossplay.main,
     "compare": compare.main,
     "tune": tune.main,
     "copy": copy.main,

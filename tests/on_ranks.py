@@ -3,6 +3,7 @@
 import copy
 import itertools
 import sys
+from contextlib import closing
 from unittest import mock
 
 import pytest
@@ -195,7 +196,7 @@ def resuming_is_exact(ranks):
         config = recipe.Config(
             **settings | {"checkpoint_every": 100}, total_frames=260, run_dir=folder
         )
-        with recipe.build(config) as pipeline:
+        with closing(recipe.build(config)) as pipeline:
             take(pipeline, 99 if name == "whole" else config.length_in("iterations") - 1)
         dist.barrier()
         if name == "broken":

@@ -14,7 +14,10 @@ from truestep.components.envs.spaces import Spaces
 from truestep.components.errors import SetupError
 from truestep.components.named_state import Stateful, with_state
 from truestep.components.networks.actor import joint_policy
+from truestep.components.networks.fixed import FixedPolicy
 from truestep.components.seeding import RandomStream
+from truestep.pipelines.env_sources.curriculum import follow_curriculum
+from truestep.pipelines.evaluation.deployed import Deployed, marks_active
 from truestep.pipelines.evaluation.evaluator import Evaluator, make_evaluator
 from truestep.pipelines.evaluation.export import exported_files
 from truestep.pipelines.groups import prefixed
@@ -257,13 +260,15 @@ class Pipeline:
         """One iteration on every rank, and the row that they agree on."""
         tally = Tally()
         self._edits.report()
+        clocks = next(iter(steppers_of(self.learners).values())).clocks
         with self._random.active():
+            curriculum = follow_curriculum(self.config, self.collector, clocks)
             self._iterate(tally)
         self._collection.add_info(tally)
         reports = self.ranks.gather((tally.local(), self._stopping.received))
         tally.combine(counts for counts, _ in reports)
         self._stopping.agree(signal for _, signal in reports)
-        return tally.row(self.progress, steppers_of(self.learners))
+        return tally.row(self.progress, steppers_of(self.learners)) | curriculum
 
     def _add_evaluation(self, row: Row) -> bool:
         """Add the evaluation returns to the row, and say whether they are the best so far."""
@@ -279,9 +284,8 @@ class Pipeline:
         return bool(is_best)
 
     def _end(self) -> None:
-        transforms = self._collection.transforms
         self._recorder.end(
-            lambda: exported_files(self.learners, self.spaces, transforms), self.finished
+            lambda: exported_files(self.exported_groups, self.deployed), self.finished
         )
         self._observers.end()
         self.close()
@@ -291,6 +295,23 @@ class Pipeline:
             clocks, progress = stepper.clocks, self.progress
             clocks.frames, clocks.episodes = progress.frames, progress.episodes
             clocks.iterations = progress.iterations
+
+    @property
+    def has_transforms(self) -> bool:
+        """Whether the environments have TorchRL transforms."""
+        return self._collection.transforms is not None
+
+    @property
+    def exported_groups(self) -> list[str]:
+        """All groups but those that a function plays."""
+        learners = self.learners.items()
+        return [name for name, one in learners if not isinstance(one.actor, FixedPolicy)]
+
+    def deployed(self, group: str = "") -> Deployed:
+        """A copy of a group's policy as it is exported: a plain module on raw observations."""
+        actor: Any = self.learners[group].actor
+        agent = self.spaces.get(group) or actor.spaces
+        return Deployed(actor, agent, marks_active(getattr(self.collector, "env", None), group))
 
     def make_evaluator(self, num_envs: int | None = None, render: bool = False) -> Evaluator:
         """An evaluator with environments of its own, which the caller must close."""

@@ -11,6 +11,7 @@ from truestep.pipelines.records.checkpoint_file import (
     read_checkpoint,
     write_checkpoint,
 )
+from truestep.pipelines.records.run_folder import RunFolder
 
 _logger = logging.getLogger("truestep")
 
@@ -27,6 +28,15 @@ class Checkpoints:
         """Newest first."""
         files = self.path.glob("iteration-*[0-9].pt")
         return sorted(files, key=lambda file: -int(file.stem.rpartition("-")[2]))
+
+    def named(self, name: str) -> Path:
+        """The file of an iteration, or with this name or path."""
+        own = f"iteration-{int(name):08d}.pt" if name.isdecimal() else name
+        for file in (self.path / own, Path(name).expanduser()):
+            if file.is_file():
+                return file
+        kept = ", ".join(file.name for file in sorted(self.path.glob("*.pt"))) or "none"
+        raise SetupError(f"{self.path} has no checkpoint {name}. It has: {kept}")
 
     def save(self, state: Mapping[str, Any], iteration: int, keep: int) -> None:
         write_checkpoint(self.path / f"iteration-{iteration:08d}.pt", state)
@@ -65,3 +75,32 @@ def find_checkpoint(path: Path) -> dict[str, Any]:
     if latest is None:
         raise SetupError(f"{path} is neither a checkpoint nor a run that has one")
     return latest[1]
+
+
+def choose_checkpoint(
+    run: str | Path, best: bool = False, checkpoint: int | str | Path | None = None
+) -> tuple[RunFolder, Path | None]:
+    """A run's folder, and the file of the checkpoint that is asked for, or None for the latest.
+
+    Args:
+        run: The folder, or a checkpoint file in it.
+        best: Whether to take the one with the best evaluation.
+        checkpoint: An iteration, or a file by its path or its name.
+    """
+    path = Path(run).expanduser()
+    if best + (checkpoint is not None) + path.is_file() > 1:
+        raise SetupError(
+            "choose a checkpoint in one way only: as the best, or by its file or number"
+        )
+    if path.is_file():
+        if path.suffix != ".pt":
+            raise SetupError(f"{path} is neither a run's folder nor a checkpoint file")
+        return RunFolder(path.absolute().parent.parent), path
+    folder = RunFolder(path)
+    folder.origin()  # Says so if it is no run's.
+    checkpoints = Checkpoints(path)
+    if best and not (checkpoints.path / BEST).exists():
+        raise SetupError(f"{path} has no best checkpoint, because it was never evaluated")
+    if best or checkpoint is not None:
+        return folder, checkpoints.named(BEST if best else str(checkpoint))
+    return folder, None

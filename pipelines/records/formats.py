@@ -68,7 +68,8 @@ def _record_the_status(record: Data, folder: Any) -> Data:
         limits = {"frames": settings["total_frames"], "episodes": settings["total_episodes"]}
         reached = any(limit and last.get(key, 0) >= limit for key, limit in limits.items())
         status = "finished" if reached else "stopped"
-    return record | {"status": status, "implied": {}}
+    exported = [file.stem.partition("-")[2] for file in sorted(folder.path.glob("policy*.pt2"))]
+    return record | {"status": status, "implied": {}, "exported": exported}
 
 
 # By the format that they start from.

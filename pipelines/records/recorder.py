@@ -7,7 +7,13 @@ from typing import Any
 from truestep.pipelines.records.checkpoints import Checkpoints
 from truestep.pipelines.records.observers import Progress
 from truestep.pipelines.records.origin import Origin
-from truestep.pipelines.records.run_folder import Row, RunFolder, new_run_path, refuse_existing_run
+from truestep.pipelines.records.run_folder import (
+    Row,
+    RunFolder,
+    new_run_path,
+    policy_file,
+    refuse_existing_run,
+)
 from truestep.pipelines.run import Run
 from truestep.pipelines.settings.stored import implied_settings
 
@@ -73,14 +79,23 @@ class Recorder:
         if self.folder is not None:
             Checkpoints(self.folder.path).save(state, iteration, self._config.keep_checkpoints)
 
-    def end(self, make_files: Callable[[], Mapping[str, bytes]], finished: bool) -> None:
-        """Write the run's last files, and then record that it has finished or was stopped."""
+    def end(self, export: Callable[[], Mapping[str, bytes | None]], finished: bool) -> None:
+        """Write the policies, and then record that the run has finished or was stopped.
+
+        Args:
+            export: Gives each group's file, or None for one that cannot be exported.
+        """
 
         def write() -> None:
             assert self.folder is not None
-            for name, content in make_files().items():
-                self.folder.write(name, content)
-            self.folder.set_status("finished" if finished else "stopped")
+            archives = export()
+            for group, archive in archives.items():
+                if archive is None:  # One from before a resume would pass for the present policy.
+                    (self.folder.path / policy_file(group)).unlink(missing_ok=True)
+                else:
+                    self.folder.write(policy_file(group), archive)
+            exported = [] if None in archives.values() else list(archives)
+            self.folder.set_status("finished" if finished else "stopped", exported)
 
         self._run.on_first_rank(write)
 

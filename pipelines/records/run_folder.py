@@ -7,7 +7,7 @@ import math
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, Literal
 
@@ -48,6 +48,10 @@ def _cannot_write(path: Path, error: OSError) -> CheckpointError:
         f"cannot write {path}: {error.strerror}. Earlier checkpoints are intact, so the run can be "
         "resumed once that is mended."
     )
+
+
+def policy_file(group: str) -> str:
+    return f"policy-{group}.pt2" if group else "policy.pt2"
 
 
 def refuse_existing_run(path: Path) -> None:
@@ -184,8 +188,12 @@ class RunFolder:
         self.write("config.yaml", to_yaml(settings).encode())
         metrics_log.cut_back(self.path / metrics_log.NAME, iterations)
 
-    def set_status(self, status: Status) -> None:
-        self._write_record(self._record() | {"status": status})
+    def set_status(self, status: Status, exported_groups: Sequence[str] = ()) -> None:
+        self._write_record(self._record() | {"status": status, "exported": exported_groups})
+
+    def exported_groups(self) -> list[str]:
+        """Those whose policy files the run wrote when it ended, if it could write them all."""
+        return list(self._record().get("exported", ()))
 
     def _write_record(self, record: Mapping[str, Any]) -> None:
         self.write("run.json", json.dumps(record, indent=2, ensure_ascii=False).encode() + b"\n")

@@ -10,9 +10,17 @@ from truestep.pipelines.settings.flags import Parser
 def main(argv: Sequence[str]) -> None:
     """Play a run's policy and print its mean return."""
     parser = Parser("truestep eval", main.__doc__)
-    parser.add_argument("run", help="the run's folder")
+    parser.add_argument("run", help="the run's folder, or one of its checkpoint files")
     parser.add_argument("--episodes", type=int, default=100, help="how many to play [100]")
     parser.add_argument("--best", action="store_true", help="the best checkpoint, not the latest")
+    parser.add_argument("--checkpoint", help="another checkpoint: its iteration, or its file")
+    parser.add_argument(
+        "--group",
+        action="append",
+        default=[],
+        metavar="NAME=RUN",
+        help="let another run or checkpoint file play this group; may be repeated",
+    )
     parser.add_argument(
         "--env-kwargs",
         "--env_kwargs",
@@ -27,6 +35,8 @@ def main(argv: Sequence[str]) -> None:
     if not isinstance(options["env_kwargs"], dict):
         raise SetupError("--env-kwargs takes a mapping, as in '{g: 5}'")
 
+    options["groups"] = _by_group(options.pop("group"))
+
     from truestep.pipelines import evaluate
     from truestep.pipelines.records.compare import estimate
 
@@ -39,3 +49,13 @@ def main(argv: Sequence[str]) -> None:
         print(f"{group}: {outcome}" if group else outcome)
     if options["video"]:
         print(f"Wrote {options['video']}")
+
+
+def _by_group(pairs: Sequence[str]) -> dict[str, str]:
+    runs = {}
+    for pair in pairs:
+        group, _, run = pair.partition("=")
+        if not run or group in runs:
+            raise SetupError(f"--group takes NAME=RUN, once for each group, but got {pair!r}")
+        runs[group] = run
+    return runs

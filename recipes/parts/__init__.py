@@ -1,12 +1,14 @@
 """Parts that several recipes make in the same way from their settings."""
 
 from truestep.components.networks.encoder import Network as Network
+from truestep.components.networks.memory import Cell as Cell
 from truestep.recipes.parts.losses import PPO_OPTIONS as PPO_OPTIONS
 from truestep.recipes.parts.losses import ExtraLosses as ExtraLosses
 from truestep.recipes.parts.losses import (
     refuse_parts_for_frozen_groups as refuse_parts_for_frozen_groups,
 )
 from truestep.recipes.parts.losses import with_auxiliary_losses as with_auxiliary_losses
+from truestep.recipes.parts.networks import choose_actor as choose_actor
 from truestep.recipes.parts.networks import make_actor as make_actor
 from truestep.recipes.parts.networks import make_advantages as make_advantages
 from truestep.recipes.parts.networks import make_critic as make_critic
@@ -21,6 +23,7 @@ from truestep.recipes.parts.q_values import make_q_values as make_q_values
 from truestep.recipes.parts.replay import make_buffer as make_buffer
 from truestep.recipes.parts.replay import make_storage as make_storage
 from truestep.recipes.parts.replay import require_fitting_buffer as require_fitting_buffer
+from truestep.recipes.parts.stages import make_stages as make_stages
 from truestep.recipes.parts.updates import MakeOptimizer as MakeOptimizer
 from truestep.recipes.parts.updates import make_optimizer as make_optimizer
 from truestep.recipes.parts.updates import make_optimizers as make_optimizers

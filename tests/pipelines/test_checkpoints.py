@@ -1,6 +1,7 @@
 import errno
 import os
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -75,7 +76,7 @@ def test_if_every_checkpoint_is_damaged_the_log_is_left_alone():
 
 def test_a_run_without_a_checkpoint_starts_again():
     start("whole").run()
-    with start() as pipeline:
+    with closing(start()) as pipeline:
         take(pipeline, 1)
     resume("run").run()
     assert_same_run("whole", "run")
@@ -100,7 +101,7 @@ def test_a_faulty_env_leaves_the_last_checkpoint_good():
 
 
 def test_two_writers_cannot_share_a_folder():
-    with start() as first:
+    with closing(start()) as first:
         take(first, 2)
         with pytest.raises(SetupError, match="another process is writing"):
             resume("run")

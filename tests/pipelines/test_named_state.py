@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import closing
 from pathlib import Path
 from typing import ClassVar
 
@@ -106,14 +107,14 @@ def test_a_part_of_the_user_s_is_checkpointed(per_rank):
     first = build(ppo.Config(**SMALL_PPO, total_frames=64, run_dir="run"))
     first.counts.calls = np.int64(4)
     first.run()
-    with resume("run", build=build) as second:
+    with closing(resume("run", build=build)) as second:
         assert second.counts.calls == 4
         with pytest.raises(SetupError, match="'advantages' already"):
             second.add_state("advantages", Counts())
 
 
 def test_a_run_records_that_it_finished():
-    with start() as pipeline:
+    with closing(start()) as pipeline:
         take(pipeline, 2)
     assert RunFolder("run").status() == "running"
     resume("run").run()

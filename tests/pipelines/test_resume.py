@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import time
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -67,7 +68,7 @@ RUNS = {
 def test_a_resumed_run_equals_the_unbroken_one(name, caplog):
     recipe, settings = RUNS[name]
     rows = list(recipe.build(recipe.Config(**settings, run_dir="whole")))
-    with recipe.build(recipe.Config(**settings, run_dir="broken")) as broken:
+    with closing(recipe.build(recipe.Config(**settings, run_dir="broken"))) as broken:
         take(broken, len(rows) - 1)
     resume("broken").run()
     assert "not restored" not in caplog.text
@@ -87,7 +88,7 @@ def test_a_resumed_run_equals_the_unbroken_one(name, caplog):
 )
 def test_resuming_in_a_new_process(recipe, settings):
     rows = list(recipe.build(recipe.Config(**settings, run_dir="whole")))
-    with recipe.build(recipe.Config(**settings, run_dir="broken")) as broken:
+    with closing(recipe.build(recipe.Config(**settings, run_dir="broken"))) as broken:
         take(broken, len(rows) // 2)
     result = run_process(TRUESTEP, "resume", "broken")
     assert result.returncode == 0, result.stderr
@@ -126,7 +127,7 @@ def test_signals_and_kills_lose_nothing(tmp_path):
     ],
 )
 def test_an_env_that_is_not_restored_says_so_once_and_starts_afresh(settings, reason, caplog):
-    with start(env=toys.path("Drift"), **settings) as pipeline:
+    with closing(start(env=toys.path("Drift"), **settings)) as pipeline:
         take(pipeline, 3)
     rows = list(resume("run"))
     assert caplog.text.count("not restored") == caplog.text.count(reason) == 1
@@ -142,7 +143,7 @@ def test_new_settings_win():
     assert torch.equal(weights(first), weights(second))
     assert second.learner.stepper.terms["ppo"].loss.clip_epsilon == 0.1
     assert (row["frames"], row["lr"], row["clip_epsilon"]) == (256, 0, 0.1)
-    with resume("run") as third:
+    with closing(resume("run")) as third:
         assert third.config.lr == 0
 
 
@@ -255,7 +256,7 @@ def test_a_scenario_s_generators_and_queues_are_restored():
         return mappo.build(config, env=Remembers)
 
     for name, iterations in (("whole", 6), ("broken", 3)):
-        with build(mappo.Config(**SMALL_VMAS | CHECKPOINTED, run_dir=name)) as pipeline:
+        with closing(build(mappo.Config(**SMALL_VMAS | CHECKPOINTED, run_dir=name))) as pipeline:
             take(pipeline, iterations)
     resume("broken", build=build).run()
     assert_same_run("whole", "broken")
@@ -271,7 +272,7 @@ def test_a_prioritised_buffer_resumes_with_its_priorities():
 
     whole = build("whole")
     rows = list(whole)
-    with build("broken") as broken:
+    with closing(build("broken")) as broken:
         take(broken, len(rows) - 1)
     resumed = build("resumed")
     resumed.load_state_dict(find_checkpoint(Path("broken")))

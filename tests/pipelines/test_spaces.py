@@ -11,7 +11,8 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 from torch.utils import _pytree as pytree
 
 from truestep.components import SetupError
-from truestep.pipelines.evaluation.export import export_policy
+from truestep.pipelines.evaluation.deployed import Deployed
+from truestep.pipelines.evaluation.export import archive_of, export_policy
 from truestep.recipes import a2c, mappo, ppo, ppo_inverse_dynamics, sac, td3
 
 import toys
@@ -20,7 +21,9 @@ from helpers import SMALL_OFF_POLICY, SMALL_ON_POLICY, SMALL_PPO, SMALL_VMAS, ru
 
 def exported(pipeline):
     actor = pipeline.learner.actor
-    return torch.export.load(io.BytesIO(export_policy(actor, actor.spaces))).module()
+    return torch.export.load(
+        io.BytesIO(archive_of(export_policy(Deployed(actor, actor.spaces))))
+    ).module()
 
 
 def sampled(space, rows):

@@ -1,6 +1,7 @@
 """Tasks and values with one right answer, on which plausible code goes wrong."""
 
 import math
+from contextlib import closing
 
 import gymnasium
 import pytest
@@ -162,7 +163,7 @@ def test_a_channels_last_layer_trains_the_same_when_compiled(without_inductor):
 @pytest.mark.parametrize(("mean", "std"), [(0, 1), (0, 2), (0, 3), (1.5, 0.01), (-4, 30)])
 def test_the_entropy_is_that_of_the_squashed_action(mean, std):
     config = ppo.Config(**SMALL_PPO, env="Pendulum-v1", squash_actions=True, initial_std=std)
-    with ppo.build(config) as pipeline:
+    with closing(ppo.build(config)) as pipeline:
         actor = pipeline.learner.actor
     nn.init.constant_(actor.head.linear.bias, mean)
     draws = torch.linspace(-8, 8, 200_001, dtype=torch.float64)
@@ -255,7 +256,7 @@ def test_training_may_end_episodes_with_each_life_while_evaluation_plays_whole_g
     config = ppo.Config(
         **SMALL_PPO | sizes, env="ALE/Breakout-v5", atari={"terminal_on_life_loss": True}
     )
-    with ppo.build(config) as pipeline:
+    with closing(ppo.build(config)) as pipeline:
         assert take(pipeline, 1)[0]["train/length"] < 100
         with pipeline.make_evaluator(1) as evaluator:
             envs, length = evaluator.open(), 1

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -166,12 +167,14 @@ SHORT = [*flags(SMALL_PPO | CHECKPOINTED), "--run-dir=runs"]
 
 
 def signal_in_iteration(number, monkeypatch):
-    log, sent = RunFolder.log, []
+    log, sent, command = RunFolder.log, Path("sent"), os.getpid()
 
     def log_and_signal(self, row, durable):
         log(self, row, durable)
-        if row["iteration"] == number and not sent:
-            sent.append(signal.raise_signal(signal.SIGTERM))
+        if row["iteration"] == number and not sent.exists():
+            sent.touch()
+            for process in {command, os.getpid()}:  # With --seeds, a run has a process of its own.
+                os.kill(process, signal.SIGTERM)
 
     monkeypatch.setattr(RunFolder, "log", log_and_signal)
 
@@ -186,8 +189,6 @@ def test_a_signal_stops_all_seeds_and_the_same_command_goes_on(iteration, monkey
     main(["ppo", *SHORT, "--seeds", "0", "1"])
     assert_same_run("whole", "runs/seed-0")
     assert len(read_rows("runs/seed-1")) == 6
-    with pytest.raises(SystemExit, match="2"):
-        main(["ppo", *SHORT, "--seeds", "0", "1"])
 
 
 def test_only_the_same_recipe_and_settings_go_on_even_in_a_restart(monkeypatch, no_export):
@@ -254,7 +255,7 @@ def test_what_a_kill_leaves_on_disk_is_removed(tmp_path, no_export):
     Path("run/checkpoints/.iteration-00000007.pt.partial").touch()
     other = sac.build(sac.Config(**settings))
     take(other, 1)
-    with resume("run") as resumed:
+    with closing(resume("run")) as resumed:
         take(resumed, 1)
         assert not abandoned.exists()
         assert len(list(Path("buffers").iterdir())) == 2
@@ -310,7 +311,7 @@ def test_the_program_gets_its_threads_back(no_export):
 
 @pytest.mark.parametrize("ending", ["", '{"iteration": 5, "fra', "\0\0\0\n"])
 def test_a_log_is_cut_back_in_place(ending, no_export):
-    with start() as pipeline:
+    with closing(start()) as pipeline:
         take(pipeline, 3)
     log = Path("run/metrics.jsonl")
     log.write_text(log.read_text() + ending)

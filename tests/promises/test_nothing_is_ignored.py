@@ -1,5 +1,6 @@
 """What the user asks for takes effect or is refused, and what is shown is what ran."""
 
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -43,10 +44,10 @@ def test_a_constant_rate_gives_way_to_the_user_until_it_is_set_anew():
         rates.append(next(pipeline)["lr"])
     assert rates == [0.4, 0.2, 0.1]
     assert resume("run", total_frames=256).run()["lr"] == 0.1
-    with resume("run", total_frames=300) as pipeline:
+    with closing(resume("run", total_frames=300)) as pipeline:
         halve(pipeline)  # After the last update, so that only the checkpoint knows of it.
         state = pipeline.state_dict()
-    with start("other", lr=0.8) as other:
+    with closing(start("other", lr=0.8)) as other:
         other.load_state_dict(state)
         assert next(other)["lr"] == 0.05
     assert resume("run", total_frames=320, lr=0.03).run()["lr"] == 0.03

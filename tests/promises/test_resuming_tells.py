@@ -3,6 +3,7 @@
 import collections
 import random
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -79,7 +80,7 @@ def shorten(pipeline):
 )
 def test_a_change_made_after_build_is_missed_unless_it_is_made_again(edit, name, caplog, no_export):
     for folder, iterations in (("whole", 6), ("again", 3), ("forgotten", 3)):
-        with start(folder) as pipeline:
+        with closing(start(folder)) as pipeline:
             edit(pipeline)
             take(pipeline, iterations)
     again = resume("again")
@@ -174,7 +175,7 @@ def test_an_evaluation_does_not_depend_on_the_ones_before_it():
     def make_env():
         return wrappers.NormalizeReward(make_gym_env("Pendulum-v1", max_episode_steps=5))
 
-    with ppo.build(ppo.Config(**SMALL_PPO), env=make_env) as pipeline:
+    with closing(ppo.build(ppo.Config(**SMALL_PPO), env=make_env)) as pipeline:
         first, second = (pipeline.evaluate(2)[""].tolist() for _ in range(2))
     assert first == second
 
@@ -205,7 +206,7 @@ def test_a_resumed_run_compiles_the_passes_that_the_unbroken_one_does(monkeypatc
     monkeypatch.setattr("truestep.components.compiling.backend._compile", rounds_differently)
     settings = {"compile": True, "minibatch_size": 24, "optimizer": "sgd", "max_grad_norm": None}
     for name, iterations in (("whole", 6), ("broken", 3)):
-        with start(name, **settings) as pipeline:
+        with closing(start(name, **settings)) as pipeline:
             take(pipeline, iterations)
     resume("broken").run()
     assert_same_run("whole", "broken")
@@ -228,7 +229,7 @@ def test_an_outdated_export_is_not_taken_for_the_run_s_policy():
     settings = SMALL_PPO | {"checkpoint_every": 64, "total_frames": 64}
     build(ppo.Config(**settings, run_dir="run")).run()
     assert len(evaluate("run", 1)[""]) == 1
-    with resume("run", build=build, total_frames=640) as extended:
+    with closing(resume("run", build=build, total_frames=640)) as extended:
         take(extended, 1)
     with pytest.raises(SetupError, match="given its encoder in Python"):
         evaluate("run", 1)
@@ -326,7 +327,7 @@ def test_any_resumed_run_is_exact_or_has_said_why_not(seed, caplog, no_export):
     recipe, settings, build = random_run(rng)
     edit, stop = rng.choice([None, None, None, tighten, reweigh]), rng.randint(1, 3)
     for name, iterations in (("whole", 4), ("broken", stop)):
-        with build(recipe.Config(**settings, run_dir=name)) as pipeline:
+        with closing(build(recipe.Config(**settings, run_dir=name))) as pipeline:
             if edit:
                 edit(pipeline)
             take(pipeline, iterations)

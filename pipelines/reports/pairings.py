@@ -1,0 +1,91 @@
+"""The result of cross-play, as a table and as heat maps."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+
+from truestep.pipelines.records.compare import estimate
+from truestep.pipelines.records.plots import as_text
+from truestep.pipelines.records.run_folder import RunFolder
+from truestep.pipelines.reports.paper import COLUMN_INCHES, paper_style, save_figure
+from truestep.pipelines.reports.tables import Cell, Estimate, Table
+
+_INCHES_PER_CELL = 0.38
+_INCHES_PER_LETTER = 0.05
+
+
+@dataclass(frozen=True)
+class Pairings:
+    """The returns of every pairing of some runs.
+
+    Attributes:
+        names: Of the runs.
+        group: The group that a row's run plays. A column's run plays the others.
+        returns: For each group, `[rows, columns, episodes]`.
+    """
+
+    names: list[str]
+    group: str
+    returns: dict[str, NDArray[np.float64]]
+
+    @property
+    def _sides(self) -> tuple[str, str]:
+        others = " and ".join(name for name in self.returns if name != self.group)
+        return f"{self.group} from", f"{others} from"
+
+    def table(self) -> Table:
+        """A line for each pairing, with each group's mean return and its 95% interval."""
+        rows: list[list[Cell]] = []
+        for row, column in itertools.product(range(len(self.names)), repeat=2):
+            means = [estimate(one[row, column], "mean") for one in self.returns.values()]
+            cells = [Estimate(*map(float, mean)) for mean in means]
+            rows.append([self.names[row], self.names[column], *cells])
+        return Table([*self._sides, *(f"return of {name}" for name in self.returns)], rows)
+
+    def plot(self, file: str | Path) -> None:
+        """A heat map of each group's mean return, as .png, .pdf or .svg."""
+        margin = 0.6 + _INCHES_PER_LETTER * max(map(len, self.names))
+        side = max(COLUMN_INCHES * 0.8, _INCHES_PER_CELL * len(self.names) + margin)
+        with paper_style():
+            figure = Figure((side * len(self.returns), side), layout="constrained")
+            for index, name in enumerate(self.returns, 1):
+                self._draw(figure.add_subplot(1, len(self.returns), index), name)
+        save_figure(figure, file)
+
+    def _draw(self, axes: Axes, group: str) -> None:
+        means, names = self.returns[group].mean(-1), [as_text(name) for name in self.names]
+        axes.imshow(means, cmap="viridis")
+        for (row, column), mean in np.ndenumerate(means):
+            color = "black" if mean - means.min() > 0.6 * np.ptp(means) else "white"
+            text = f"{mean:,.0f}" if abs(mean) >= 1000 else f"{mean:.3g}"
+            axes.text(column, row, text, color=color, ha="center", va="center")
+        axes.set_yticks(range(len(names)), names)
+        axes.set_xticks(range(len(names)), names, rotation=40, ha="right", rotation_mode="anchor")
+        rows, columns = map(as_text, self._sides)
+        axes.set(ylabel=rows, xlabel=columns, title=as_text(f"Mean return of {group}"))
+        axes.spines[:].set_visible(False)
+
+
+def names_of(chosen: Sequence[tuple[RunFolder, Path | None]]) -> list[str]:
+    """The runs' labels if those differ, and else the ends of their paths; then the checkpoint."""
+    folders = list(dict.fromkeys(folder.path.resolve() for folder, _ in chosen))
+    names = [RunFolder(path).settings().get("label") or path.name for path in folders]
+    depth = 1
+    while len(set(names)) < len(names):
+        names, depth = ["/".join(path.parts[-depth:]) for path in folders], depth + 1
+    by_folder = dict(zip(folders, names, strict=True))
+    found = []
+    for folder, file in chosen:
+        name = by_folder[folder.path.resolve()]
+        if file is not None:
+            number = file.stem.removeprefix("iteration-")
+            checkpoint = f"iteration {int(number)}" if number.isdigit() else file.stem
+            name = checkpoint if len(folders) == 1 else f"{name}, {checkpoint}"
+        found.append(name)
+    return found
