@@ -20,10 +20,13 @@ from .losses.off_policy import RowNoise as RowNoise
 from .losses.off_policy import TD3ActorLoss as TD3ActorLoss
 from .losses.off_policy import TD3CriticLoss as TD3CriticLoss
 from .losses.off_policy import make_td3_loss as make_td3_loss
+from .losses.off_policy import target_policy as target_policy
 from .losses.q_learning import QLoss as QLoss
 from .losses.q_learning import TeamQLoss as TeamQLoss
 from .losses.sequences import CriticMemory as CriticMemory
 from .losses.sequences import Sequences as Sequences
+from .losses.soft_actor_critic import MaskedSACLoss as MaskedSACLoss
+from .losses.soft_actor_critic import make_sac_loss as make_sac_loss
 from .networks.action_values import EpsilonGreedy as EpsilonGreedy
 from .networks.action_values import QActor as QActor
 from .networks.actor import Actor as Actor
@@ -35,11 +38,12 @@ from .networks.critic import run_shared_encoder_once as run_shared_encoder_once
 from .networks.encoder import Encoder as Encoder
 from .networks.memory import Memory as Memory
 from .networks.mixer import TeamMixer as TeamMixer
+from .networks.off_policy import CategoricalActor as CategoricalActor
 from .networks.off_policy import DeterministicActor as DeterministicActor
 from .networks.off_policy import Explorer as Explorer
-from .networks.off_policy import QValue as QValue
 from .networks.off_policy import SquashedGaussianActor as SquashedGaussianActor
 from .networks.preprocessor import Preprocessor as Preprocessor
+from .networks.q_value import QValue as QValue
 from .networks.structured import KeepStructure as KeepStructure
 from .optim.hooks import Every as Every
 from .optim.hooks import ScheduleHook as ScheduleHook

@@ -11,6 +11,7 @@ from truestep.recipes.commands import (
     crossplay,
     evaluate,
     export,
+    grid,
     resume,
     train,
     tune,

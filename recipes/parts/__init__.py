@@ -15,10 +15,17 @@ from truestep.recipes.parts.networks import make_critic as make_critic
 from truestep.recipes.parts.networks import make_encoder as make_encoder
 from truestep.recipes.parts.networks import make_group_actor as make_group_actor
 from truestep.recipes.parts.networks import make_group_critic as make_group_critic
+from truestep.recipes.parts.off_policy import GivenActor as GivenActor
+from truestep.recipes.parts.off_policy import make_explorers as make_explorers
+from truestep.recipes.parts.off_policy import make_off_policy_actor as make_off_policy_actor
+from truestep.recipes.parts.off_policy import make_off_policy_actors as make_off_policy_actors
+from truestep.recipes.parts.off_policy import set_exploration_noise as set_exploration_noise
+from truestep.recipes.parts.off_policy import with_other_groups as with_other_groups
 from truestep.recipes.parts.own_actor import OwnActor as OwnActor
 from truestep.recipes.parts.q_learning import make_q_actor as make_q_actor
 from truestep.recipes.parts.q_learning import make_target_update as make_target_update
 from truestep.recipes.parts.q_learning import q_loss_options as q_loss_options
+from truestep.recipes.parts.q_values import make_group_q_values as make_group_q_values
 from truestep.recipes.parts.q_values import make_q_values as make_q_values
 from truestep.recipes.parts.replay import make_buffer as make_buffer
 from truestep.recipes.parts.replay import make_storage as make_storage

@@ -5,7 +5,9 @@ from typing import Any
 
 from truestep.recipes.settings.off_policy import OffPolicySettings as OffPolicySettings
 from truestep.recipes.settings.off_policy import OffPolicyTeamSettings as OffPolicyTeamSettings
+from truestep.recipes.settings.off_policy import SACSettings as SACSettings
 from truestep.recipes.settings.off_policy import TargetSettings as TargetSettings
+from truestep.recipes.settings.off_policy import TD3Settings as TD3Settings
 from truestep.recipes.settings.on_policy import OnPolicySettings as OnPolicySettings
 from truestep.recipes.settings.on_policy import PPOSettings as PPOSettings
 from truestep.recipes.settings.on_policy import SingleAgentSettings as SingleAgentSettings
