@@ -13,6 +13,7 @@ from torch import Tensor
 
 from truestep.components.envs import trees
 from truestep.components.envs.batched import BatchedEnv
+from truestep.components.envs.rows import choose_rows
 from truestep.components.envs.spaces import Tree
 from truestep.components.envs.specs import observation_specs
 
@@ -43,7 +44,7 @@ class StackedFrames(BatchedEnv):
             new = following[name]["observation"]
             stacks = _pushed(before["observation"], new)
             if "active" in before:
-                stacks = _where(before["active"][..., 0], stacks, self._filled(new))
+                stacks = choose_rows(before["active"][..., 0], stacks, self._filled(new))
             following[name] = following[name] | {"observation": stacks}
         return self._kept(following)
 
@@ -52,7 +53,7 @@ class StackedFrames(BatchedEnv):
         for name in self.groups:
             stacks = self._filled(seen[name]["observation"])
             if finished is not None and self._latest:
-                stacks = _where(finished, stacks, self._latest[name]["observation"])
+                stacks = choose_rows(finished, stacks, self._latest[name]["observation"])
             seen[name] = seen[name] | {"observation": stacks}
         return self._kept(seen)
 
@@ -111,9 +112,3 @@ def _pushed(stack: Tree, frame: Tree) -> Tree:
     if isinstance(stack, dict):
         return {key: _pushed(part, frame[key]) for key, part in stack.items()}
     return torch.cat([stack[:, :, 1:], frame.unsqueeze(2)], 2)
-
-
-def _where(rows: Tensor, chosen: Tree, other: Tree) -> Tree:
-    if isinstance(chosen, dict):
-        return {key: _where(rows, part, other[key]) for key, part in chosen.items()}
-    return torch.where(rows.view(*rows.shape, *[1] * (chosen.dim() - rows.dim())), chosen, other)

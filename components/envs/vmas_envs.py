@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from truestep.components.checksums import checksum
 from truestep.components.compiling.simulator.step import CompiledStep
 from truestep.components.compiling.simulator.tracing import Subject
 from truestep.components.envs.attributes import set_numbers
 from truestep.components.envs.batched import BatchedEnv, NotRestored
+from truestep.components.envs.rows import choose_rows
 from truestep.components.envs.spaces import Tree
 from truestep.components.envs.vmas_groups import find_groups
 from truestep.components.envs.vmas_reading import GroupedSimulator, Key, nest
@@ -26,7 +28,7 @@ from truestep.components.envs.vmas_scenario import (
     load_scenario,
     make_simulator,
 )
-from truestep.components.envs.vmas_spares import SpareStarts, choose_rows, copied_to
+from truestep.components.envs.vmas_spares import SpareStarts, copied_to
 from truestep.components.envs.vmas_state import ScenarioState, WorldRows, state_roots
 from truestep.components.errors import EnvError, SetupError, TruestepError
 
@@ -230,6 +232,10 @@ class VmasWorlds(BatchedEnv):
 
     def set_attributes(self, values: Mapping[str, float]) -> None:
         set_numbers([self.scenario], values)
+
+    def random_state(self) -> int | None:
+        """A checksum that changes whenever the worlds draw a random number."""
+        return checksum(self._random)
 
     def frame(self) -> np.ndarray[Any, Any]:
         with self._own_random_stream():

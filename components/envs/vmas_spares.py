@@ -22,6 +22,7 @@ from truestep.components.compiling.simulator.places import Untraceable
 from truestep.components.compiling.simulator.slots import Slots
 from truestep.components.compiling.simulator.watch import Watch
 from truestep.components.envs import trees
+from truestep.components.envs.rows import choose_rows
 from truestep.components.envs.spaces import Tree
 
 _logger = logging.getLogger("truestep")
@@ -237,13 +238,6 @@ def _fill(batch: _Batch, before: Slots, after: Slots, watched: Slots, uses: _Ten
         if was_made:
             batch.made[numbers[slot]] = new.detach().clone()
     return True
-
-
-def choose_rows(worlds: Tensor, fresh: Tree, old: Tree) -> Tree:
-    """The rows of `fresh` for `worlds`, and those of `old` for the others."""
-    if isinstance(fresh, dict):
-        return {key: choose_rows(worlds, value, old[key]) for key, value in fresh.items()}
-    return torch.where(worlds.view(-1, *[1] * (fresh.dim() - 1)), fresh, old)
 
 
 def copied_to(device: Any, tree: Mapping[str, Any]) -> dict[str, Any]:

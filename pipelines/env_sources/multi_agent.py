@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -29,6 +30,16 @@ def team_source(config: TeamEnvSettings, env: Callable[..., Any] | None = None) 
 
     Either may give a VMAS scenario, a PettingZoo parallel environment or a TorchRL environment.
     """
+    # Chosen at the first call, so that importing the user's code draws from the envs' stream.
+    source = cache(lambda: _source_of_kind(config, env))
+
+    def make(members: range, seed: int, device: torch.device, render: bool = False) -> Any:
+        return source()(members, seed, device, render)
+
+    return make
+
+
+def _source_of_kind(config: TeamEnvSettings, env: Callable[..., Any] | None) -> EnvSource[Any]:
     kind = kind_of_env(env or config.env, config.env_kwargs)
     if kind is EnvKind.VMAS:
         return vmas_source(config, env)
@@ -46,9 +57,14 @@ def vmas_source(
     """Worlds of the scenario `config.env`, or of the class `scenario`."""
 
     def make(members: range, seed: int, device: torch.device, render: bool = False) -> BatchedEnv:
+        from truestep.components.checking.before_training import warn_about_scenario
         from truestep.components.envs.vmas_envs import VmasWorlds
 
         require_memory(len(members) * _BYTES_PER_WORLD, f"num_envs: {len(members):,} worlds")
+        if members.start == 0 and not evaluating.get():
+            warn_about_scenario(
+                scenario or config.env, config.env_kwargs, config.continuous_actions
+            )
         worlds = VmasWorlds(
             scenario or config.env,
             len(members),

@@ -1,0 +1,1 @@
+"""Saying in plain words what is wrong with a user's environment."""

@@ -1,0 +1,191 @@
+"""Mistakes that people make in scenarios and environments, each in a copy of a sound one."""
+
+import itertools
+import time
+
+import gymnasium
+import numpy as np
+import torch
+from vmas.simulator.core import Agent, World
+from vmas.simulator.scenario import BaseScenario
+from vmas.simulator.utils import ScenarioUtils
+
+
+class Sound(BaseScenario):
+    """An agent is paid for being near a goal, and more so as time passes."""
+
+    def make_world(self, batch_dim, device, **kwargs):
+        ScenarioUtils.check_kwargs_consumed(kwargs)
+        world = World(batch_dim, device)
+        world.add_agent(Agent(name="agent_0"))
+        self.goal, self.time = torch.zeros(batch_dim, 2), torch.zeros(batch_dim)
+        return world
+
+    def reset_world_at(self, env_index=None):
+        self.start(slice(None) if env_index is None else env_index)
+
+    def start(self, rows):
+        self.goal[rows] = torch.rand_like(self.goal[rows])
+        self.time[rows] = 0
+
+    def post_step(self):
+        self.time += 1
+
+    def observation(self, agent):
+        return self.goal - agent.state.pos
+
+    def reward(self, agent):
+        return -self.observation(agent).norm(dim=-1) * self.time
+
+
+class FalsyIndex(Sound):
+    def reset_world_at(self, env_index=None):
+        self.start(env_index if env_index else slice(None))
+
+
+class IgnoresIndex(Sound):
+    def reset_world_at(self, env_index=None):
+        self.start(slice(None))
+
+
+class SharedClock(Sound):
+    def start(self, rows):
+        super().start(rows)
+        self.clock = 0
+
+    def post_step(self):
+        super().post_step()
+        self.clock += 1
+
+    def done(self):
+        return torch.full((self.world.batch_dim,), self.clock > 500)
+
+
+class KeepsTime(Sound):
+    def start(self, rows):
+        self.goal[rows] = torch.rand_like(self.goal[rows])
+
+
+class KeepsTimeInOneWorld(KeepsTime):
+    def reset_world_at(self, env_index=None):
+        super().reset_world_at(env_index)
+        if env_index is None:
+            self.time.zero_()
+
+
+class MeanOverWorlds(Sound):
+    def reward(self, agent):
+        return super().reward(agent) - agent.state.vel.abs().mean()
+
+
+class NormWithoutDim(Sound):
+    def reward(self, agent):
+        return -self.observation(agent).norm()
+
+
+class JoinsAlongWorlds(Sound):
+    def observation(self, agent):
+        return torch.cat([self.goal, agent.state.pos])
+
+
+class DividesByZero(Sound):
+    def observation(self, agent):
+        return agent.state.vel / agent.state.vel.norm(dim=-1, keepdim=True)
+
+
+class Squeezes(Sound):
+    def observation(self, agent):
+        return super().observation(agent).squeeze()
+
+
+class UnseededGenerator(Sound):
+    def start(self, rows):
+        super().start(rows)
+        self.goal[rows] += np.random.default_rng().random()
+
+
+class SeedsEachReset(Sound):
+    def start(self, rows):
+        torch.manual_seed(0)
+        super().start(rows)
+
+
+class HidesState(Sound):
+    def make_world(self, batch_dim, device, **kwargs):
+        self.winds = itertools.count()
+        return super().make_world(batch_dim, device, **kwargs)
+
+    def post_step(self):
+        self.time += next(self.winds)
+
+
+class ShortStateDict(HidesState):
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+class UnsafeBatches(Sound):
+    batched_reset = True
+
+    def reset_world_at(self, env_index=None):
+        super().reset_world_at(env_index)
+        if env_index is None:
+            self.scale = float(torch.rand(()))
+
+    def reward(self, agent):
+        return self.scale * super().reward(agent)
+
+
+class IgnoresArguments(Sound):
+    def make_world(self, batch_dim, device, **kwargs):
+        return super().make_world(batch_dim, device)
+
+
+class LeavesTorch(Sound):
+    def reward(self, agent):
+        return torch.tensor(np.tanh(super().reward(agent).numpy()))
+
+
+GENERATOR, STARTS = np.random.default_rng(0), 0
+
+
+class UsesGlobals(FalsyIndex):
+    def start(self, rows):
+        global STARTS
+        STARTS += 1
+        super().start(rows)
+        self.goal[rows] += GENERATOR.random() + STARTS
+
+
+class Walk(gymnasium.Env):
+    observation_space = gymnasium.spaces.Box(-100, 100, (2,))
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = self.draw()
+        return np.array([0, self.place], np.float32), {}
+
+    def draw(self):
+        return self.np_random.random()
+
+    def step(self, action):
+        self.place += action
+        return np.array([0, self.place], np.float32), self.place, False, False, {}
+
+
+class WalksOut(Walk):
+    observation_space = gymnasium.spaces.Box(-1, 1, (2,))
+
+
+class DrawsGlobally(Walk):
+    def draw(self):
+        return np.random.rand()
+
+
+class ReadsTheClock(Walk):
+    def draw(self):
+        return time.perf_counter_ns() % 9973 / 100
