@@ -50,7 +50,7 @@ class Holdings:
 
     def _readable(self, path: str) -> str:
         first, dot, rest = path.partition(".")
-        return (self._names.get(first, first) + dot + rest).replace("._", ".")
+        return f"{self._names.get(first, first)}{dot}{rest}".replace("._", ".")
 
 
 def _same(first: Any, second: Any) -> bool:
