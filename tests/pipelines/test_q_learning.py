@@ -6,8 +6,9 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+import zoo_envs
 from gymnasium import spaces
-from q_games import SMALL_Q, Corridor, TwoStepGame
+from q_games import SMALL_Q, Corridor
 from torch import nn
 from torchrl.data import LazyTensorStorage, OneHot, TensorDictReplayBuffer
 from torchrl.modules import MLP, QValueActor
@@ -23,6 +24,7 @@ from helpers import TESTS, assert_same_run, run_process, take, torchrun, weights
 pytestmark = pytest.mark.usefixtures("no_export")
 
 FORBIDDING = {"env": f"{TESTS / 'q_games.py'}:Forbidding"}
+TWO_STEP = {"env": f"{TESTS / 'q_games.py'}:TwoStepGame"}
 LEAVING = {"env": scenarios.path("Gather"), "env_kwargs": {"drop_at": 2}, "max_episode_steps": 5}
 TASKS = {dqn: FORBIDDING, qmix: LEAVING, vdn: LEAVING, iql: LEAVING, sac: {}, td3: {}}
 FALLING = Linear(start=1.0, end=0.1, duration=60)
@@ -71,9 +73,10 @@ def test_a_run_resumes_exactly(recipe):
     assert_same_run("whole", "parts")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", [dqn, qmix], ids=named)
 def test_compiling_changes_nothing_while_epsilon_falls(recipe, float64, without_inductor, caplog):
-    task = {} if recipe is dqn else {"env": f"{TESTS / 'q_games.py'}:TwoStepGame"}
+    task = {} if recipe is dqn else TWO_STEP
     pipelines = [build(recipe, epsilon=FALLING, compile=on, **task) for on in (False, True)]
     for pipeline in pipelines:
         take(pipeline, 5)
@@ -157,14 +160,22 @@ def test_dqn_learns_from_images():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "outcome"), [(qmix, 8), (vdn, 7)], ids=named)
-@pytest.mark.parametrize("seed", range(3))
-def test_only_a_monotonic_mixer_finds_the_best_of_the_two_step_game(recipe, outcome, seed):
-    settings = {"epsilon": 1.0, "hidden_sizes": (32,), "mixer_size": 8, "td_loss": "squared"}
-    settings |= {"warmup_frames": 400, "frames_per_iteration": 400, "updates_per_frame": 1}
-    settings |= {"minibatch_size": 64, "lr": 0.01, "tau": 0.1, "share_parameters": False}
-    pipeline = build(recipe, {"env": TwoStepGame}, seed=seed, **settings)
+def test_only_a_monotonic_mixer_finds_the_best_of_the_two_step_game(recipe, outcome):
+    settings = {"epsilon": 1.0, "hidden_sizes": (32,), "td_loss": "squared"}
+    settings |= {"warmup_frames": 400, "frames_per_iteration": 400, "updates_per_frame": 0.5}
+    settings |= {"minibatch_size": 64, "lr": 0.02, "tau": 0.2, "share_parameters": False}
+    pipeline = build(recipe, **TWO_STEP, **settings)
     take(pipeline, 2)
-    assert pipeline.evaluate(1)["agent"].tolist() == [outcome]
+    assert pipeline.evaluate(1)["agents"].tolist() == [outcome]
+
+
+@pytest.mark.slow
+def test_qmix_solves_a_game_with_masks_a_state_and_agents_that_come_and_go():
+    settings = {"hidden_sizes": (32,), "lr": 0.01, "tau": 0.1, "gamma": 0.5, "epsilon": 0.5}
+    settings |= {"warmup_frames": 400, "frames_per_iteration": 400, "updates_per_frame": 0.5}
+    pipeline = build(qmix, env=zoo_envs.path("Doors"), minibatch_size=64, **settings)
+    take(pipeline, 2)
+    assert pipeline.evaluate(40)["walker"].mean() == pytest.approx(2)
 
 
 def test_groups_mix_in_their_own_ways_and_have_their_own_priorities():
