@@ -90,7 +90,12 @@ class _Outliner:
         ]
 
     def _instance(self, value: Any, read: Collection[str] = (), whole: bool = False) -> Any:
-        if hasattr(value, "dtype") and hasattr(value, "shape"):
+        import numpy as np
+        import torch  # Not at the top, so that `--help` does without it.
+
+        if isinstance(value, torch.Tensor) and torch.nn.parameter.is_lazy(value):
+            return "lazy"
+        if isinstance(value, torch.Tensor | np.ndarray | np.generic):
             return tuple(value.shape) or value.item()
         attributes = {
             name: attribute
