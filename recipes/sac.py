@@ -3,26 +3,27 @@
 from collections.abc import Callable
 from typing import Any
 
-from pydantic import PositiveFloat
-from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
-from torchrl.objectives import SACLoss, SoftUpdate
+from torchrl.data import ReplayBuffer
+from torchrl.objectives import SoftUpdate
 
 from truestep.components import (
     Explorer,
+    MaskedSACLoss,
     NStep,
     RowNoise,
-    SquashedGaussianActor,
     Term,
     make_collector,
+    make_sac_loss,
 )
 from truestep.pipelines import Learner, OffPolicyPipeline, Run, main, recipe
 from truestep.pipelines.env_sources import gymnasium_source
 from truestep.recipes import parts
-from truestep.recipes.settings import PRESETS, OffPolicySettings
+from truestep.recipes.settings import PRESETS, OffPolicySettings, SACSettings
 
 
 class Config(
     OffPolicySettings,
+    SACSettings,
     defaults={
         "env": "Pendulum-v1",
         "num_envs": 1,
@@ -33,15 +34,9 @@ class Config(
         "lr": 3e-4,
     },
 ):
-    """Soft actor-critic."""
+    """Soft actor-critic, for continuous or discrete actions."""
 
     presets_file = PRESETS / "sac.yaml"
-    fixed_settings = frozenset({"initial_alpha", "target_entropy"})
-
-    initial_alpha: PositiveFloat = 1.0
-    """The temperature at the start. It is then learnt."""
-    target_entropy: float | None = None
-    """What the temperature steers towards. By default minus the number of action dimensions."""
 
 
 @recipe
@@ -49,6 +44,7 @@ def build(
     config: Config,
     *,
     env: Callable[..., Any] | None = None,
+    actor: parts.GivenActor | None = None,
     encoder: parts.Network | None = None,
     critic: parts.Network | None = None,
     optimizer: parts.MakeOptimizer | None = None,
@@ -57,28 +53,28 @@ def build(
 ) -> OffPolicyPipeline:
     with Run(config) as run:
         envs = run.open_envs(gymnasium_source(config, env))
-        features = parts.make_encoder(run, config, envs.spaces, encoder)
-        actor = SquashedGaussianActor(features, envs.spaces).to(run.device)
+        actor = parts.make_off_policy_actor(
+            run, config, envs.spaces, actor, encoder, stochastic=True
+        )
         q_values = parts.make_q_values(run, config, actor, critic, count=2)
 
         explorer = Explorer(actor, seed=run.seed("exploration", run.ranks.rank))
         collector = make_collector(
-            envs, explorer, run.local_frames(config.num_envs), compile=config.compile
+            envs, explorer, run.local_frames(config.collection_frames), compile=config.compile
         )
-        if buffer is None:
-            buffer = TensorDictReplayBuffer(storage=parts.make_storage(config))
-        parts.require_fitting_buffer(config, buffer)
+        buffer = parts.make_buffer(config, buffer, squared_errors=False)
 
-        size = actor.layout.continuous
-        sac = SACLoss(
+        sac = make_sac_loss(
             actor,
             q_values,
-            loss_function="l2",
-            alpha_init=config.initial_alpha,
-            target_entropy=float(-size if config.target_entropy is None else config.target_entropy),
+            config.gamma,
+            initial_alpha=config.initial_alpha,
+            target_entropy=config.target_entropy,
         )
-        sac.make_value_estimator(gamma=config.gamma)
-        term = Term(sac, prepare=RowNoise(size, seed=run.seed("loss noise")))
+        if actor.layout.continuous:
+            term = Term(sac, prepare=RowNoise(actor.noise_shape, seed=run.seed("loss noise")))
+        else:
+            term = Term(MaskedSACLoss(sac))
         losses = parts.with_auxiliary_losses(run, config, {"sac": term}, actor, extra_losses)
 
         optimizers = parts.make_optimizers(

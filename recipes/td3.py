@@ -3,12 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from pydantic import Field, NonNegativeFloat, PositiveInt
-from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
+from torchrl.data import ReplayBuffer
 from torchrl.objectives import SoftUpdate
 
 from truestep.components import (
-    DeterministicActor,
     Every,
     Explorer,
     NStep,
@@ -22,11 +20,12 @@ from truestep.components import (
 from truestep.pipelines import Learner, OffPolicyPipeline, Run, main, recipe
 from truestep.pipelines.env_sources import gymnasium_source
 from truestep.recipes import parts
-from truestep.recipes.settings import PRESETS, OffPolicySettings
+from truestep.recipes.settings import PRESETS, OffPolicySettings, TD3Settings
 
 
 class Config(
     OffPolicySettings,
+    TD3Settings,
     defaults={
         "env": "Pendulum-v1",
         "num_envs": 1,
@@ -39,18 +38,6 @@ class Config(
     """Twin delayed deep deterministic policy gradient."""
 
     presets_file = PRESETS / "td3.yaml"
-    fixed_settings = frozenset({"num_critics"})
-
-    exploration_noise: NonNegativeFloat = 0.1
-    """Standard deviation of the noise on collected actions, where the bounds lie at -1 and 1."""
-    target_noise: NonNegativeFloat = 0.2
-    """Standard deviation of the noise on the target actor's actions, on the same scale."""
-    target_noise_clip: NonNegativeFloat = 0.5
-    """The largest such noise."""
-    policy_delay: PositiveInt = 2
-    """The actor and the targets move at every n-th update."""
-    num_critics: PositiveInt = Field(default=2, le=1000)
-    """Q networks, of which targets take the minimum."""
 
 
 @recipe
@@ -58,6 +45,7 @@ def build(
     config: Config,
     *,
     env: Callable[..., Any] | None = None,
+    actor: parts.GivenActor | None = None,
     encoder: parts.Network | None = None,
     critic: parts.Network | None = None,
     optimizer: parts.MakeOptimizer | None = None,
@@ -66,23 +54,20 @@ def build(
 ) -> OffPolicyPipeline:
     with Run(config) as run:
         envs = run.open_envs(gymnasium_source(config, env))
-        features = parts.make_encoder(run, config, envs.spaces, encoder)
-        actor = DeterministicActor(features, envs.spaces).to(run.device)
+        actor = parts.make_off_policy_actor(
+            run, config, envs.spaces, actor, encoder, stochastic=False
+        )
         q_values = parts.make_q_values(run, config, actor, critic, config.num_critics)
 
-        explorer = Explorer(
-            actor, noise_std=config.exploration_noise, seed=run.seed("exploration", run.ranks.rank)
-        )
+        explorer = Explorer(actor, seed=run.seed("exploration", run.ranks.rank))
         collector = make_collector(
-            envs, explorer, run.local_frames(config.num_envs), compile=config.compile
+            envs, explorer, run.local_frames(config.collection_frames), compile=config.compile
         )
-        if buffer is None:
-            buffer = TensorDictReplayBuffer(storage=parts.make_storage(config))
-        parts.require_fitting_buffer(config, buffer)
+        buffer = parts.make_buffer(config, buffer)
 
         td3 = make_td3_loss(actor, q_values, config.gamma)
         noise = RowNoise(
-            actor.layout.continuous,
+            actor.noise_shape,
             [("next", "noise")],
             std=config.target_noise,
             clip=config.target_noise_clip,
@@ -102,6 +87,7 @@ def build(
         stepper = parts.make_stepper(run, config, losses, optimizers, replicated=True)
         targets = SoftUpdate(td3, tau=config.tau)
         stepper.add_hook("targets", Every(config.policy_delay, targets.step, stepper.clocks))
+        parts.set_exploration_noise(config, explorer, stepper)
 
         learner = Learner(
             actor=actor,

@@ -16,10 +16,11 @@ def checked_transitions(transitions: TensorDictBase, agent: Spaces) -> TensorDic
         raise SetupError("demonstrations must be a TensorDict with a batch_size")
     given = transitions.reshape(-1).detach().cpu().copy()
     batch = (len(given),)
-    observation, actions = observation_specs(agent, batch)["observation"], action_spec(agent, batch)
+    seen = {key: spec.zero() for key, spec in observation_specs(agent, batch).items()}
+    actions = action_spec(agent, batch)
     flag = torch.zeros(*batch, 1, dtype=torch.bool)
-    following = {"observation": observation.zero(), "reward": flag * 0.0, "terminated": flag}
-    form = {"observation": observation.zero(), "action": actions.zero(), "next": following}
+    following = seen | {"reward": flag * 0.0, "terminated": flag}
+    form = seen | {"action": actions.zero(), "next": following}
     rows = TensorDict(form, batch).clone()
     for key, slot in rows.items(True, True):
         values = given.get(key, None)

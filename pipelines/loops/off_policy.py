@@ -120,7 +120,7 @@ class OffPolicyPipeline(Pipeline):
         """Put a single agent's transitions in the buffer. Every rank must add the same ones.
 
         They need "observation", "action" (in the environment's units), and "observation",
-        "reward" and "terminated" under "next".
+        "reward" and "terminated" under "next". With masks, each observation needs its mask.
         """
         if self._only_plays:
             return
