@@ -1,9 +1,8 @@
 """What a person sees while a run trains."""
 
 import logging
-import shlex
 import sys
-from pathlib import Path
+import time
 
 from tqdm import tqdm
 
@@ -14,6 +13,7 @@ from truestep.pipelines.groups import prefixed
 from truestep.pipelines.learner import steppers_of
 from truestep.pipelines.records.observers import Observer, RunStatus
 from truestep.pipelines.records.run_folder import Row
+from truestep.pipelines.records.wording import describe_returns, duration, shortest
 from truestep.pipelines.settings.base import RunSettings
 
 _logger = logging.getLogger("truestep")
@@ -43,6 +43,7 @@ class Console(Observer):
         self._position = min(vars(status.progress)[self._unit], self._total)
         self._returns: dict[str, float] = {}
         self._audits_shown: set[str] = set()
+        self._first_row: tuple[float, int] | None = None
         self._may_suggest_compiling = not config.compile and has_compiler()
         self._handler, self._level = _ShowsInfo(), _logger.level
         _logger.addHandler(self._handler)
@@ -51,7 +52,7 @@ class Console(Observer):
         self._bar = tqdm(
             total=self._total,
             initial=self._position,
-            bar_format="{percentage:3.0f}%|{bar}| {desc} [{remaining} left]",
+            bar_format="{percentage:3.0f}%|{bar:10}| {desc}",
             dynamic_ncols=True,
             leave=False,
             disable=not sys.stderr.isatty(),
@@ -61,8 +62,11 @@ class Console(Observer):
         self._show_audits()
         self._suggest_compiling()
         self._returns |= {k: v for k, v in row.items() if k.endswith("/return") and v is not None}
-        line = f"{row['frames']:,} frames, {self._speed()}, {self._describe_returns()}"
         before, self._position = self._position, min(row[self._unit], self._total)
+        left = self._seconds_left()
+        pace = f"{duration(left)} left, {self._speed()}" if left else self._speed()
+        # A narrow terminal cuts the line off, so the returns, which may be many, come last.
+        line = f"{row['frames']:,} frames, {pace}, {describe_returns(self._returns)}"
         if not self._bar.disable:
             self._bar.set_description_str(line, refresh=False)
             self._bar.update(self._position - before)
@@ -76,21 +80,27 @@ class Console(Observer):
                 where = f"each module of {group}" if group else "each module"
                 _say(f"\nGradient norm of each loss in {where}:\n{stepper.audit.table()}\n")
 
+    def _seconds_left(self) -> float | None:
+        """At the pace since the first iteration here, which compiling and warming up distort."""
+        now = time.monotonic()
+        if self._first_row is None:
+            self._first_row = now, self._position
+        began, position = self._first_row
+        if self._position == position:
+            return None
+        return (now - began) * (self._total - self._position) / (self._position - position)
+
     def _suggest_compiling(self) -> None:
         seconds = self._status.progress.seconds
         if self._may_suggest_compiling and seconds > _LONG_RUN_SECONDS / 20 and self._position:
             self._may_suggest_compiling = False
             left = seconds * (self._total / self._position - 1)
             if left > _LONG_RUN_SECONDS:
-                _say(f"About {left / 60:,.0f} minutes are left. --compile would probably pay.")
+                _say(f"With about {duration(left)} left, --compile would probably pay.")
 
     def _speed(self) -> str:
         progress = self._status.progress
         return f"{progress.frames / max(progress.seconds, 1e-9):,.0f} frames/s"
-
-    def _describe_returns(self) -> str:
-        described = (f"{k.replace('/', ' ')} {v:.4g}" for k, v in sorted(self._returns.items()))
-        return ", ".join(described) or "no return yet"
 
     def end(self, status: RunStatus) -> None:
         self.close()
@@ -101,12 +111,10 @@ class Console(Observer):
             f"{progress.seconds:.0f} s ({self._speed()})"
         )
         if self._returns:
-            _say(f"Latest: {self._describe_returns()}")
+            _say(f"Latest: {describe_returns(self._returns)}")
         if skipped := sum(stepper.skipped_updates for stepper in steppers):
             _say(f"Updates skipped for a non-finite gradient: {skipped:,}")
-        exported = all((status.run_dir / policy_file(name)).exists() for name in status.learners)
-        files = "policy, curves" if exported else "curves"
-        _say(f"The {files}, metrics and checkpoints are in {_folder(status)}")
+        _say(_describe_files(status))
         if not status.finished:
             _say(f"To go on: {_how_to_resume(status)}")
 
@@ -121,17 +129,20 @@ def _say(text: str) -> None:
     sys.stdout.flush()
 
 
-def _folder(status: RunStatus) -> str:
-    """As short as it can be."""
-    inside = status.run_dir.is_relative_to(Path.cwd())
-    return str(status.run_dir.relative_to(Path.cwd()) if inside else status.run_dir)
+def _describe_files(status: RunStatus) -> str:
+    folder = status.run_dir
+    missing = [file for file in map(policy_file, status.learners) if not (folder / file).exists()]
+    kinds = ["policy"] if len(missing) < len(status.learners) else []
+    kinds += ["curves", "metrics"] if (folder / "curves.png").exists() else ["metrics"]
+    text = f"The {', '.join(kinds)} and checkpoints are in {shortest(folder)}"
+    return f"{text}\nNot written: {', '.join(missing)}" if missing else text
 
 
 def _introduce(status: RunStatus) -> None:
     config = status.config
     ranks = f" on {status.ranks} ranks" if status.ranks > 1 else ""
     env = "your environment" if "env" in status.origin.swapped else config.env
-    _say(f"Training {status.origin.name} on {env}{ranks}, in {_folder(status)}")
+    _say(f"Training {status.origin.name} on {env}{ranks}, in {shortest(status.run_dir)}")
     if config.preset_names:
         names = ", ".join(config.preset_names)
         _say(f"The preset for {config.env} sets {names} (--no-preset turns it off)")
@@ -162,8 +173,8 @@ def _describe_schedule(name: str, value: object, config: RunSettings) -> None:
 
 def _how_to_resume(status: RunStatus) -> str:
     if status.origin.swapped or not status.origin.recipe:
-        return f"truestep.pipelines.resume({_folder(status)!r}, build=...)"
-    command = f"truestep resume {shlex.quote(_folder(status))}"
+        return f"truestep.pipelines.resume({shortest(status.run_dir)!r}, build=...)"
+    command = f"truestep resume {shortest(status.run_dir, quoted=True)}"
     if status.ranks > 1:
         return f"torchrun --nproc-per-node {status.ranks} --no-python {command}"
     return command

@@ -1,8 +1,9 @@
 """Reading metrics.jsonl in memory that does not grow with its length."""
 
+import json
 import math
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,25 @@ def _lines(log: Path) -> Iterator[bytes]:
 
 def each_row(log: Path) -> Iterator[Row]:
     return filter(None, map(_parsed, _lines(log)))
+
+
+def partial_rows(log: Path, endings: Sequence[str], always: str) -> Iterator[Row]:
+    """The rows with a key that ends so, parsed only up to the last such key and `always`.
+
+    Most of a row is the losses' metrics, so this is several times as fast as `each_row`.
+    """
+    markers = {json.dumps(ending.rpartition("/")[2])[1:].encode() for ending in endings}
+    for line in _lines(log):
+        last = max(
+            [line.rfind(marker) + len(marker) for marker in markers if marker in line] or [0]
+        )
+        if last and line.rstrip().endswith(b"}"):
+            comma = line.find(b",", last)
+            row = _parsed(line[:comma] + b"}") if comma > 0 else None
+            if row is None or always not in row:
+                row = _parsed(line)
+            if row is not None:
+                yield row
 
 
 def sampled_rows(log: Path, most: int, rare: str) -> list[Row]:

@@ -1,5 +1,6 @@
 """What is known about stored runs without opening their logs or checkpoints."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -50,6 +51,12 @@ class StoredRun:
 
 def runs_under(folder: str | Path) -> list[StoredRun]:
     """The runs in or under a folder, in the order of their paths."""
-    records = sorted(Path(folder).expanduser().rglob("run.json"))
+    records = sorted(Path(folder).expanduser().rglob("run.json"), key=_with_numbers_in_order)
     # A run that was killed in its first moment has a record and nothing else.
     return [StoredRun.read(r.parent) for r in records if r.with_name("config.yaml").exists()]
+
+
+def _with_numbers_in_order(path: Path) -> list[str | float]:
+    """So that `n_agents=3` comes before `n_agents=10`."""
+    pieces = re.split(r"(\d+(?:\.\d+)?(?:e-\d+)?)", path.as_posix(), flags=re.ASCII)
+    return [float(piece) if index % 2 else piece for index, piece in enumerate(pieces)]

@@ -26,6 +26,8 @@ _STYLE: dict[Any, Any] = {
     "grid.alpha": 0.5,
     "lines.linewidth": 1.1,
     "legend.frameon": False,
+    "figure.constrained_layout.h_pad": 0.025,
+    "figure.constrained_layout.w_pad": 0.025,
     "xtick.labelsize": 6.5,
     "ytick.labelsize": 6.5,
     "xtick.major.size": 2,

@@ -52,6 +52,19 @@ def format_number(number: float) -> str:
     return f"{number:.4g}"
 
 
+def _format_estimate(estimate: Estimate) -> str:
+    """With as many decimals as show two digits of the interval's width."""
+    width = estimate.high - estimate.low
+    if math.isnan(width):
+        return format_number(estimate.value)
+    if 1e-5 < width < 1e12:
+        decimals = max(0, 1 - math.floor(math.log10(width * 1.0001)))
+        value, low, high = (f"{number:z,.{decimals}f}" for number in estimate)
+    else:
+        value, low, high = map(format_number, estimate)
+    return f"{value} [{low}, {high}]"
+
+
 def _as_text(
     table: Table, escape: Callable[[str], str], typeset_numbers: Callable[[str], str]
 ) -> list[list[str]]:
@@ -62,8 +75,7 @@ def _as_text(
             return escape(cell)
         if not isinstance(cell, Estimate):
             return typeset_numbers(format_number(cell))
-        value, low, high = map(format_number, cell)
-        return typeset_numbers(value if math.isnan(cell.low) else f"{value} [{low}, {high}]")
+        return typeset_numbers(_format_estimate(cell))
 
     return [[text(cell) for cell in row] for row in [table.header, *table.rows]]
 
