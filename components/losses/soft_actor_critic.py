@@ -65,6 +65,8 @@ class MaskedSACLoss(LossAround):
     def __init__(self, loss: SACLoss | DiscreteSACLoss) -> None:
         super().__init__(loss)
         self.sac: Any = loss
+        # SACLoss makes this buffer when it is first read, and a saved state must find it there.
+        _ = loss.target_entropy
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         sac = self.sac

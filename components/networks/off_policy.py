@@ -19,7 +19,21 @@ from truestep.components.envs.spaces import Spaces, Tree, leaves, lookup
 from truestep.components.errors import SetupError
 from truestep.components.networks.actions import ActionLayout
 from truestep.components.networks.actor import ACTION_NOISE, Policy, features_of
-from truestep.components.networks.encoder import Encoder, per_agent, vector_space
+from truestep.components.networks.encoder import Encoder, orthogonal, per_agent, vector_space
+
+
+def linear_head(inputs: int, outputs: int, agents: int | None, share: bool) -> nn.Module:
+    """A group's starts near zero, since its rewards tend to be far below a random layer's outputs.
+
+    An actor would otherwise chase the critic's initial noise until its tanh saturates.
+    """
+    if agents is None:
+        return nn.Linear(inputs, outputs)
+    return per_agent(
+        lambda: orthogonal(nn.Linear(inputs, outputs), gain=0.01),
+        None if share else agents,
+        vector_space(inputs),
+    )
 
 
 class OffPolicyActor(Policy):
@@ -49,11 +63,8 @@ class OffPolicyActor(Policy):
         if encoder is not None:
             self.in_keys += ["active"] if encoder.reads_active else []
             self.encoder = encoder
-            self.head = per_agent(
-                lambda: nn.Linear(encoder.out_features, self._outputs_per_value * size),
-                None if share_parameters else spaces.agents,
-                vector_space(encoder.out_features),
-            )
+            outputs = self._outputs_per_value * size
+            self.head = linear_head(encoder.out_features, outputs, spaces.agents, share_parameters)
 
     def _require_suitable(self, space: gym_spaces.Space[Any]) -> None:
         raise NotImplementedError

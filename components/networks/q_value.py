@@ -10,13 +10,8 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from truestep.components.networks.actions import ActionLayout
-from truestep.components.networks.encoder import (
-    Network,
-    make_network,
-    output_size,
-    per_agent,
-    vector_space,
-)
+from truestep.components.networks.encoder import Network, make_network, output_size, per_agent
+from truestep.components.networks.off_policy import linear_head
 from truestep.components.networks.preprocessor import Preprocessor
 from truestep.components.networks.team_context import TeamContext
 
@@ -59,9 +54,7 @@ class QValue(TensorDictModuleBase):
         outputs = sum(layout.choices) or 1
         self.head: nn.Module = nn.Identity()
         if features != outputs or always_head:
-            self.head = per_agent(
-                lambda: nn.Linear(features, outputs), copies, vector_space(features)
-            )
+            self.head = linear_head(features, outputs, agents, share_parameters)
         self.in_keys = ["observation", "action", *(context.in_keys if context else ())]
         self.out_keys = ["action_value" if layout.choices else "state_action_value"]
 
