@@ -8,7 +8,6 @@ import json
 import operator
 import os
 import resource
-import shutil
 import statistics
 import subprocess
 import sys
@@ -22,10 +21,10 @@ import psutil
 import torch
 from tensordict import TensorDict
 
+from truestep.components import trainable_parameters
 from truestep.pipelines import evaluate, resume
 from truestep.pipelines.records.checkpoints import Checkpoints, find_checkpoint
-from truestep.pipelines.records.compare import compare
-from truestep.recipes import a2c, mappo, ppo, sac
+from truestep.recipes import a2c, maddpg, mappo, masac, ppo, qmix, sac
 
 QUIET = {"total_frames": 10**9, "eval_episodes": 0, "preset": False}
 
@@ -98,6 +97,12 @@ def pong() -> None:
     _over_time(a2c.build(a2c.Config(env="ALE/Pong-v5", eval_episodes=0)), 1250)
 
 
+def _navigation(agents: int) -> dict:
+    # VMAS would search for ever for room for 30 agents and their goals in the default area.
+    area = {"world_spawning_x": 4, "world_spawning_y": 4}
+    return {"n_agents": agents, "collisions": False, **area}
+
+
 def envs_and_agents() -> None:
     """Time per frame at ten times the environments, and at ten times the agents."""
     variants = {
@@ -105,14 +110,53 @@ def envs_and_agents() -> None:
         for n in (16, 160)
     }
     for agents in (3, 30):
-        # VMAS would search for ever for room for 30 agents and their goals in the default area.
-        area = {"world_spawning_x": 4, "world_spawning_y": 4}
-        kwargs = {"n_agents": agents, "collisions": False, **area}
+        kwargs = _navigation(agents)
         variants[f"MAPPO, {agents} agents"] = mappo.Config(**QUIET, env_kwargs=kwargs, epochs=4)
     for label, config in variants.items():
-        with (ppo if label.startswith("PPO") else mappo).build(config) as pipeline:
+        recipe = ppo if label.startswith("PPO") else mappo
+        with contextlib.closing(recipe.build(config)) as pipeline:
             take(pipeline, 1)
             print(f"{label}: {take(pipeline, 2) * 1e6:,.0f} us per frame")
+
+
+def _replay_costs(recipe, agents: int, frames: int, **settings) -> str:
+    """Of a step of 10 worlds and its 10 updates, with a full buffer."""
+    sizes = {
+        "num_envs": 10,
+        "frames_per_iteration": 10,
+        "warmup_frames": 100,
+        "buffer_size": frames,
+    }
+    config = recipe.Config(
+        **QUIET, **sizes, **settings, env_kwargs=_navigation(agents), updates_per_frame=1
+    )
+    with contextlib.closing(recipe.build(config)) as pipeline:
+        take(pipeline, 11)
+        buffer, before = pipeline.learner.buffer, psutil.Process().memory_info().rss
+        rows = buffer[:100].exclude("index", "priority_weight").clone()
+        while len(buffer) < frames:
+            buffer.extend(rows.repeat(10))
+        grown = (psutil.Process().memory_info().rss - before) / 2**20
+        began = time.process_time()
+        take(pipeline, 3)
+        cost = (time.process_time() - began) / 30 * 1000
+        weights = sum(
+            p.numel() for p in trainable_parameters(*pipeline.learner.stepper.terms.values())
+        )
+    data = rows.bytes() / len(rows) * frames / 2**20
+    return f"{cost:.1f} ms per update, {weights:,} weights, {data:.0f} MiB stored, +{grown:.0f} MiB"
+
+
+def teams_with_replay() -> None:
+    """Off-policy teams at ten times the agents, and at ten times the buffer."""
+    for label, recipe, settings in (
+        ("MADDPG", maddpg, {}),
+        ("MASAC with attention", masac, {"critic_network": "attention"}),
+        ("QMIX with priorities", qmix, {"prioritized_replay": True}),
+    ):
+        for agents, frames in ((3, 50_000), (30, 50_000), (3, 500_000)):
+            costs = _replay_costs(recipe, agents, frames, **settings)
+            print(f"{label}, {agents} agents, {frames:,} frames: {costs}")
 
 
 def _cost(action) -> str:
@@ -131,11 +175,9 @@ def _cost(action) -> str:
     return os.read(read, 100).decode() or "failed"
 
 
-def _run_with_a_log(folder: str, rows: int, seed: int = 0) -> None:
+def _run_with_a_log(folder: str, rows: int) -> None:
     """A finished run whose log and counters are made to look `rows` iterations long."""
-    config = ppo.Config(
-        **QUIET | {"total_frames": 8}, frames_per_batch=8, seed=seed, run_dir=folder
-    )
+    config = ppo.Config(**QUIET | {"total_frames": 8}, frames_per_batch=8, run_dir=folder)
     row = next(ppo.build(config)) | {"train/return": 1.0}
     with Path(folder, "metrics.jsonl").open("w") as log:
         for iteration in range(1, rows + 1):
@@ -153,21 +195,12 @@ def long_log() -> None:
         print(f"{rows:,} rows: {_cost(lambda make=pipeline: make().run())}")
 
 
-def many_runs() -> None:
-    """`compare` on runs of 10,000 rows."""
-    _run_with_a_log("one", 10_000)
-    for count in (10, 100):
-        for seed in range(count):
-            file = shutil.copytree("one", Path(f"runs-{count}", str(seed))) / "config.yaml"
-            file.write_text(file.read_text().replace("seed: 0", f"seed: {seed}"))
-        print(f"{count} runs: {_cost(partial(compare, [f'runs-{count}'], Path('plot.png')))}")
-
-
 def many_envs() -> None:
     """A checkpoint of Pendulum environments, 50 steps in."""
     for count in (100, 1000):
         sizes = {"num_envs": count, "frames_per_batch": 50 * count, "minibatch_size": 50 * count}
-        with ppo.build(ppo.Config(**QUIET, **sizes, env="Pendulum-v1", epochs=1)) as pipeline:
+        config = ppo.Config(**QUIET, **sizes, env="Pendulum-v1", epochs=1)
+        with contextlib.closing(ppo.build(config)) as pipeline:
             next(pipeline)
             save = _cost(lambda: Checkpoints(Path()).save(pipeline.state_dict(), 1, keep=2))
             print(f"{count:,} envs: save {save}; read {_cost(partial(find_checkpoint, Path()))}")
@@ -201,7 +234,7 @@ def as_rank() -> None:
     with mock.patch.dict(os.environ, WORLD_SIZE="1"):
         alone = sac.build(config)
     together, ones, twos = sac.build(config), [], []
-    with alone, together:
+    with contextlib.closing(alone), contextlib.closing(together):
         for turn in range(42):
             # The cores take turns at training alone, since one may be slower than the other.
             if turn % 2 == rank:
@@ -224,8 +257,8 @@ MEASUREMENTS = {
         run_length,
         pong,
         envs_and_agents,
+        teams_with_replay,
         long_log,
-        many_runs,
         many_envs,
         large_buffer,
         ranks,
