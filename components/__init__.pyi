@@ -1,3 +1,4 @@
+from .checking.suites import check_env as check_env
 from .compiling.stepper import CompiledStepper as CompiledStepper
 from .envs.any_env import spaces_of as spaces_of
 from .envs.collector import LeanCollector as LeanCollector
@@ -15,6 +16,8 @@ from .errors import TruestepError as TruestepError
 from .losses.advantages import Advantages as Advantages
 from .losses.inactive_values import InactiveValueLoss as InactiveValueLoss
 from .losses.inverse_dynamics import InverseDynamicsLoss as InverseDynamicsLoss
+from .losses.lean_copies import LeanSoftUpdate as LeanSoftUpdate
+from .losses.lean_copies import run_q_networks_in_turn as run_q_networks_in_turn
 from .losses.n_step import NStep as NStep
 from .losses.off_policy import RowNoise as RowNoise
 from .losses.off_policy import TD3ActorLoss as TD3ActorLoss

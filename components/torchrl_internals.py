@@ -122,3 +122,21 @@ def load_sampler_state(sampler: Any, saved: Mapping[str, Any]) -> None:
         state[name] = kind.__new__(kind)
         state[name].__setstate__(saved[name])
     sampler.load_state_dict(state)
+
+
+def sources_and_targets(updater: Any) -> tuple[list[Tensor], list[Tensor]]:
+    """The tensors that a target updater reads, and in the same order those that it moves."""
+    sources, targets = [], []
+    for name, own in updater._sources.items():
+        for key, source in own.items(True, True):
+            sources.append(source)
+            targets.append(updater._targets.get((f"target_{name}", key)))
+    return sources, targets
+
+
+def replace_q_vmap(loss: LossModule, call: Callable[[TensorDictBase, TensorDictBase], Any]) -> None:
+    """Have a SAC or TD3 loss get its Q networks' outputs from `call(batch, stacked_weights)`."""
+    if hasattr(loss, "_vmap_qnetworkN0"):
+        loss._vmap_qnetworkN0 = call
+    else:  # TD3 repeats the batch for each network.
+        loss._vmap_qvalue_network00 = lambda repeated, stacked: call(repeated[0], stacked)

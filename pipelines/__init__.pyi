@@ -7,6 +7,8 @@ from .loops.pipeline import Pipeline as Pipeline
 from .records.observers import Observer as Observer
 from .records.observers import RunStatus as RunStatus
 from .records.origin import recipe as recipe
+from .reports.compare import compare_runs as compare_runs
+from .reports.comparison import Comparison as Comparison
 from .reports.pairings import Pairings as Pairings
 from .run import Run as Run
 from .saved_runs.crossplay import crossplay as crossplay

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from truestep.pipelines.launch import exit_on_error
 from truestep.recipes.catalog import RECIPES, settings_of
 from truestep.recipes.commands import (
+    check,
     compare,
     copy,
     crossplay,
@@ -49,6 +50,7 @@ _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "export": export.main,
     "crossplay": crossplay.main,
     "compare": compare.main,
+    "check": check.main,
     "tune": tune.main,
     "copy": copy.main,
 }

@@ -18,7 +18,10 @@ class LoadedPolicy:
     For a group, one observation is `[agents, ...]`. A policy with memory keeps it between calls.
     """
 
-    def __init__(self, function: Callable[..., Any], examples: Inputs, is_group: bool) -> None:
+    def __init__(
+        self, function: Callable[..., Any], examples: Inputs, is_group: bool, agents: int | None
+    ) -> None:
+        self._agents = agents  # None if any number will do.
         self._function, self._batch_dims = function, 2 if is_group else 1
         (self._observation, *mask), self._keywords = examples
         self._takes_mask = bool(mask)
@@ -38,6 +41,8 @@ class LoadedPolicy:
         batch = self._batch_shape(given)
         is_single = len(batch) < self._batch_dims
         batch = (1, *batch) if is_single else batch
+        if self._agents is not None and batch[1] != self._agents:
+            raise SetupError(f"this policy is for {self._agents} agents, but got {batch[1]}")
 
         def as_batch(values: Any, example: Tensor) -> Tensor:
             shape = (*batch, *example.shape[self._batch_dims :])

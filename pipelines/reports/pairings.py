@@ -10,10 +10,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from truestep.pipelines.records.compare import estimate
 from truestep.pipelines.records.plots import as_text
 from truestep.pipelines.records.run_folder import RunFolder
+from truestep.pipelines.reports.naming import short_labels
 from truestep.pipelines.reports.paper import COLUMN_INCHES, paper_style, save_figure
+from truestep.pipelines.reports.statistics import estimate
 from truestep.pipelines.reports.tables import Cell, Estimate, Table
 
 _INCHES_PER_CELL = 0.38
@@ -73,12 +74,9 @@ class Pairings:
 
 
 def names_of(chosen: Sequence[tuple[RunFolder, Path | None]]) -> list[str]:
-    """The runs' labels if those differ, and else the ends of their paths; then the checkpoint."""
+    """A short name for each run, with its checkpoint where one was chosen."""
     folders = list(dict.fromkeys(folder.path.resolve() for folder, _ in chosen))
-    names = [RunFolder(path).settings().get("label") or path.name for path in folders]
-    depth = 1
-    while len(set(names)) < len(names):
-        names, depth = ["/".join(path.parts[-depth:]) for path in folders], depth + 1
+    names = short_labels([RunFolder(path) for path in folders])
     by_folder = dict(zip(folders, names, strict=True))
     found = []
     for folder, file in chosen:

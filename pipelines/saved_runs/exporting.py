@@ -33,16 +33,23 @@ def load_policy(
     """
     folder, file = choose_checkpoint(run_dir, best, checkpoint)
     if programs := _current_programs(folder, file):
-        policies = {
-            group: LoadedPolicy(program.module(), program.example_inputs, is_group=bool(group))
-            for group, program in programs.items()
-        }
+        policies = {group: _from_program(one, bool(group)) for group, one in programs.items()}
     else:
-        policies = {
-            group: LoadedPolicy(policy, policy.example_inputs(), is_group=bool(group))
-            for group, policy in _deployed(folder, file, build, config_class, "load_policy").items()
-        }
+        deployed = _deployed(folder, file, build, config_class, "load_policy")
+        policies = {group: _from_module(one, bool(group)) for group, one in deployed.items()}
     return policies[""] if "" in policies else LoadedGroups(policies)
+
+
+def _from_program(program: ExportedProgram, is_group: bool) -> LoadedPolicy:
+    first_input = program.graph_signature.user_inputs[0]
+    shape = next(node.meta["val"].shape for node in program.graph.nodes if node.name == first_input)
+    agents = shape[1] if is_group and isinstance(shape[1], int) else None
+    return LoadedPolicy(program.module(), program.example_inputs, is_group, agents)
+
+
+def _from_module(policy: Deployed, is_group: bool) -> LoadedPolicy:
+    agents = None if policy.shares_parameters else policy.agent.agents
+    return LoadedPolicy(policy, policy.example_inputs(), is_group, agents)
 
 
 def export(

@@ -38,7 +38,7 @@ def main(argv: Sequence[str]) -> None:
     options["groups"] = _by_group(options.pop("group"))
 
     from truestep.pipelines import evaluate
-    from truestep.pipelines.records.compare import estimate
+    from truestep.pipelines.reports.statistics import estimate
 
     for group, returns in evaluate(options.pop("run"), **options).items():
         mean, low, high = estimate(returns, "mean")

@@ -11,10 +11,10 @@ from truestep.components import (
     Term,
 )
 from truestep.pipelines import Run
+from truestep.pipelines.settings.groups import GroupSettings
 from truestep.pipelines.settings.loops import OffPolicyLoopSettings
 from truestep.recipes.settings import (
     Settings,
-    TeamSettings,
 )
 
 ExtraLosses = Callable[[Any], Mapping[str, nn.Module | Term]]
@@ -25,7 +25,7 @@ ExtraLosses = Callable[[Any], Mapping[str, nn.Module | Term]]
 PPO_OPTIONS = {"loss_critic_type": "l2", "functional": False, "log_explained_variance": False}
 
 
-def refuse_parts_for_frozen_groups(config: TeamSettings, **parts: Any) -> None:
+def refuse_parts_for_frozen_groups(config: GroupSettings, **parts: Any) -> None:
     """Parts that only learning uses cannot be given by name to a group that does not learn."""
     for argument, by_group in parts.items():
         if isinstance(by_group, dict):

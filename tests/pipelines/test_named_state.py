@@ -12,7 +12,7 @@ import torch
 
 from truestep.components import RowNoise, SetupError, Stepper
 from truestep.pipelines import resume
-from truestep.pipelines.records.compare import compare
+from truestep.pipelines.compare import compare
 from truestep.pipelines.records.run_folder import RunFolder
 from truestep.recipes import a2c, ppo, sac
 from truestep.recipes.catalog import RECIPES, settings_of

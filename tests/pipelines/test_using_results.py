@@ -152,7 +152,7 @@ def test_crossplay_pairs_each_run_s_group_with_each_run_s_others(no_export, caps
     first = trained(mappo, "a", env="simple_tag", total_frames=64)
     second = trained(mappo, "=b$", env="simple_tag", total_frames=64, seed=1, hidden_sizes=(5,))
     pairings = crossplay(["a", "=b$"], 4)
-    assert (pairings.names, pairings.group) == (["a", "=b$"], "adversary")
+    assert (len(set(pairings.names)), pairings.group) == (2, "adversary")
     main(["eval", "a", "--episodes=4", "--group", "agent==b$"])
     assert f"agent: mean return {pairings.returns['agent'][0, 1].mean():.5g}" in (
         capsys.readouterr().out
