@@ -40,7 +40,7 @@ def kind_of_env(source: str | Callable[..., Any], kwargs: Mapping[str, Any]) -> 
             f"env must be a class or a function that makes a new environment, not {name}"
         )
     if isinstance(factory, type) and (kind := _kind_of_class(factory)):
-        return kind
+        return EnvKind.FARAMA if _is_faramas(factory) else kind
     with RandomStream(0).active():
         # What makes a scenario takes no arguments: those are for its make_world.
         takes_none = _accepts(factory, {}) and not _accepts(factory, kwargs)
