@@ -1,2 +1,7 @@
+# By scenario. Rewards come at every step there, so short horizons and fast targets suit them.
 navigation:
   gamma: 0.9
+  tau: 0.02
+  n_step: 3
+  collection_steps: 10
+  epsilon: {kind: linear, start: 1.0, end: 0.05, duration: 15_000}
