@@ -23,6 +23,7 @@ from truestep.components.optim.ranks import Ranks
 from truestep.components.seeding import RandomStream, derive_seed
 from truestep.pipelines.capacity import keep_freed_memory, require_memory
 from truestep.pipelines.env_sources import Envs, EnvSource
+from truestep.pipelines.env_sources.curriculum import with_curriculum
 from truestep.pipelines.settings import usage
 from truestep.pipelines.settings.base import RunSettings
 
@@ -104,7 +105,7 @@ class Run:
             raise SetupError(
                 "an env source must be a function of (members, seed, device, render=False)"
             ) from None
-        self.source = source
+        self.source = source = with_curriculum(source, self.config)
         for name, value in self.config.env_kwargs.items():
             if isinstance(value, str) and value.lower() in ("yes", "no", "on", "off", "none"):
                 notice(f"env_kwargs.{name} is the text {value!r}, and not true, false or null.")

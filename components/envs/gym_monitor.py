@@ -228,7 +228,8 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def save_episode(self) -> dict[str, Any]:
         try:
-            return {"steps": self._steps, **self._state.save(self.recording)}
+            own = {"steps": self._steps, "attributes": dict(self._attributes)}
+            return own | self._state.save(self.recording)
         except (Exception, SystemExit) as error:
             raise self._failed("saving its state", error) from error
 
@@ -242,6 +243,7 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
         self.unrestored: list[str] = []
         try:
             if "layers" in state:
+                self.set_attributes(state.get("attributes", {}))
                 self.unrestored = self._state.restore(state, self)
             else:
                 format_1.restore_env(self, state, self._state.replays)
