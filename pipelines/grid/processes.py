@@ -1,5 +1,6 @@
 """A grid's workers as processes on this machine."""
 
+import contextlib
 import importlib
 import multiprocessing
 import os
@@ -105,6 +106,7 @@ def _die_with(grid: int) -> None:
     """If the grid is killed, its workers must not hold on to the runs' folders."""
     while os.getppid() == grid:
         time.sleep(0.1)
-    for child in psutil.Process().children(recursive=True):
-        child.kill()
-    os._exit(1)
+    worker = psutil.Process()
+    for process in [*worker.children(recursive=True), worker]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()

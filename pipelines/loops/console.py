@@ -2,7 +2,7 @@
 
 import logging
 import sys
-import time
+from time import monotonic
 
 from tqdm import tqdm
 
@@ -82,7 +82,7 @@ class Console(Observer):
 
     def _seconds_left(self) -> float | None:
         """At the pace since the first iteration here, which compiling and warming up distort."""
-        now = time.monotonic()
+        now = monotonic()
         if self._first_row is None:
             self._first_row = now, self._position
         began, position = self._first_row

@@ -98,10 +98,8 @@ def _telling(variants: Sequence[Settings]) -> list[str]:
     def told_apart(names: list[str]) -> int:
         return len({identity([variant.get(name) for name in names]) for variant in variants})
 
-    # Of names that tell as much, `preset` is the cause of the others, and a schedule's kind too.
-    candidates = sorted(
-        differing(variants), key=lambda n: n != "preset" and not n.endswith(".kind")
-    )
+    # Of names that tell as much, `preset` is the cause of the others.
+    candidates = sorted(differing(variants), key=lambda name: name != "preset")
     chosen: list[str] = []
     while told_apart(chosen) < told_apart(candidates):
         chosen.append(max(candidates, key=lambda name: told_apart([*chosen, name])))
@@ -125,7 +123,7 @@ def _word(name: str, value: Any) -> str:
         text = f"...{text[3 - _MOST_CHARACTERS :]}"
     for prefix in _UNSAID_PREFIXES:
         name = name.removeprefix(prefix)
-    return f"{name.removesuffix('.kind')}={text}"
+    return f"{name}={text}"
 
 
 def _numbered(names: Sequence[str]) -> list[str]:

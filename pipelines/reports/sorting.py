@@ -131,7 +131,10 @@ def _flat(settings: Mapping[str, Any], prefix: str = "") -> Settings:
     flat: Settings = {}
     for name, value in settings.items():
         if isinstance(value, dict):
-            flat |= _flat(value, f"{prefix}{name}.")
+            entries = dict(value)
+            if "kind" in entries:  # So that a schedule reads `lr=linear`, beside `lr=0.1`.
+                flat[f"{prefix}{name}"] = entries.pop("kind")
+            flat |= _flat(entries, f"{prefix}{name}.")
         else:
             flat[f"{prefix}{name}"] = value
     return flat
@@ -145,9 +148,10 @@ def _usual_settings(recipe: str | None, env: str, preset: bool) -> Settings:
     if recipe is None or recipe.replace("_", "-") not in catalog.RECIPES:
         return {}
     try:
-        return _flat(catalog.settings_of(recipe)(env=env, preset=preset).resolved().to_data())
+        config = catalog.settings_of(recipe)(env=env, preset=preset).resolved()
     except SetupError:  # The recipe needs more than an environment.
         return {}
+    return _flat(config.to_data() | {"preset": True})
 
 
 def _varied(runs: Sequence[SortedRun]) -> list[str]:

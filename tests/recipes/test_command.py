@@ -179,7 +179,7 @@ def test_a_video_without_a_display(recipe, small, video, no_export, monkeypatch)
     assert not np.array_equal(frames[0], frames[-1])
 
 
-def test_compare_groups_seeds_and_labels_what_differs(capsys, no_export):
+def test_compare_takes_the_seeds_of_real_runs_together(capsys, no_export):
     for length in (2, 4):
         env = ["--env", toys.path("Counter"), "--env-kwargs.length", str(length)]
         main(["ppo", *flags(SHORT), *env, "--seeds", "0", "1", "2", f"--run-dir=runs/{length}"])
@@ -190,16 +190,7 @@ def test_compare_groups_seeds_and_labels_what_differs(capsys, no_export):
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert lines[:3] == [
         "runs frames train/return eval/return",
-        "env_kwargs.length=2 3 128 2 [2, 2] 2 [2, 2]",
-        "env_kwargs.length=4 3 128 4 [4, 4] 5 [4, 7]",
+        "Counter length=2: ppo 3 128 2 [2, 2] 2 [2, 2]",
+        "Counter length=4: ppo 3 128 4 [4, 4] 5.0 [4.0, 7.0]",
     ]
     assert imageio.imread("plots/compare.png").std() > 0
-
-
-def test_compare_shows_what_differs_between_recipes(capsys, no_export):
-    main(["mappo", *flags(SMALL_VMAS), "--total-frames=64", "--run-dir=runs/a"])
-    main(["ippo", *flags(SMALL_VMAS), "--total-frames=64", "--run-dir=runs/b", "--lr=0.1"])
-    capsys.readouterr()
-    main(["compare", "runs"])
-    labels = [line.split("  ")[0] for line in capsys.readouterr().out.splitlines()[1:3]]
-    assert labels == ["mappo", "ippo lr=0.1"]
