@@ -3,14 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
 from torchrl.data import ReplayBuffer
 
 from truestep.components import (
     EpsilonGreedy,
     NStep,
     QLoss,
-    Spaces,
     make_collector,
     trainable_parameters,
 )
@@ -44,7 +42,7 @@ def build(
     config: Config,
     *,
     env: Callable[..., Any] | None = None,
-    actor: nn.Module | Callable[[Spaces], nn.Module] | None = None,
+    actor: parts.OwnActor | None = None,
     encoder: parts.Network | None = None,
     optimizer: parts.MakeOptimizer | None = None,
     extra_losses: parts.ExtraLosses | None = None,

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torch import Tensor, nn
+from torch import Tensor
 from torchrl.modules import QValueModule
 
 from truestep.components.envs.spaces import Spaces, Tree, leaves, lookup
@@ -13,7 +13,8 @@ from truestep.components.envs.specs import observation_specs
 from truestep.components.errors import SetupError
 from truestep.components.networks.actions import ActionLayout
 from truestep.components.networks.actor import ACTION_NOISE, Policy, features_of
-from truestep.components.networks.encoder import Encoder, per_agent, vector_space
+from truestep.components.networks.encoder import Encoder
+from truestep.components.networks.off_policy import linear_head
 
 
 class GreedyActor(Policy):
@@ -74,11 +75,7 @@ class QActor(GreedyActor):
     def __init__(self, encoder: Encoder, spaces: Spaces, *, share_parameters: bool = True) -> None:
         super().__init__(spaces)
         self.encoder = encoder
-        self.head = per_agent(
-            lambda: nn.Linear(encoder.out_features, self.choices),
-            None if share_parameters else spaces.agents,
-            vector_space(encoder.out_features),
-        )
+        self.head = linear_head(encoder.out_features, self.choices, spaces.agents, share_parameters)
         if encoder.reads_active:
             self.in_keys = [*self.in_keys, "active"]
 

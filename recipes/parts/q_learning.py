@@ -1,17 +1,17 @@
 """The actor, the loss and the targets of the recipes that learn action values."""
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
-from torchrl.objectives import LossModule, SoftUpdate
+from torchrl.objectives import LossModule
 
-from truestep.components import Every, SetupError, Spaces, Stepper
+from truestep.components import Every, LeanSoftUpdate, SetupError, Spaces, Stepper
 from truestep.components.networks.action_values import GreedyActor, ModuleQActor, QActor
 from truestep.components.networks.encoder import Network
 from truestep.pipelines import Run
 from truestep.recipes.parts.networks import make_encoder
+from truestep.recipes.parts.own_actor import OwnActor
 from truestep.recipes.settings import NetworkSettings
 from truestep.recipes.settings.q_learning import QLearningSettings
 
@@ -20,7 +20,7 @@ def make_q_actor(
     run: Run,
     config: NetworkSettings,
     spaces: Spaces,
-    actor: nn.Module | Callable[[Spaces], nn.Module] | None = None,
+    actor: OwnActor | None = None,
     encoder: Network | None = None,
 ) -> GreedyActor:
     """The user's actor, such as TorchRL's `QValueActor`, or else the usual one on an encoder."""
@@ -46,5 +46,5 @@ def make_target_update(config: QLearningSettings, loss: LossModule, stepper: Ste
     with warnings.catch_warnings():
         # TorchRL takes a large tau for a mistake. Here it is how a hard copy is asked for.
         warnings.filterwarnings("ignore", "Found an eps value")
-        targets = SoftUpdate(loss, tau=config.tau)
+        targets = LeanSoftUpdate(loss, tau=config.tau)
     return Every(config.target_update_every, targets.step, stepper.clocks)
