@@ -7,11 +7,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 from torchrl.data import ReplayBuffer
-from torchrl.objectives import SoftUpdate, TD3Loss
+from torchrl.objectives import TD3Loss
 
 from truestep.components import (
     Every,
     GroupPolicy,
+    LeanSoftUpdate,
     RowNoise,
     Spaces,
     Stepper,
@@ -20,6 +21,7 @@ from truestep.components import (
     Term,
     make_collector,
     make_td3_loss,
+    run_q_networks_in_turn,
     target_policy,
 )
 from truestep.pipelines import Learner, OffPolicyPipeline, Run, main, recipe
@@ -75,6 +77,7 @@ def build(
                     run, own, groups, name, actors[name], swaps[name]["critic"], own.num_critics
                 )
                 losses[name] = make_td3_loss(actors[name], q_values, own.gamma)
+                run_q_networks_in_turn(losses[name])
                 learner.critic, learner.buffer = q_values[0], buffer
                 learner.minibatch_size = own.minibatch_size
 
@@ -119,7 +122,9 @@ def _stepper(
     critics = td3.qvalue_network_params.parameters()
     optimizers = parts.make_optimizers(config, losses, swaps["optimizer"], critic=critics)
     stepper = parts.make_stepper(run, config, losses, optimizers, replicated=True)
-    stepper.add_hook("targets", Every(delay, SoftUpdate(td3, tau=config.tau).step, stepper.clocks))
+    stepper.add_hook(
+        "targets", Every(delay, LeanSoftUpdate(td3, tau=config.tau).step, stepper.clocks)
+    )
     return stepper
 
 

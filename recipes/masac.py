@@ -4,16 +4,17 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 from torchrl.data import ReplayBuffer
-from torchrl.objectives import SoftUpdate
 
 from truestep.components import (
     GroupPolicy,
+    LeanSoftUpdate,
     MaskedSACLoss,
     RowNoise,
     Spaces,
     Term,
     make_collector,
     make_sac_loss,
+    run_q_networks_in_turn,
 )
 from truestep.pipelines import Learner, OffPolicyPipeline, Run, main, recipe
 from truestep.pipelines.env_sources import groups_of, team_source
@@ -84,6 +85,7 @@ def _learner(
         initial_alpha=config.initial_alpha,
         target_entropy=config.target_entropy,
     )
+    run_q_networks_in_turn(sac)
     noise = RowNoise(actor.noise_shape, seed=run.seed("loss noise", name))
     prepare = parts.with_other_groups(run, config, noise, groups, name, actors)
     terms = {"sac": Term(MaskedSACLoss(sac), prepare=prepare)}
@@ -94,7 +96,7 @@ def _learner(
         config, losses, swaps["optimizer"], critic=critics, alpha=[sac.log_alpha]
     )
     stepper = parts.make_stepper(run, config, losses, optimizers, replicated=True)
-    stepper.add_hook("targets", SoftUpdate(sac, tau=config.tau))
+    stepper.add_hook("targets", LeanSoftUpdate(sac, tau=config.tau))
 
     return Learner(
         actor=actor,

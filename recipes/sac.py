@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from torchrl.data import ReplayBuffer
-from torchrl.objectives import SoftUpdate
 
 from truestep.components import (
     Explorer,
+    LeanSoftUpdate,
     MaskedSACLoss,
     NStep,
     RowNoise,
@@ -85,7 +85,7 @@ def build(
             alpha=[sac.log_alpha],
         )
         stepper = parts.make_stepper(run, config, losses, optimizers, replicated=True)
-        stepper.add_hook("targets", SoftUpdate(sac, tau=config.tau))
+        stepper.add_hook("targets", LeanSoftUpdate(sac, tau=config.tau))
 
         learner = Learner(
             actor=actor,

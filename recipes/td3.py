@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from torchrl.data import ReplayBuffer
-from torchrl.objectives import SoftUpdate
 
 from truestep.components import (
     Every,
     Explorer,
+    LeanSoftUpdate,
     NStep,
     RowNoise,
     TD3ActorLoss,
@@ -85,7 +85,7 @@ def build(
             config, losses, optimizer, critic=td3.qvalue_network_params.parameters()
         )
         stepper = parts.make_stepper(run, config, losses, optimizers, replicated=True)
-        targets = SoftUpdate(td3, tau=config.tau)
+        targets = LeanSoftUpdate(td3, tau=config.tau)
         stepper.add_hook("targets", Every(config.policy_delay, targets.step, stepper.clocks))
         parts.set_exploration_noise(config, explorer, stepper)
 
