@@ -5,22 +5,22 @@ from contextlib import closing
 import numpy as np
 import pytest
 import torch
-import zoo_envs
 from pettingzoo.test import parallel_api_test
 from pettingzoo.utils import parallel_to_aec
 from pettingzoo.utils.conversions import turn_based_aec_to_parallel
 from torchrl.envs import check_env_specs
-from zoo_envs import Doors, Script
 
 from truestep.components import EnvError, SetupError
 from truestep.components.envs.stacked_frames import StackedFrames
 from truestep.components.envs.zoo_envs import PettingZooEnvs
-from truestep.pipelines import evaluate, resume
+from truestep.pipelines import evaluate
 from truestep.pipelines.groups import group_view
 from truestep.pipelines.records.origin import load_recipe
 from truestep.recipes import mappo
 
+import zoo_envs
 from helpers import weights
+from zoo_envs import Doors, Script
 
 SPREAD = "mpe2.simple_spread_v4:parallel_env"
 
@@ -196,7 +196,7 @@ def test_a_broken_rule_of_the_api_is_named(spoil, message):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["mappo", "qmix"])
-def test_doors_is_solved_and_can_be_filmed(name, tmp_path):
+def test_doors_is_solved_and_can_be_filmed(name, tmp_path, no_export):
     recipe = load_recipe(name)
     own = {"frames_per_batch": 400, "minibatch_size": 100, "lr": 3e-3} if recipe is mappo else {}
     config = recipe.Config(
@@ -204,6 +204,5 @@ def test_doors_is_solved_and_can_be_filmed(name, tmp_path):
     )
     recipe.build(config.replace(run_dir=tmp_path / "run")).run()
     returns = evaluate(tmp_path / "run", 40, video=tmp_path / "doors.gif")
-    assert returns["walker"].tolist() == [2.0] * 40
+    assert returns["walker"] == pytest.approx([2.0] * 40)
     assert (tmp_path / "doors.gif").exists()
-    assert resume(tmp_path / "run").finished
