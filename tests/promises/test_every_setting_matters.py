@@ -10,14 +10,16 @@ import tempfile
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 
 from truestep.pipelines.records.origin import load_recipe
 from truestep.pipelines.settings.fields import mentioned_types
 from truestep.pipelines.settings.files import read_settings
-from truestep.recipes.catalog import RECIPES, settings_of
+from truestep.recipes.catalog import RECIPES, settings_of, source_to_copy
 
 import scenarios
+import zoo_envs
 from helpers import weights
 
 NO_EFFECT_ON_RESULTS = {
@@ -35,9 +37,15 @@ NO_EFFECT_ON_RESULTS = {
     "env_workers": "where the environments run",
     "micro_batch_size": "it changes memory alone",
 }
-# These take only continuous actions, which have no masks and which Atari lacks.
+# The other recipes only change the defaults of these.
+OWN_BUILDS = [name for name in RECIPES if source_to_copy(name).count("class BaseConfig") == 0]
 NOTHING_TO_APPLY_TO = {
-    (r, name) for r in ("sac", "td3", "ddpg") for name in ("action_masks", "atari")
+    # Continuous actions have no masks, and Atari lacks them.
+    "td3": {"action_masks", "atari"},
+    "maddpg": {"action_masks", "continuous_actions", "multidiscrete_actions"},
+    "dqn": {"critic_observations", "behavior_version"},
+    "masac": {"multidiscrete_actions"},
+    "qmix": {"continuous_actions", "multidiscrete_actions", "behavior_version"},
 }
 
 SMALL = {
@@ -88,6 +96,16 @@ class Dial(gymnasium.Env):
 
 
 DIAL, GATHER = f"{__file__}:Dial", scenarios.path("Gather")
+DOORS = {"env": zoo_envs.path("Doors")}
+ATTENDS = {"actor_network": "attention", "agent_positions": [0, 1]}
+
+
+def stand_still(observation):
+    return torch.zeros(len(observation), 2)
+
+
+def choose_first(observation):
+    return torch.zeros(len(observation), dtype=torch.int64)
 
 
 def special_cases(is_team):
@@ -106,10 +124,25 @@ def special_cases(is_team):
         "target_noise": ({}, 0.4),
         "target_noise_clip": ({"target_noise": 1.0}, 0.01),
         "buffer_size": ({}, 3),
+        "priority_exponent": ({"prioritized_replay": True}, 0.9),
+        "importance_exponent": ({"prioritized_replay": True}, 0.9),
+        "epsilon": ({"epsilon": 0.0}, 1.0),
+        "double_q": ({"target_update_every": 100, "lr": 1.0, "td_loss": "squared"}, False),
+        # Beyond 1, the size of an error does not change the gradient of the Huber loss.
+        "tau": ({"td_loss": "squared"}, 0.5),
+        "target_update_every": ({"td_loss": "squared"}, 2),
+        "mixer_size": ({"mixing": "monotonic"}, 4),
         "hidden_sizes": ({}, [5]),
         "actor_observations": ({}, ["x"]),
         "critic_observations": ({}, ["x"]),
-        "action_masks": ({"env_kwargs": {"choices": True}}, False),
+        "action_masks": (DOORS if is_team else {"env_kwargs": {"choices": True}}, False),
+        "env_state": (DOORS, False),
+        "curriculum": ({}, {"world.agents.0.mass": 3} if is_team else {"gain": 3}),
+        "memory": ({}, "gru"),
+        "memory_size": ({"memory": "gru", "memory_size": 3}, 4),
+        "sequence_length": ({"memory": "gru", "memory_size": 3}, 2),
+        "attention_radius": (ATTENDS, 0.01),
+        "agent_positions": (ATTENDS | {"attention_radius": 0.5}, [2]),
         "multidiscrete_actions": ({"continuous_actions": False}, True),
         "inactive_rewards": ({"env_kwargs": {"drop_at": 2, "late_reward": 1.0}}, "count"),
         "behavior_version": ({"hidden_sizes": [1]}, 1),
@@ -134,6 +167,10 @@ def outcome(recipe, settings_text):
     settings = {
         k: v for k, v in json.loads(settings_text).items() if k in module.Config.model_fields
     }
+    if recipe == "dqn" and settings["env"] == DIAL:
+        settings["env_kwargs"] = settings.get("env_kwargs", {}) | {"choices": True}
+    elif recipe == "dqn" and settings["env"] == "Pendulum-v1":
+        settings["env"] = "CartPole-v1"
     with tempfile.TemporaryDirectory() as folder:
         pipeline = module.build(module.Config(**settings, run_dir=folder))
         # Not the whole rows: they repeat some settings, whether or not those were obeyed.
@@ -143,9 +180,9 @@ def outcome(recipe, settings_text):
 
 def cases():
     seen = set()
-    for recipe in RECIPES:
+    for recipe in OWN_BUILDS:
         for name in settings_of(recipe).model_fields:
-            if name not in NO_EFFECT_ON_RESULTS and (recipe, name) not in NOTHING_TO_APPLY_TO:
+            if name not in {*NO_EFFECT_ON_RESULTS, *NOTHING_TO_APPLY_TO.get(recipe, ())}:
                 # Each setting is tried quickly in the first recipe that has it.
                 is_slow = name in seen or name == "atari"
                 yield pytest.param(recipe, name, marks=[pytest.mark.slow] if is_slow else [])
@@ -163,6 +200,10 @@ def test_changing_a_setting_changes_the_run(recipe, name, no_export):
         base |= needs
     elif name == "frozen":
         base, name, value = base | {"env": "simple_tag"}, "groups", {"agent": {"frozen": True}}
+    elif name == "played_by":
+        player = "stand_still" if fields["continuous_actions"].default else "choose_first"
+        base, name = base | {"env": "simple_tag"}, "groups"
+        value = {"agent": {"played_by": f"{__file__}:{player}"}}
     elif name == "init_from":
         own = {k: v for k, v in base.items() if k in fields}
         load_recipe(recipe).build(config_class(**own, run_dir="other")).run()
