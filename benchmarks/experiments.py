@@ -53,6 +53,29 @@ def _team(recipe: str, seeds: int = 3, target: float | None = None, **settings) 
     return Experiment(recipe, settings, seeds, target, metric="agents/train/return")
 
 
+def _compared(recipe: str, env: str) -> Experiment:
+    """For docs/choosing.md. Each recipe runs for as long as its defaults or its preset say."""
+    every = 12_000 if recipe.endswith("ppo") else 6000
+    settings = {"env": env, "eval_every": every, "checkpoint_every": 0, "compile": True}
+    return Experiment(recipe, settings, metric="agents/eval/return")
+
+
+def _beside_benchmarl(recipe: str, **own) -> dict[str, Experiment]:
+    budget, metric = {"total_frames": 45_000, "lr": 1e-3}, "agents/eval/return"
+    settings = truestep_settings(WORKLOADS[recipe]) | budget | own
+    settings |= {"eval_episodes": 200, "eval_every": 0, "checkpoint_every": 0, "compile": True}
+    return {
+        f"{recipe}-as-benchmarl": Experiment(recipe, settings, metric=metric),
+        f"benchmarl-{recipe}": Experiment(
+            "benchmarl", budget | {"workload": recipe}, metric=metric
+        ),
+    }
+
+
+# BenchMARL's, over the first third of the run.
+_FADING = {"kind": "linear", "start": 0.8, "end": 0.01, "duration": 15_000}
+_TEAM_RECIPES = ("mappo", "ippo", "maddpg", "iddpg", "masac", "isac", "qmix", "vdn", "iql")
+
 EXPERIMENTS = {
     "ppo-acrobot": _reference("ppo", "Acrobot-v1", 100),
     "ppo-lunarlander": _reference("ppo", "LunarLander-v3", 100),
@@ -86,4 +109,8 @@ EXPERIMENTS = {
     "mappo-balance-inverse": _team("mappo", 5, **_BALANCE, inverse_dynamics_weight=0.1),
     "ippo-balance": _team("ippo", **_BALANCE),
     **{f"{r}-simple_spread": _team(r, **_SPREAD) for r in ("mappo", "ippo")},
+    **{f"{r}-navigation": _compared(r, "navigation") for r in _TEAM_RECIPES},
+    **_beside_benchmarl("maddpg", exploration_noise=_FADING),
+    **_beside_benchmarl("masac"),
+    **_beside_benchmarl("qmix", epsilon=_FADING),
 }
