@@ -140,3 +140,17 @@ def replace_q_vmap(loss: LossModule, call: Callable[[TensorDictBase, TensorDictB
         loss._vmap_qnetworkN0 = call
     else:  # TD3 repeats the batch for each network.
         loss._vmap_qvalue_network00 = lambda repeated, stacked: call(repeated[0], stacked)
+
+
+def transform_step(transform: Any, entries: TensorDictBase, first: bool) -> TensorDictBase:
+    """What a transform makes of an environment's entries, at a reset if `first`, or at a step."""
+    apply = transform._reset if first else transform._step
+    result: TensorDictBase = apply(entries.empty(), entries)
+    return result
+
+
+def members_of(serial_env: Any) -> list[Any]:
+    """The environments inside a `SerialEnv`."""
+    if serial_env.is_closed:
+        serial_env.start()
+    return list(serial_env._envs)
