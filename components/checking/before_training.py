@@ -35,7 +35,9 @@ def warn_about_scenario(
     name = getattr(factory, "__name__", scenario)
     for finding in findings:
         if finding.verdict is Verdict.PROBLEM:
-            notice(f"The scenario {name} has a problem. {finding.text} See: truestep check --help")
+            notice(
+                f"The scenario {name} has a problem. {finding.text} `truestep check` tests more."
+            )
 
 
 def _quick_checks(

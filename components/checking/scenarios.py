@@ -1,12 +1,9 @@
-"""Checks that the worlds of a VMAS scenario are independent, and that its step compiles.
+"""Checks that the worlds of a VMAS scenario are independent.
 
-Most compare twins: two batches with the same seed, to one of which something is done.
+They compare twins: two batches with the same seed, to one of which something is done.
 """
 
-import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,10 +12,9 @@ from torch import Tensor
 from truestep.components.checking.findings import Finding, listed, note, ok, problem
 from truestep.components.checking.player import Player, first_difference
 from truestep.components.checking.scenario_state import Holdings
-from truestep.components.compiling.cache import has_compiler
 from truestep.components.envs.vmas_envs import VmasWorlds
 from truestep.components.envs.vmas_scenario import explain
-from truestep.components.errors import EnvError, SetupError, TruestepError
+from truestep.components.errors import EnvError
 from truestep.components.seeding import RandomStream
 
 WORLDS = 7
@@ -28,6 +24,7 @@ Make = Callable[..., VmasWorlds]
 Worlds = Player[VmasWorlds]
 
 _FIRST_STEPS = 3
+_CANNOT_TELL = "Whether that does harm cannot be told, since a step's draws depend on all worlds."
 
 
 def make_worlds(
@@ -53,6 +50,11 @@ def _only(world: int) -> Tensor:
 
 def _holdings(player: Worlds) -> Holdings:
     return Holdings(player.envs.scenario)
+
+
+def _drew_alike(player: Worlds, twin: Worlds) -> bool:
+    """If a step's draws depend on all worlds, twins differ in every world without any fault."""
+    return player.envs.random_state() == twin.envs.random_state()
 
 
 def _reset(player: Worlds, world: int | None) -> None:
@@ -97,6 +99,9 @@ def _disturbance(make: Make, world: int, steps: int) -> Finding | None:
         has_joints = bool(player.envs.scenario.world.joints)
     # What every step works out anew does no harm. A shared clock may do its harm much later.
     clocks = [name for name in shared if name in before.shared_unlike(at_the_start)]
+    if not _drew_alike(player, twin):
+        names = listed([*changed, *shared])
+        return note(f"Resetting world {world} changes {names} for all. {_CANNOT_TELL}")
     if first_difference(plays[0], plays[1], others) is None:
         changed, shared = [name for name in changed if name in lasting], clocks
     if not (changed or shared):
@@ -134,6 +139,9 @@ def check_reset_is_whole(make: Make, steps: int) -> Iterator[Finding]:
             if world is None:
                 kept += _holdings(player).shared_unlike(_holdings(twin))
         difference = first_difference(plays[0], plays[1], rows)
+        if kept and world is not None and not _drew_alike(player, twin):
+            yield note(f"A reset of {what} keeps {listed(kept)}. {_CANNOT_TELL}")
+            return
         if difference is not None and (kept or world is None):
             cause = f", because it keeps {listed(kept)}" if kept else ""
             yield problem(
@@ -150,15 +158,12 @@ def check_reset_is_whole(make: Make, steps: int) -> Iterator[Finding]:
 def check_worlds_are_separate(make: Make, steps: int) -> Iterator[Finding]:
     watched = _only(0)
     with Player(make) as player, Player(make) as twin:
-        stream = player.envs.random_state()
         expected = player.play(steps, restarts=False)
-        draws = stream != player.envs.random_state()
         found = twin.play(steps, restarts=False, astray=~watched)
-        has_other_draws = draws and twin.envs.random_state() != player.envs.random_state()
     difference = first_difference(expected, found, watched)
     if difference is None:
         yield ok("What happens in one world does not reach another.")
-    elif has_other_draws:
+    elif not _drew_alike(player, twin):
         yield note("The random numbers that a step draws for one world depend on the others.")
     else:
         yield problem(
@@ -181,72 +186,19 @@ def check_batched_reset(make: Make, steps: int) -> Iterator[Finding]:
             one.envs.set_seed(1)
         plays = [one.play(steps, seed=1, restarts=False) for one in (player, twin)]
     difference = first_difference(plays[0], plays[1], others)
+    cause = f"a reset of all worlds changes {listed(list(shared))}, which has no row for each"
+    if not shared:
+        cause = f"the others go on differently ({difference})"
     if difference is None and not shared:
-        if is_used:
-            yield ok("Finished worlds are reset together, which is safe.")
-        else:
-            yield note(
-                "Finished worlds can be reset together, which is faster: set batched_reset = True."
-            )
-        return
-    cause = f"the others go on differently ({difference})"
-    if shared:
-        cause = f"a reset of all worlds changes {listed(list(shared))}, which has no row for each"
-    if not is_used:
+        found = (
+            f"Resetting finished worlds together changed nothing in the others in {steps} steps."
+        )
+        yield ok(found) if is_used else note(f"{found} It is faster: set batched_reset = True.")
+    elif not (shared or _drew_alike(player, twin)):
+        yield note(f"If finished worlds are reset together, {cause}. {_CANNOT_TELL}")
+    elif not is_used:
         yield note(f"Finished worlds cannot be reset together, because {cause}.")
     elif difference is None:
         yield note(f"batched_reset is set, and {cause}. That changed nothing in {steps} steps.")
     else:
         yield problem(f"batched_reset is set, but is not safe: {cause}.")
-
-
-def check_single_world(make: Make, steps: int) -> Iterator[Finding]:
-    try:
-        with Player(partial(make, num_envs=1)) as player:
-            player.play(_FIRST_STEPS)
-    except TruestepError as error:
-        yield problem(
-            f"It fails with a single world, which a video needs: {error}. Look for a squeeze() "
-            "without dim, or a fixed number of worlds."
-        )
-
-
-def check_unused_arguments(make: Make, steps: int) -> Iterator[Finding]:
-    try:
-        make(more_kwargs={"no_such_argument": 0}).close()
-    except SetupError:
-        return
-    yield note(
-        "A misspelt entry of env_kwargs would be ignored. Pop each one in make_world, and then "
-        "call ScenarioUtils.check_kwargs_consumed(kwargs)."
-    )
-
-
-def check_compiling(make: Make, steps: int) -> Iterator[Finding]:
-    if not has_compiler():
-        yield note("Compiling was not tried, because there is no C++ compiler.")
-        return
-    with _collecting_warnings() as warnings, Player(partial(make, compile=True)) as player:
-        player.play(steps)
-    step = player.envs.compiled_step
-    assert step is not None
-    yield from map(note, warnings)
-    if step.compiled_steps and not step.given_up:
-        yield ok(f"With --compile, {step.compiled_steps} of {steps} steps ran as a program.")
-
-
-@contextmanager
-def _collecting_warnings() -> Iterator[list[str]]:
-    """What Truestep would have logged goes into the list."""
-    messages, logger = [], logging.getLogger("truestep")
-
-    def collect(record: logging.LogRecord) -> bool:
-        if record.levelno >= logging.WARNING:
-            messages.append(record.getMessage())
-        return False
-
-    logger.addFilter(collect)
-    try:
-        yield messages
-    finally:
-        logger.removeFilter(collect)

@@ -50,7 +50,7 @@ def _suite(
 ) -> tuple[Callable[..., Any], list[Check]]:
     kind = _kind(env, kwargs)
     if kind is EnvKind.VMAS:
-        from truestep.components.checking import scenarios
+        from truestep.components.checking import scenario_uses, scenarios
 
         return partial(scenarios.make_worlds, env, kwargs, continuous_actions), [
             general.check_resume,
@@ -58,9 +58,9 @@ def _suite(
             scenarios.check_reset_is_whole,
             scenarios.check_worlds_are_separate,
             scenarios.check_batched_reset,
-            scenarios.check_single_world,
-            scenarios.check_unused_arguments,
-            scenarios.check_compiling,
+            scenario_uses.check_single_world,
+            scenario_uses.check_unused_arguments,
+            scenario_uses.check_compiling,
         ]
     make: Callable[..., Any]
     if kind is EnvKind.GYMNASIUM:

@@ -61,7 +61,7 @@ class PettingZooEnvs(BatchedEnv):
             for key in DONE_KEYS:
                 specs[group, key] = specs[group, "active"].clone()
             if agent.state is not None:
-                specs["state"] = data.Unbounded((num_envs, *agent.state.shape))
+                specs["state"] = data.Unbounded((num_envs, *agent.state.shape), device=device)
         self.observation_spec = specs
 
     @property
