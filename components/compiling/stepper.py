@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
+from torchrl.objectives import A2CLoss, ClipPPOLoss
 
 from truestep.components.compiling import optimizers, traced_loss
 from truestep.components.compiling.update import UpdateGraph
 from truestep.components.compiling.watch import AttributeWatch
+from truestep.components.losses.inverse_dynamics import InverseDynamicsLoss
 from truestep.components.optim.audit import refuse_autograd_graph
 from truestep.components.optim.gradients import require_norm
 from truestep.components.optim.hooks import ScheduleHook
@@ -29,9 +31,8 @@ _MOST_CHANGES = 3
 class CompiledStepper(Stepper):
     """A `Stepper(compile=True)` that also compiles clipping and the optimizers' steps.
 
-    That applies to an update on one rank, from one whole minibatch of the usual size, without
-    masks or priority weights, by plain Adam, AdamW, RMSprop or SGD. Every other update goes the
-    usual way, with compiled losses.
+    That applies to an update on one rank, from one whole minibatch of the usual size, by plain
+    Adam, AdamW, RMSprop or SGD. Every other update goes the usual way, with compiled losses.
 
     Attributes:
         graphs: The compiled updates.
@@ -90,7 +91,9 @@ class CompiledStepper(Stepper):
         """The same updates as `step` would make, up to the first that the graph cannot."""
         assert self._usual_rows is not None
         first, names = rows[: self._usual_rows], list(self.terms)
-        if not self._suits(first, names):
+        if not self._suits(first, names) or not self._masks_suit(rows[: count * len(first)], names):
+            return []
+        if "priority_weight" in rows:  # Their sum may be 0 in some minibatch.
             return []
         if self.audit is not None:
             refuse_autograd_graph(first)
@@ -133,13 +136,28 @@ class CompiledStepper(Stepper):
     def _suits(self, minibatch: TensorDictBase, names: list[str]) -> bool:
         if self._usual_rows is None:
             self._usual_rows = len(minibatch)
-        if self._declined or len(minibatch) != self._usual_rows or "priority_weight" in minibatch:
+        if self._declined or len(minibatch) != self._usual_rows:
             return False
         for term in (self.terms[name] for name in names):
-            has_own_count = term.count is not None or valid_mask(term.loss, minibatch) is not None
-            if has_own_count or term.metrics_only:
+            if term.count is not None or term.metrics_only:
                 return False
-        return all(map(optimizers.is_plain, self.optimizers.values()))
+        are_plain = all(map(optimizers.is_plain, self.optimizers.values()))
+        return are_plain and self._masks_suit(minibatch, names)
+
+    def _masks_suit(self, rows: TensorDictBase, names: list[str]) -> bool:
+        """Whether each usual minibatch in `rows` counts, and its losses may be given all of it.
+
+        Rows without a valid element are otherwise left out. A NaN in one makes the graph decline
+        the update, which then goes the usual way.
+        """
+        for loss in (self.terms[name].loss for name in names):
+            mask = valid_mask(loss, rows)
+            if mask is not None:
+                valid = mask.reshape(len(rows), -1).any(1).view(-1, self._usual_rows or 1)
+                obeys_masks = type(loss) in (ClipPPOLoss, A2CLoss, InverseDynamicsLoss)
+                if not (valid.any(1) if obeys_masks else valid).all():
+                    return False
+        return True
 
     def _graph(
         self,

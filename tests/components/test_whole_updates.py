@@ -13,7 +13,7 @@ from torch import nn, optim
 from truestep.components import CompiledStepper, Exponential, NonFiniteGradientError, Stepper, Term
 from truestep.recipes import a2c, mappo, ppo
 
-from helpers import SMALL_ON_POLICY, SMALL_PPO, SMALL_VMAS, take, weights
+from helpers import SMALL_ON_POLICY, SMALL_PPO, SMALL_VMAS, take, uniform_ppo, weights, with_ratios
 
 pytestmark = pytest.mark.usefixtures("without_inductor", "float64", "no_export")
 
@@ -96,6 +96,33 @@ def test_a_non_finite_gradient_in_mid_epoch_skips_that_update_alone():
     with pytest.raises(NonFiniteGradientError, match="'main'"):
         for _ in range(2):
             steppers[1].step_through(data().apply(lambda x: x * torch.nan), [8] * 5)
+
+
+def masked(rows, *left_out):
+    mask = torch.ones(len(rows), dtype=torch.bool)
+    mask[list(left_out)] = False
+    return rows.set(("collector", "mask"), mask)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("left_out", "padding"), [((1, 9, 10), 5.0), ((1, 9, 10), torch.nan), (range(16, 24), 5.0)]
+)
+def test_masked_rows_of_ppo_count_for_nothing(left_out, padding):
+    steppers, batches = both(loss=uniform_ppo()[0]), []
+    for _ in range(3):
+        rows = with_ratios(*(torch.rand(40) + 0.5).tolist())
+        rows.update({key: torch.randn(40, 1) for key in ("observation", "advantage")})
+        rows["observation"][list(left_out)] = padding
+        batches.append(masked(rows, *left_out))
+    assert_alike(steppers, batches)
+    assert len(steppers[1].graphs) == 1
+
+
+def test_a_loss_that_knows_no_masks_never_gets_a_masked_row():
+    steppers = both()
+    assert_alike(steppers, [masked(data()), masked(data(), 11), masked(data())])
+    assert len(steppers[1].graphs) == 1
 
 
 def test_a_branch_that_goes_the_other_way():
