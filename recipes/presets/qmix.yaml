@@ -1,5 +1,6 @@
 # By scenario. Rewards come at every step there, so short horizons and fast targets suit them.
 navigation:
+  total_frames: 60_000
   gamma: 0.9
   tau: 0.02
   n_step: 3
