@@ -1,4 +1,4 @@
-# By env name. With n-step returns, these need a quarter of the RL Zoo's updates.
+# By env name. These use n-step returns, and make a quarter of the RL Zoo's updates.
 CartPole-v1:
   total_frames: 50_000
   num_envs: 8

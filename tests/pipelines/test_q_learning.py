@@ -6,7 +6,6 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-import zoo_envs
 from gymnasium import spaces
 from q_games import SMALL_Q, Corridor
 from torch import nn
@@ -19,6 +18,7 @@ from truestep.pipelines.evaluation.export import export_policy
 from truestep.recipes import dqn, iql, qmix, sac, td3, vdn
 
 import scenarios
+import zoo_envs
 from helpers import TESTS, assert_same_run, run_process, take, torchrun, weights
 
 pytestmark = pytest.mark.usefixtures("no_export")
@@ -76,12 +76,11 @@ def test_a_run_resumes_exactly(recipe):
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", [dqn, qmix], ids=named)
 def test_compiling_changes_nothing_while_epsilon_falls(recipe, float64, without_inductor, caplog):
-    task = {} if recipe is dqn else TWO_STEP
+    task = {"prioritized_replay": True} | ({} if recipe is dqn else TWO_STEP)
     pipelines = [build(recipe, epsilon=FALLING, compile=on, **task) for on in (False, True)]
     for pipeline in pipelines:
         take(pipeline, 5)
-    stepper = pipelines[1].learner.stepper
-    assert stepper.graphs if recipe is dqn else stepper.compiled["q"].graphs_made == 1
+    assert len(pipelines[1].learner.stepper.graphs) == 1
     assert "without compilation" not in caplog.text
     torch.testing.assert_close(*map(weights, pipelines), rtol=0, atol=1e-10)
 
