@@ -17,12 +17,13 @@ from torch import distributed as dist
 from torchrl.envs import EnvBase
 
 from truestep.components.envs.any_env import own_env
+from truestep.components.envs.gym_chance import seeded_entropy, stream
 from truestep.components.errors import SetupError, TruestepError
 from truestep.components.notices import notice
 from truestep.components.optim.ranks import Ranks
 from truestep.components.seeding import RandomStream, derive_seed
 from truestep.pipelines.capacity import keep_freed_memory, require_memory
-from truestep.pipelines.env_sources import Envs, EnvSource
+from truestep.pipelines.env_sources import Envs, EnvSource, evaluating
 from truestep.pipelines.env_sources.curriculum import with_curriculum
 from truestep.pipelines.settings import usage
 from truestep.pipelines.settings.base import RunSettings
@@ -109,12 +110,24 @@ class Run:
         for name, value in self.config.env_kwargs.items():
             if isinstance(value, str) and value.lower() in ("yes", "no", "on", "off", "none"):
                 notice(f"env_kwargs.{name} is the text {value!r}, and not true, false or null.")
-        with RandomStream(self.seed("env construction", self.ranks.rank)).active():
+        with ExitStack() as stack:
+            seed = self.seed("env construction", self.ranks.rank)
+            stack.enter_context(RandomStream(seed).active())
+            stack.enter_context(seeded_entropy(stream(seed, "source")))  # For `init_stats`.
+            # These environments are never stepped if the run is only played.
+            stack.callback(evaluating.reset, evaluating.set(Run.playing.get()))
             envs = source(self._members or range(1), self.seed("envs"), self.device)
             if own_env(envs) is None:  # Truestep's own have taken the seed already.
                 envs.set_seed(self.seed("envs") + self._members.start)
+        if Run.playing.get():  # A factory may make batches of only one size.
+            self._members = range(envs.batch_size.numel())
         self._opened.append(envs)
         return envs
+
+    @property
+    def envs(self) -> EnvBase | None:
+        """What `open_envs` gave last."""
+        return self._opened[-1] if self._opened else None
 
     def local_frames(self, frames: int) -> int:
         """This rank's part of a number of frames that are spread evenly over the environments."""

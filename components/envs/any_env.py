@@ -1,16 +1,17 @@
 """What a run needs to know about any TorchRL environment, Truestep's own or not."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
 from gymnasium import Space, spaces
 from torchrl import data
-from torchrl.envs import Compose, EnvBase, StepCounter, Transform, TransformedEnv
+from torchrl.envs import EnvBase, TransformedEnv
 
 from truestep.components.envs.batched import BatchedEnv
 from truestep.components.envs.spaces import Spaces
 from truestep.components.envs.specs import space_from_spec
+from truestep.components.envs.torchrl_envs import TorchRLEnvs, time_limit_under
+from truestep.components.envs.transforms import EnvTransforms
 
 
 def own_env(env: Any) -> BatchedEnv | None:
@@ -19,25 +20,14 @@ def own_env(env: Any) -> BatchedEnv | None:
     return base if isinstance(base, BatchedEnv) else None
 
 
-def transforms_of(env: Any) -> Transform | None:
-    return env.transform if isinstance(env, TransformedEnv) else None
-
-
-def each_transform(transform: Transform | None) -> Iterator[Transform]:
-    if isinstance(transform, Compose):
-        for member in transform:
-            yield from each_transform(member)
-    elif transform is not None:
-        yield transform
+def transforms_of(env: EnvBase) -> EnvTransforms:
+    """The environment's transforms, whose copies share their statistics from now on."""
+    return env.transforms if isinstance(env, TorchRLEnvs) else EnvTransforms([env])
 
 
 def time_limit_of(env: EnvBase) -> int | None:
     """The most steps in an episode, if that is known."""
-    counters = [t for t in each_transform(transforms_of(env)) if isinstance(t, StepCounter)]
-    limits = [counter.max_steps for counter in counters]
-    if (own := own_env(env)) is not None:
-        limits.append(own.time_limit)
-    return min((limit for limit in limits if limit), default=None)
+    return time_limit_under(transforms_of(env))
 
 
 def spaces_of(env: EnvBase, groups: Iterable[str] = ("",)) -> dict[str, Spaces]:
@@ -69,9 +59,3 @@ def _space(spec: Any) -> Space[Any]:
     if isinstance(spec, data.OneHot):
         return spaces.MultiBinary(tuple(spec.shape))
     return space_from_spec(spec)
-
-
-def picture_of(env: EnvBase) -> np.ndarray[Any, Any]:
-    """An RGB picture of the first environment."""
-    own = own_env(env)
-    return np.asarray(env.render()) if own is None else own.frame()

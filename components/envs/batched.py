@@ -79,7 +79,10 @@ class BatchedEnv(EnvBase):
         raise NotImplementedError
 
     def pop_info(self) -> dict[str, tuple[float, float]]:
-        """The sum and the count of each numeric info entry since the last call, by metric key."""
+        """The sum and the count of each numeric info entry since the last call, by metric key.
+
+        An entry that cannot be logged has the count 0.
+        """
         raise NotImplementedError
 
     def set_attributes(self, values: Mapping[str, float]) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase, unravel_key
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.collectors import BaseCollector, Collector
 from torchrl.envs import EnvBase, ExplorationType
@@ -15,9 +16,14 @@ from torchrl.envs import EnvBase, ExplorationType
 from truestep.components.compiling.acting import CompiledActing
 from truestep.components.envs import trees
 from truestep.components.envs.batched import DONE_KEYS, BatchedEnv, NotRestored
+from truestep.components.envs.module_policy import as_policy
+from truestep.components.envs.reset_rows import mask_reset_rows
 from truestep.components.envs.spaces import Tree
 from truestep.components.envs.stepping import stepping_for
+from truestep.components.envs.torchrl_envs import TorchRLEnvs
+from truestep.components.envs.torchrl_layout import as_key
 from truestep.components.errors import SetupError
+from truestep.components.networks.actor import GroupPolicy
 
 
 def make_collector(
@@ -29,15 +35,15 @@ def make_collector(
     compile: bool = False,
 ) -> BaseCollector:
     """A `LeanCollector` where it applies, and TorchRL's `Collector` for everything else."""
+    if not isinstance(env, BatchedEnv) and initial_state(policy, 1):
+        env = TorchRLEnvs([env], device=env.device or "cpu")
     if isinstance(env, BatchedEnv) and getattr(policy, "can_act", False):
         return LeanCollector(
             env, policy, frames_per_batch, deterministic=deterministic, compile=compile
         )
-    if initial_state(policy, 1):
-        raise SetupError(
-            "the policy has an initial_state, which only a LeanCollector carries from step to "
-            "step. That needs Truestep's own environments, without transforms."
-        )
+    if isinstance(env, BatchedEnv) and _keeps_no_state_in_the_env(policy):
+        adapted = _adapted(policy, env)
+        return LeanCollector(env, adapted, frames_per_batch, deterministic=deterministic)
     _refuse_state_that_never_arrives(env, policy)
     return Collector(
         env,
@@ -46,6 +52,22 @@ def make_collector(
         exploration_type=ExplorationType.DETERMINISTIC if deterministic else ExplorationType.RANDOM,
         auto_register_policy_transforms=False,
     )
+
+
+def _keeps_no_state_in_the_env(policy: Any) -> bool:
+    """A recurrent TorchRL module leaves its state to a `TensorDictPrimer`."""
+    if isinstance(policy, GroupPolicy):
+        others = [one for one in policy.policies if not getattr(one, "can_act", False)]
+        return all(map(_keeps_no_state_in_the_env, others))
+    if not isinstance(policy, TensorDictModuleBase):
+        return False
+    return not any("next" in as_key(key)[:-1] for key in policy.out_keys)
+
+
+def _adapted(policy: Any, env: BatchedEnv) -> Any:
+    if not isinstance(policy, GroupPolicy):
+        return as_policy(policy)
+    return GroupPolicy({n: as_policy(p, env.groups[n].agent_shape) for n, p in policy._items()})
 
 
 def _refuse_state_that_never_arrives(env: EnvBase, policy: Any) -> None:
@@ -68,7 +90,7 @@ def initial_state(policy: Any, num_envs: int) -> dict[str, Any]:
 class LeanCollector(BaseCollector):
     """Yields the same `[envs, steps]` batches as TorchRL's `Collector`, without end.
 
-    It serves only a `BatchedEnv` without transforms, and a policy with `act` (one step, on nested
+    It serves a `BatchedEnv`, and a policy with `act` (one step, on nested
     dicts) and `complete` (what can be added to the whole batch at once, such as log-probabilities).
     State that `act` returns under "next" is an input of the following step, until the episode ends.
     With `compile`, exploring is one compiled call per step.
@@ -114,7 +136,7 @@ class LeanCollector(BaseCollector):
         stored["collector"] = {"traj_ids": self._number_trajectories(done[..., 0])}
         self.policy.complete(stored)
         batch = env.as_tensordict(stored, (self._num_envs, steps))
-        return batch.refine_names(None, "time")
+        return mask_reset_rows(batch).refine_names(None, "time")
 
     def _play(self, steps: int) -> dict[str, Any]:
         """The entries of the next steps, as `[envs, steps, ...]` tensors."""

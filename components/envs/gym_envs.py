@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -10,20 +9,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
-from torch import Tensor
 
 from truestep.components.envs import trees
-from truestep.components.envs.batched import BatchedEnv, NotRestored
+from truestep.components.envs.array_envs import ArrayEnvs, in_numpy
+from truestep.components.envs.batched import NotRestored
 from truestep.components.envs.gym_factory import Env
 from truestep.components.envs.gym_monitor import monitored
 from truestep.components.envs.gym_vectors import InProcess, Workers
-from truestep.components.envs.spaces import Leaf, Spaces, Tree, leaves, lookup, nest, unnest
-from truestep.components.envs.specs import observation_dtype
+from truestep.components.envs.info import InfoSums
+from truestep.components.envs.spaces import Spaces, Tree
 from truestep.components.errors import EnvError, TruestepError
 
 
-class GymEnvs(BatchedEnv):
+class GymEnvs(ArrayEnvs):
     """Copies of a Gymnasium environment, stepped together.
 
     Gymnasium's automatic reset is off, so `("next", "observation")` is always the true successor.
@@ -53,7 +51,7 @@ class GymEnvs(BatchedEnv):
         action_masks: bool = True,
         replay_episodes: bool | None = None,
     ) -> None:
-        self._reward_dtype = _in_numpy(torch.get_default_dtype())
+        self._reward_dtype = in_numpy(torch.get_default_dtype())
         options = {
             "action_masks": action_masks,
             "replay": replay_episodes,
@@ -68,54 +66,27 @@ class GymEnvs(BatchedEnv):
         except (EOFError, ConnectionError) as error:
             raise EnvError(f"{name}: a worker process died while making it") from error
         self._name, self._workers, self._first_index = name, workers, first_index
-        self._steps = [0]  # In a list, because setting a module's attribute is slow.
+        self._steps = [0]
         try:
             observation_space = self._vector.single_observation_space
             action_space = self._vector.single_action_space
-            self._observation_leaves = leaves(observation_space, "observation")
-            self._action_leaves = leaves(action_space, "action")
             # Only a reset shows whether there is an action mask. Its result is kept for later.
             with self._faults():
                 self._unused_reset: Any = self._vector.reset(seed=seed + first_index)
             agent = Spaces(observation_space, action_space, bool(self._unused_reset[1]))
-            super().__init__({"": agent}, num_envs, device, self.call("time_limit")[0])
+            super().__init__(agent, num_envs, device, self.call("time_limit")[0])
         except BaseException:
             self._vector.close()
             raise
-        self._dtypes = [_in_numpy(observation_dtype(leaf)) for leaf in self._observation_leaves]
-        self._device_or_none = None if self.device.type == "cpu" else self.device
         self._first_seed = seed + first_index
         self._next_seed: int | None = None
         self._current: dict[str, Any] = {}
 
-    @property
-    def steps_arrays(self) -> bool:
-        cls = type(self)
-        is_overridden = (cls.advance, cls.restart) != (GymEnvs.advance, GymEnvs.restart)
-        return self._device_or_none is None and not is_overridden
-
-    def advance(self, actions: Tree) -> dict[str, Any]:
-        values = [
-            lookup(actions["action"], leaf.key).numpy(force=True) for leaf in self._action_leaves
-        ]
-        return trees.mapped(
-            self._tensor, self.advance_arrays({"action": nest(self._action_leaves, values)})
-        )
-
-    def restart(self, finished: Tensor | None = None) -> dict[str, Any]:
-        flags = None if finished is None else finished.numpy(force=True)
-        return trees.mapped(self._tensor, self.restart_arrays(flags))
-
     def advance_arrays(self, actions: Tree) -> dict[str, Any]:
-        # Copies, since some environments edit their action in place.
-        arrays = [
-            lookup(actions["action"], p.key).astype(p.space.dtype) for p in self._action_leaves
-        ]
+        action = self._to_send(actions)
         self._steps[0] += 1
         with self._faults():
-            observation, reward, terminated, truncated, info = self._vector.step(
-                unnest(self._vector.single_action_space, nest(self._action_leaves, arrays))
-            )
+            observation, reward, terminated, truncated, info = self._vector.step(action)
         return {
             **self._read(observation, info),
             "reward": reward[:, None].astype(self._reward_dtype),
@@ -136,12 +107,7 @@ class GymEnvs(BatchedEnv):
         return self._read(*result)
 
     def _read(self, observation: Any, info: dict[str, Any]) -> dict[str, Any]:
-        values = []
-        for leaf, dtype in zip(self._observation_leaves, self._dtypes, strict=True):
-            array = lookup(observation, leaf.path)
-            self._check_values(leaf, array, dtype)
-            values.append(array.astype(dtype))
-        seen = {"observation": nest(self._observation_leaves, values)}
+        seen = {"observation": self._stored(observation)}
         if self.spaces.masked:
             mask = info["action_mask"]
             if not info["_action_mask"].all():
@@ -149,34 +115,6 @@ class GymEnvs(BatchedEnv):
             seen["action_mask"] = mask
         self._current.update(seen)
         return seen
-
-    def _check_values(self, leaf: Leaf, array: np.ndarray[Any, Any], dtype: np.dtype[Any]) -> None:
-        if not isinstance(leaf.space, spaces.Box):
-            sizes, starts = (np.reshape(values, leaf.shape) for values in leaf.choices())
-            good = (array >= starts) & (array < starts + sizes)
-        elif array.dtype.kind != "f":
-            return
-        elif array.itemsize > dtype.itemsize:
-            good = np.abs(array) <= np.finfo(dtype).max
-        else:
-            good = np.isfinite(array)
-        if good.all():
-            return
-        where = tuple(np.argwhere(~good)[0])
-        if not isinstance(leaf.space, spaces.Box):
-            cause = f"is not in {leaf.space}"
-        elif np.isfinite(array[where]):
-            cause = f"holds {array[where]}, which is too large for the {dtype} that it is stored in"
-        else:  # It may have overflowed already, on its way into the dtype of its space.
-            cause = f"contains NaN or infinity, or a number that is too large for {array.dtype}"
-        raise EnvError(
-            f"{self._name} (copy {self._first_index + where[0]}), step {self._steps[0]}: "
-            f"{leaf.describe('observation')} {cause}"
-        )
-
-    def _tensor(self, array: np.ndarray[Any, Any]) -> Tensor:
-        tensor = torch.from_numpy(array)
-        return tensor if self._device_or_none is None else tensor.to(self._device_or_none)
 
     @contextmanager
     def _faults(self) -> Iterator[None]:
@@ -219,18 +157,15 @@ class GymEnvs(BatchedEnv):
         return self.call("wrappers_checksum")
 
     def pop_info(self) -> dict[str, tuple[float, float]]:
-        sums: Counter[str] = Counter()
-        counts: Counter[str] = Counter()
+        sums = InfoSums()
         for info in self.call("pop_info"):
-            for key, (total, count) in info.items():
-                sums[key] += total
-                counts[key] += count
-        return {key: (sums[key], counts[key]) for key in counts}
+            sums.merge(info)
+        return sums.pop()
 
     def frame(self) -> np.ndarray[Any, Any]:
         frames = self._vector.render()
         if not frames or frames[0] is None:
-            raise EnvError(f"{self._name} draws nothing with render_mode='rgb_array'")
+            raise EnvError(f"{self._name} draws nothing: it must take render_mode='rgb_array'")
         return np.asarray(frames[0])
 
     def save_simulators(self) -> Any:
@@ -260,7 +195,3 @@ class GymEnvs(BatchedEnv):
     def close(self, *, raise_if_closed: bool = True) -> None:
         self._vector.close()
         super().close()
-
-
-def _in_numpy(dtype: torch.dtype) -> np.dtype[Any]:
-    return torch.zeros(0, dtype=dtype).numpy().dtype

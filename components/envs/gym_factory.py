@@ -4,6 +4,7 @@ import copy
 import importlib
 import importlib.util
 import inspect
+import os
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,6 +14,7 @@ import numpy as np
 from gymnasium import Space, spaces, wrappers
 
 from truestep.components.envs.atari import check_options, preprocess, shows_raw_screen
+from truestep.components.envs.spaces import readable_part, unreadable_entries
 from truestep.components.errors import SetupError, missing_extra, suggest
 from truestep.components.user_code import load_object, split_reference, user_code_failed
 
@@ -50,7 +52,7 @@ def make_gym_env(
         env = _make_registered(source, kwargs, max_episode_steps)
         by_default = _has_atari_name(source) or not atari_by_name
     else:
-        env = _limited(_call_factory(source, kwargs), max_episode_steps)
+        env = _limited(_checked(call_factory(source, kwargs), source), max_episode_steps)
         by_default = False
 
     if shows_raw_screen(env) and (by_default or options is not None):
@@ -69,6 +71,9 @@ def make_gym_env(
             stacklevel=1,
         )
 
+    if unreadable_entries(env.observation_space):
+        env = _OnlyReadable(env)
+
     if frame_stack is None and _find_wrapper(env, wrappers.AtariPreprocessing):
         frame_stack = (
             None if _find_wrapper(env, wrappers.FrameStackObservation) else _ATARI_FRAME_STACK
@@ -79,6 +84,29 @@ def make_gym_env(
         if one_hot_stacks:
             env.observation_space = _keep_discrete(single, env.observation_space)
     return env
+
+
+class _OnlyReadable(gymnasium.ObservationWrapper[Any, Any, Any]):
+    """Leaves out the entries that no network can read, such as MiniGrid's mission."""
+
+    def __init__(self, env: Env) -> None:
+        super().__init__(env)
+        self.observation_space = readable_part(env.observation_space)
+
+    def observation(self, observation: Any) -> Any:
+        return _entries_in(self.observation_space, observation)
+
+
+def _entries_in(space: Space[Any], value: Any) -> Any:
+    if not (isinstance(space, spaces.Dict) and isinstance(value, Mapping)):
+        return value
+    return {name: _entries_in(part, value[name]) for name, part in space.items() if name in value}
+
+
+def entries_left_out(env: Env) -> list[str]:
+    """Those of the observation that `make_gym_env` has taken away."""
+    filters = [layer for layer in layers(env) if isinstance(layer, _OnlyReadable)]
+    return [name for layer in filters for name in unreadable_entries(layer.env.observation_space)]
 
 
 class _CopyObservation(gymnasium.ObservationWrapper[Any, Any, Any]):
@@ -126,7 +154,7 @@ def has_simple_wrappers(env: Env) -> bool:
     """Whether no wrapper draws random numbers or carries state from one episode into the next."""
     simple = (
         *(wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker),
-        *(wrappers.FrameStackObservation, _CopyObservation),
+        *(wrappers.FrameStackObservation, _CopyObservation, _OnlyReadable),
     )
     return all(type(layer) in simple for layer in layers(env)[:-1])
 
@@ -145,24 +173,39 @@ def _find_wrapper(env: Env, kind: type) -> bool:
     return any(isinstance(layer, kind) for layer in layers(env))
 
 
-def _call_factory(factory: Callable[..., Env], kwargs: dict[str, Any]) -> Env:
+def call_factory(factory: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
     name = getattr(factory, "__name__", repr(factory))
-    if not callable(factory):
+    is_env_already = hasattr(factory, "step") and not isinstance(factory, type)
+    if not callable(factory) or is_env_already:
         raise SetupError(
-            f"env must be a class or a function that makes a new environment, not {name}"
+            f"env must be a class or a function that makes a new environment, not {name:.60}"
         )
     try:
         inspect.signature(factory).bind(**kwargs)
     except TypeError as error:
         raise SetupError(f"env_kwargs do not fit {name}: {error}") from None
     try:
-        env = factory(**kwargs)
+        return factory(**kwargs)
     except Exception as error:
         raise user_code_failed(f"making {name}", error) from error
+
+
+class NotOneGymEnv(SetupError):
+    """A factory made something else, which is `made`."""
+
+    def __init__(self, message: str, made: Any = None) -> None:
+        super().__init__(message)
+        self.made = made
+
+
+def _checked(env: Any, factory: Callable[..., Any]) -> Env:
+    name = getattr(factory, "__name__", repr(factory))
     if not isinstance(env, gymnasium.Env):
-        raise SetupError(
+        raise NotOneGymEnv(
             f"{name} gave a {type(env).__module__}.{type(env).__name__}, but this recipe needs a "
-            "gymnasium.Env (VMAS scenarios train with the recipes mappo and ippo)"
+            "gymnasium.Env, a VectorEnv or a TorchRL environment (VMAS scenarios and PettingZoo's "
+            "environments train with recipes such as mappo)",
+            env,
         )
     for required in ("observation_space", "action_space"):
         if getattr(env, required, None) is None:
@@ -181,6 +224,11 @@ def _make_registered(name: str, kwargs: dict[str, Any], max_episode_steps: int |
             raise missing_extra(name, "atari")
         ale_py = importlib.import_module("ale_py")
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    if name.startswith(("MiniGrid-", "BabyAI-")) and name not in gymnasium.registry:
+        if importlib.util.find_spec("minigrid") is None:
+            raise SetupError(f"{name} needs MiniGrid: run pip install minigrid")
+        os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+        importlib.import_module("minigrid")
     return _make(name, kwargs, max_episode_steps)
 
 

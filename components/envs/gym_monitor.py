@@ -14,10 +14,11 @@ from gymnasium import wrappers
 from truestep.components.envs import format_1
 from truestep.components.envs.attributes import set_numbers
 from truestep.components.envs.gym_chance import Chance, seeded_entropy, stream, take_over_worker
-from truestep.components.envs.gym_factory import Env, layers
+from truestep.components.envs.gym_factory import Env, entries_left_out, layers
 from truestep.components.envs.gym_masks import flat_mask
-from truestep.components.envs.gym_replay import NUMBERS, Recording
+from truestep.components.envs.gym_replay import Recording
 from truestep.components.envs.gym_state import EnvState, Failure
+from truestep.components.envs.info import InfoSums
 from truestep.components.envs.spaces import leaves, lookup, mask_size
 from truestep.components.errors import EnvError, SetupError
 
@@ -76,7 +77,7 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._chance = Chance(env, in_worker)
         self._state = EnvState(env, self._chance, replay)
         self._steps = 0
-        self._info: dict[str, list[float]] = {}
+        self._info = InfoSums()
         self._attributes: dict[str, float] = {}
         self.recording: Recording | None = None
 
@@ -84,6 +85,10 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
     def time_limit(self) -> int | None:
         limits = [x for x in layers(self.env) if isinstance(x, wrappers.TimeLimit)]
         return min((limit._max_episode_steps for limit in limits), default=None)
+
+    @property
+    def entries_left_out(self) -> list[str]:
+        return entries_left_out(self.env)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -136,7 +141,7 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
         if not isinstance(info, dict):
             raise self._fault(f"info must be a dict, but is {info!r}")
         if info:
-            self._tally("info", info)
+            self._info.add("info", info)
         mask = {}
         # Most steps give one array of the right shape and no mask, which leaves nothing to check.
         plain = type(observation) is np.ndarray and observation.shape == self._plain_shape
@@ -202,18 +207,8 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
             if error.code:  # Otherwise it is only an abrupt way of closing.
                 raise self._failed("close", error) from error
 
-    def _tally(self, prefix: str, info: Mapping[Any, Any]) -> None:
-        for key, value in info.items():
-            if isinstance(value, NUMBERS):
-                tally = self._info.setdefault(f"{prefix}/{key}", [0, 0])
-                tally[0] += float(value)
-                tally[1] += 1
-            elif isinstance(value, dict):
-                self._tally(f"{prefix}/{key}", value)
-
-    def pop_info(self) -> dict[str, list[float]]:
-        info, self._info = self._info, {}
-        return info
+    def pop_info(self) -> dict[str, tuple[float, float]]:
+        return self._info.pop()
 
     def _fault(self, cause: str) -> EnvError:
         return EnvError(f"{self._label}, step {self._steps}: {cause}")
@@ -253,4 +248,4 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
             self.restore_failure = f"restoring it raised {type(error).__name__}: {error}"
         except SystemExit as error:
             raise self._failed("restoring it", error) from error
-        self._steps, self._info = state["steps"], {}
+        self._steps, self._info = state["steps"], InfoSums()

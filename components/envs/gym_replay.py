@@ -4,15 +4,13 @@ import copy
 import struct
 import zlib
 from collections.abc import Iterator, Mapping
-from numbers import Real
 from typing import Any
 
 import numpy as np
 from gymnasium import Space
 
+from truestep.components.envs.info import NUMBERS
 from truestep.components.envs.spaces import leaves, lookup, nest, unnest
-
-NUMBERS = (float, int, np.floating, np.integer, np.bool_, Real)
 
 # More steps than this are not recorded, so that memory stays flat where episodes never end.
 LONGEST_REPLAY = 100_000

@@ -28,12 +28,13 @@ _ONLOOKERS = (
     *(wrappers.PassiveEnvChecker, wrappers.RenderCollection),
     *(wrappers.RecordVideo, wrappers.HumanRendering),
 )
-# Gymnasium's descriptions, the generators that `Chance` looks after, and a reading of the clock.
-_NOT_STATE = frozenset(
+# Gymnasium's descriptions, and a reading of the clock.
+_DESCRIPTIONS = frozenset(
     {"spec", "_cached_spec", "_saved_kwargs", "metadata", "_metadata", "episode_start_time"}
     | {"observation_space", "_observation_space", "action_space", "_action_space"}
-    | {"_np_random", "_np_random_seed"}
+    | {"single_observation_space", "single_action_space", "episode_start_times"}
 )
+_NOT_STATE = _DESCRIPTIONS | {"_np_random", "_np_random_seed"}  # `Chance` looks after these.
 _LARGEST_GAUGE = 10_000
 
 
@@ -46,14 +47,15 @@ class EnvState:
 
     Args:
         env: The environment with its wrappers, as it was just made.
-        replay: Whether its episodes may be replayed. By default, those of Gymnasium's own may.
+        replay: Whether its episodes may be replayed. By default, Gymnasium's and MiniGrid's may.
     """
 
     def __init__(self, env: Env, chance: Chance, replay: bool | None) -> None:
         self._env, self._chance, self._layers = env, chance, layers(env)
         self._simulator = simulator = env.unwrapped
         self._is_gymnasiums = is_gymnasiums(env)
-        allowed = self._is_gymnasiums if replay is None else replay
+        is_minigrid = type(simulator).__module__.startswith("minigrid.")
+        allowed = (self._is_gymnasiums or is_minigrid) if replay is None else replay
         self.replays = allowed and not _saves_itself(simulator)
         self._rebuilt_by_replay = self.replays and has_simple_wrappers(env)
         self._savers = [layer for layer in reversed(self._layers) if _saves_itself(layer)]
@@ -204,6 +206,11 @@ def load_state_dict(layer: Any, state: Any) -> None:
 
 def _saves_itself(layer: Env) -> bool:
     return hasattr(type(layer), "state_dict") or "state_dict" in vars(layer)
+
+
+def is_description(holder: Any, name: str) -> bool:
+    """Whether an attribute only describes a Gymnasium environment."""
+    return name in _DESCRIPTIONS and isinstance(holder, gymnasium.Env | gymnasium.vector.VectorEnv)
 
 
 def _is_not_state(holder: Any, name: str) -> bool:

@@ -110,6 +110,35 @@ def _walk(space: Space[Any], path: tuple[Any, ...], role: str) -> Iterator[Leaf]
         )
 
 
+def readable_part(space: Space[Any]) -> Space[Any]:
+    """The space without those entries of its Dicts that are not made of arrays."""
+    if not isinstance(space, spaces.Dict):
+        return space
+    parts = [(name, readable_part(part)) for name, part in space.items() if _has_arrays(part)]
+    return spaces.Dict(parts)
+
+
+def unreadable_entries(space: Space[Any]) -> list[str]:
+    """What `readable_part` leaves out. Nothing if it would leave nothing, which is an error."""
+    if not (isinstance(space, spaces.Dict) and _has_arrays(space)):
+        return []
+    found = []
+    for name, part in space.items():
+        if _has_arrays(part):
+            found += [f"[{name!r}]{inner}" for inner in unreadable_entries(part)]
+        else:
+            found.append(f"[{name!r}] (a {type(part).__name__})")
+    return found
+
+
+def _has_arrays(space: Space[Any]) -> bool:
+    if isinstance(space, spaces.Dict):
+        return not space.spaces or any(map(_has_arrays, space.values()))
+    if isinstance(space, spaces.Tuple):
+        return all(map(_has_arrays, space))
+    return isinstance(space, LeafSpace)
+
+
 def lookup(tree: Any, path: Iterable[Any]) -> Any:
     for part in path:
         tree = tree[part]

@@ -77,4 +77,8 @@ def space_from_spec(spec: Any) -> Space[Any]:
     if isinstance(spec, data.Bounded):
         low, high = (bound.cpu().numpy() for bound in (spec.space.low, spec.space.high))
         return spaces.Box(low, high, shape, low.dtype)
-    return spaces.Box(-np.inf, np.inf, shape, np.float32)
+    if spec.dtype == torch.uint8:
+        return spaces.Box(0, 255, shape, np.uint8)
+    return spaces.Box(
+        -np.inf, np.inf, shape, np.float64 if spec.dtype == torch.float64 else np.float32
+    )

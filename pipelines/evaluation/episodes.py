@@ -29,6 +29,10 @@ class EpisodeTracker:
         done = batch.get(("next", "done")).flatten(2).any(-1).cpu().numpy()
         columns = [self._rewards(batch, g, i in self._whole) for i, g in enumerate(self._groups)]
         per_step = np.stack([*columns, np.ones(done.shape)], -1)
+        is_frame = batch.get(("collector", "mask"), None)
+        if is_frame is not None:
+            is_frame = is_frame.reshape(done.shape).cpu().numpy()
+            done, per_step = done & is_frame, np.where(is_frame[..., None], per_step, 0.0)
         self.rewards, totals = per_step[..., :-1], per_step.cumsum(1)
         if self.open is not None:
             totals += self.open[:, None]

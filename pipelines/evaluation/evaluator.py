@@ -9,13 +9,15 @@ from typing import Any, Self
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torchrl.envs import EnvBase, Transform
+from torchrl.envs import EnvBase
 
 from truestep.components.checksums import checksum
 from truestep.components.envs import any_env
 from truestep.components.envs.collector import make_collector
 from truestep.components.envs.gym_envs import GymEnvs
-from truestep.components.envs.transform_statistics import TransformStatistics
+from truestep.components.envs.reset_rows import mask_reset_rows
+from truestep.components.envs.torchrl_envs import picture_under, time_limit_under
+from truestep.components.envs.transforms import EnvTransforms, in_this_process
 from truestep.components.errors import SetupError, TruestepError
 from truestep.components.seeding import RandomStream, derive_seed, seed_everything
 from truestep.pipelines.env_sources import evaluating
@@ -49,13 +51,14 @@ class Evaluator:
         groups: Sequence[str],
         seed: int,
         max_steps: int,
-        transforms: Transform | None = None,
+        transforms: EnvTransforms | None = None,
         count_inactive: Sequence[str] = (),
         seeds_each_round: bool = True,
     ) -> None:
         self._make_envs, self._groups, self._seed = make_envs, groups, seed
         self._max_steps, self._transforms = max_steps, transforms
         self._envs: EnvBase | None = None
+        self._own_transforms: EnvTransforms
         self._first_start: int | None = None
         self._whole = [groups.index(name) for name in count_inactive]
         self._seeds_each_round, self._warned = seeds_each_round, False
@@ -66,7 +69,8 @@ class Evaluator:
             token = evaluating.set(True)
             try:
                 with RandomStream(self._seed).active():
-                    self._envs = self._make_envs()
+                    self._envs = in_this_process(self._make_envs())
+                    self._own_transforms = any_env.transforms_of(self._envs)
             finally:
                 evaluating.reset(token)
         return self._envs
@@ -81,12 +85,17 @@ class Evaluator:
                 "none are needed."
             ) from error
 
+    def prepared(self) -> EnvBase:
+        """The environments, whose transforms have training's statistics and leave them alone."""
+        envs = self._at_the_same_start() if self._seeds_each_round else self.open()
+        self._borrow_statistics()
+        return envs
+
     def __call__(
         self, policy: Any, episodes: int, on_frame: Callable[[Any], object] | None = None
     ) -> dict[str, NDArray[np.float64]]:
         """The episodes' returns for each group. `on_frame` gets pictures of the first episode."""
-        envs = self._at_the_same_start() if self._seeds_each_round else self.open()
-        self._borrow_statistics(envs)
+        envs = self.prepared()
         modes = {module: module.training for module in policy.modules()}
         rounds = []
         try:
@@ -122,30 +131,28 @@ class Evaluator:
         envs = self.open()
         with RandomStream(self._seed).active():
             envs.set_seed(self._seed)
-            base = envs.base_env if any_env.transforms_of(envs) is not None else envs
-            seen = checksum(base.reset().to_dict())
-        own = any_env.own_env(envs)
+            own = self._own_transforms.base
+            seen = checksum(own.reset().to_dict())
         return checksum((seen, own.wrappers_checksums() if isinstance(own, GymEnvs) else None))
 
-    def _borrow_statistics(self, envs: EnvBase) -> None:
-        own = any_env.transforms_of(envs)
-        if own is None and self._transforms is not None and not self._warned:
+    def _borrow_statistics(self) -> None:
+        own = self._own_transforms
+        if not own and self._transforms is not None and not self._warned:
             self._warned = True
             _logger.warning(
                 "Evaluation lacks the transforms that training has. Add them inside the source "
                 "that run.open_envs is given."
             )
-        if own is not None and self._transforms is not None:
-            envs.reset()  # Some transforms make room for their statistics only now.
-            statistics = TransformStatistics(own)
-            statistics.load_state_dict(TransformStatistics(self._transforms).state_dict())
-            statistics.freeze()
+        if own and self._transforms is not None:
+            own.load_state_dict(self._transforms.state_dict())
+            own.freeze()
 
     def _play_round(
         self, envs: EnvBase, policy: Any, on_frame: Callable[[Any], object] | None
     ) -> NDArray[np.float64]:
         """One episode in each environment."""
-        count, limit = envs.batch_size.numel(), any_env.time_limit_of(envs) or self._max_steps
+        count = envs.batch_size.numel()
+        limit = time_limit_under(self._own_transforms) or self._max_steps
         steps = 1 if on_frame else max(n for n in range(1, _STEPS_PER_BATCH + 1) if limit % n == 0)
         collector = make_collector(envs, policy, count * steps, deterministic=True)
         batches = iter(collector)
@@ -154,12 +161,11 @@ class Evaluator:
             dict[int, NDArray[np.float64]](),
         )
         for _ in range(limit // steps):
-            for env, totals in zip(
-                *tracker.update(next(batches).reshape(count, steps)), strict=True
-            ):
+            batch = mask_reset_rows(next(batches).reshape(count, steps))
+            for env, totals in zip(*tracker.update(batch), strict=True):
                 finished.setdefault(int(env), totals)
             if on_frame and 0 not in finished:
-                on_frame(any_env.picture_of(envs))
+                on_frame(picture_under(self._own_transforms.base, "the environment"))
             if len(finished) == count:
                 break
         collector.shutdown(close_env=False)
@@ -189,7 +195,7 @@ def make_evaluator(
     learners: Mapping[str, Learner],
     num_envs: int | None,
     render: bool,
-    transforms: Transform | None,
+    transforms: EnvTransforms | None,
 ) -> Evaluator:
     """An evaluator on the source of the run's own environments."""
     config, source, seed = run.config, run.source, run.seed("evaluation")

@@ -1,14 +1,20 @@
 """A pipeline's side of the collector: batches in one shape, episode totals, and saved episodes."""
 
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tensordict import TensorDictBase
+from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from truestep.components.envs import any_env
 from truestep.components.envs.batched import NotRestored
 from truestep.components.envs.collector import LeanCollector
-from truestep.components.envs.transform_statistics import TransformStatistics
+from truestep.components.envs.info import LONGEST_VECTOR, InfoSums
+from truestep.components.envs.reset_rows import frames_in, mask_reset_rows
+from truestep.components.envs.torchrl_envs import add_tensordict
+from truestep.components.envs.transforms import EnvTransforms
 from truestep.components.errors import SetupError
 from truestep.components.named_state import Stateful
 from truestep.components.notices import notice
@@ -32,8 +38,13 @@ class Collection:
         self._run, self._collector, self._names = run, collector, groups
         env = getattr(collector, "env", None)
         self._env = any_env.own_env(env)
+        has_workers = env is None
+        if has_workers and run.envs is not None:
+            env = run.envs  # It tells the spaces, and holds the workers' statistics.
+            weakref.finalize(self, env.close, raise_if_closed=False)
         self.groups = {} if env is None else any_env.spaces_of(env, groups)
-        self.transforms = any_env.transforms_of(env)
+        self.transforms = None if env is None else self._shared_transforms(env, has_workers)
+        self._info, self._info_left_out = InfoSums(), set[str]()
         self._batches: Iterator[TensorDictBase] | None = None
         self._watch = RewardWatch()
         # Where agents can be inactive, the whole episode's return is a column of its own.
@@ -46,39 +57,66 @@ class Collection:
         self._keys += [prefixed(name, "train/episode_return") for name in marked]
         self._empty: TensorDictBase | None = None
 
+    def _shared_transforms(self, env: Any, has_workers: bool) -> EnvTransforms | None:
+        transforms = any_env.transforms_of(env)
+        if not transforms:
+            return None
+        if has_workers:
+            transforms.share_with(self._collector)
+        if self._run.ranks.size > 1:
+            state = pytree.tree_map_only(Tensor, Tensor.cpu, transforms.state_dict())
+            transforms.load_state_dict(self._run.ranks.gather(state)[0])
+        return transforms
+
     def stateful_transforms(self) -> dict[str, Stateful]:
-        return (
-            {} if self.transforms is None else {"transforms": TransformStatistics(self.transforms)}
-        )
+        return {} if self.transforms is None else {"transforms": self.transforms}
 
     def next_batch(self, tally: Tally) -> TensorDictBase:
         """This rank's next `[envs, steps]` batch, which on an idle rank has no environments."""
         run = self._run
         batch = None if run.idle else self._from_collector()
+        if self.transforms is not None:
+            self.transforms.join(run.ranks)
         if self._empty is None and run.ranks.size > run.config.num_envs:
             self._empty = run.ranks.gather(None if batch is None else batch[:0].clone().cpu())[0]
         if batch is None:
             assert self._empty is not None
             return self._empty.to(run.device).copy()
-        tally.frames += batch.shape.numel()
+        tally.frames += frames_in(batch)
         tally.add_episodes(self._keys, self._episodes.update(batch)[1])
         self._watch.look_at(self._episodes.rewards)
-        tally.add_batch_info(batch, self._names)
+        for group in self._names:  # TorchRL's collectors keep the info in the batch.
+            info = batch.get(("next", group, "info") if group else ("next", "info"), None)
+            if info is not None:
+                add_tensordict(self._info, prefixed(group, "info"), info)
         return batch
 
     def _from_collector(self) -> TensorDictBase:
         if self._batches is None:
+            if self.transforms is not None and not isinstance(self._collector, LeanCollector):
+                self._collector.reset()  # Its first observations were made with other statistics.
             self._batches = iter(self._collector)
         self._collector.update_policy_weights_()
         batch = next(self._batches, None)
         if batch is None:
             raise SetupError("the collector ended before the run did: give it total_frames=-1")
-        return batch if batch.dim() == 2 else batch.reshape(-1, batch.shape[-1])
+        return mask_reset_rows(batch if batch.dim() == 2 else batch.reshape(-1, batch.shape[-1]))
 
     def add_info(self, tally: Tally) -> None:
         if self._env is not None:
-            for key, (total, count) in self._env.pop_info().items():
+            self._info.merge(self._env.pop_info())
+        left_out = []
+        for key, (total, count) in self._info.pop().items():
+            if count:
                 tally.add(key, total, count)
+            elif key not in self._info_left_out:
+                left_out.append(key)
+        if left_out:
+            self._info_left_out.update(left_out)
+            notice(
+                f"Left out of the log: {', '.join(left_out)}. Only numbers and arrays of up to "
+                f"{LONGEST_VECTOR} numbers are logged."
+            )
 
     def state_dict(self) -> dict[str, Any]:
         lean = isinstance(self._collector, LeanCollector)

@@ -5,8 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
-from tensordict import TensorDictBase
-from torch import Tensor
 
 from truestep.components.errors import SetupError
 from truestep.components.optim.hooks import ScheduleHook
@@ -36,14 +34,6 @@ class Tally:
         keys = [*return_keys, "train/length"]
         for key, column in zip(keys, totals.T, strict=True):
             self.add(key, float(column.sum()), len(column))
-
-    def add_batch_info(self, batch: TensorDictBase, groups: Iterable[str]) -> None:
-        """The numeric info of a TorchRL environment that keeps it in the batch."""
-        for group in groups:
-            info = batch.get(("next", group, "info") if group else ("next", "info"), {})
-            for key, values in info.items():
-                if isinstance(values, Tensor):
-                    self.add(prefixed(group, f"info/{key}"), float(values.sum()), values.numel())
 
     def add_stage_metrics(self, group: str, metrics: Mapping[str, float], frames: int) -> None:
         for key, value in metrics.items():

@@ -1,0 +1,159 @@
+"""Environments that the user's function makes in another form than one Gymnasium environment."""
+
+import inspect
+import weakref
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torchrl.envs import EnvBase, ParallelEnv, StepCounter, TransformedEnv
+
+from truestep.components.envs.batched import BatchedEnv
+from truestep.components.envs.gym_chance import seeded_entropy, stream
+from truestep.components.envs.gym_factory import call_factory
+from truestep.components.envs.torchrl_envs import TorchRLEnvs
+from truestep.components.envs.torchrl_layout import TIME_LIMIT_KEY
+from truestep.components.envs.transforms import in_this_process
+from truestep.components.errors import SetupError
+from truestep.components.notices import notice
+from truestep.components.user_code import load_object, split_reference
+from truestep.pipelines.env_sources.source import evaluating
+from truestep.pipelines.settings.base import RunSettings
+
+Factory = str | Callable[..., Any]
+"""A function or a class, or its `file.py:Name`."""
+
+_IN_USE: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def takes(factory: Factory, name: str) -> bool:
+    """Whether the factory has a parameter of this name."""
+    function = _loaded(factory)
+    return callable(function) and name in inspect.signature(function).parameters
+
+
+def takes_num_envs(factory: Factory) -> bool:
+    """Whether the factory makes a whole batch, of a size that it is told."""
+    return takes(factory, "num_envs")
+
+
+def can_be_told_to_render(factory: Factory) -> bool:
+    function = _loaded(factory)
+    if not callable(function):  # A Gymnasium id.
+        return True
+    parameters = inspect.signature(function).parameters.values()
+    return any(p.name == "render_mode" or p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+def _loaded(factory: Factory) -> Any:
+    reference = split_reference(factory) if isinstance(factory, str) else None
+    return factory if reference is None else load_object(*reference)
+
+
+def name_of(factory: Factory) -> str:
+    return str(getattr(factory, "__name__", factory))
+
+
+def arguments(
+    config: RunSettings, factory: Factory, count: int, device: torch.device, render: bool
+) -> dict[str, Any]:
+    """The `env_kwargs`, and what the run knows of the factory's other parameters."""
+    if "num_envs" in config.env_kwargs:
+        raise SetupError("env_kwargs.num_envs: use the setting num_envs, which is passed on")
+    kwargs = dict(config.env_kwargs)
+    if takes_num_envs(factory):
+        kwargs["num_envs"] = count
+        if takes(factory, "device"):
+            kwargs.setdefault("device", device)
+    if render and can_be_told_to_render(factory):
+        kwargs["render_mode"] = "rgb_array"
+    return kwargs
+
+
+def make_one(factory: Factory, kwargs: Mapping[str, Any], seed: int) -> Any:
+    """Call the factory. What it draws, as `init_stats` does, depends only on `seed`."""
+    with seeded_entropy(stream(seed, "generators made with the env")):
+        return call_factory(_loaded(factory), dict(kwargs))
+
+
+def require_size(size: int, count: int, name: str) -> None:
+    """Evaluation takes a batch of any size."""
+    if size != count and not evaluating.get():
+        raise SetupError(
+            f"{name} makes {size} environments, but {count} are needed here. Set num_envs to "
+            "match, or give it a num_envs argument."
+        )
+
+
+def torchrl_envs(
+    config: RunSettings,
+    factory: Factory,
+    members: range,
+    seed: int,
+    device: torch.device,
+    render: bool = False,
+    first: EnvBase | None = None,
+    *,
+    workers: bool = False,
+    action_masks: bool = True,
+) -> BatchedEnv:
+    """The TorchRL environments that `factory` makes, one at a time or as a batch.
+
+    Args:
+        first: What the factory has made already, in finding out its kind.
+        workers: Whether each copy runs in a process of its own.
+    """
+    kwargs, name = arguments(config, factory, len(members), device, render), name_of(factory)
+    seed += members.start
+    make = partial(_limited, factory, kwargs, config.max_episode_steps)
+    envs = [make(seed) if first is None else _with_limit(first, config.max_episode_steps)]
+    try:
+        if envs[0].batch_size:
+            require_size(envs[0].batch_size.numel(), len(members), name)
+            envs = [in_this_process(envs[0]) if evaluating.get() else envs[0]]
+        elif workers and not evaluating.get():
+            envs.pop().close(raise_if_closed=False)
+            seeds = [{"seed": seed + index} for index in range(len(members))]
+            envs.append(
+                ParallelEnv(len(seeds), make, create_env_kwargs=seeds, mp_start_method="spawn")
+            )
+        else:
+            envs.extend(make(seed + index) for index in range(1, len(members)))
+        for index, env in enumerate(envs):
+            require_unused(env.base_env if isinstance(env, TransformedEnv) else env, name)
+            env.set_seed(seed + index)
+        batch = TorchRLEnvs(envs, device=device, name=name, action_masks=action_masks)
+    except BaseException:
+        for env in envs:
+            env.close(raise_if_closed=False)
+        raise
+    if batch.unread and not evaluating.get():
+        notice(
+            f'The networks that Truestep makes read only "observation", and not {batch.unread}. '
+            "CatTensors can join them."
+        )
+    return batch
+
+
+def _limited(factory: Factory, kwargs: Mapping[str, Any], limit: int | None, seed: int) -> EnvBase:
+    env = make_one(factory, kwargs, seed)
+    if not isinstance(env, EnvBase):
+        raise SetupError(f"{name_of(factory)} must make a TorchRL environment, but gave {env!r}")
+    return _with_limit(env, limit)
+
+
+def _with_limit(env: EnvBase, limit: int | None) -> EnvBase:
+    if limit is None:
+        return env
+    # Under a key of its own, so that it can go with a counter that the environment has.
+    return env.append_transform(StepCounter(limit, step_count_key=TIME_LIMIT_KEY))
+
+
+def require_unused(env: Any, name: str) -> None:
+    if id(env) in _IN_USE:
+        raise SetupError(
+            f"env: {name} returned an environment that it has given before, but must make a new "
+            "one at each call, since evaluation needs its own"
+        )
+    _IN_USE[id(env)] = env
