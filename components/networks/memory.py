@@ -1,7 +1,7 @@
 """A recurrent cell between an encoder and a head."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torchrl.modules import GRUModule, LSTMModule
 from truestep.components.envs.spaces import Tree
 from truestep.components.errors import SetupError
 from truestep.components.networks.constants import Constants
+from truestep.components.networks.scan import can_scan, scan
 
 ACTOR_MEMORY = "memory"
 CRITIC_MEMORY = "critic_memory"
@@ -81,8 +82,9 @@ class Memory(Constants):
         self, features: Tensor, state: Tensor, starts: Tensor, active: Tensor | None = None
     ) -> Tensor:
         """The outputs for `[rows, steps, ...]` features, from each row's first state."""
-        steps = features.shape[1]
-        flags = [None] * steps if active is None else active.unbind(1)
+        if can_scan(self.cells[0]):
+            return self._scanned(features, state, starts, active)
+        flags = [None] * features.shape[1] if active is None else active.unbind(1)
         outputs = []
         for now, begins, acts in zip(features.unbind(1), starts.unbind(1), flags, strict=True):
             output, state = self.step(now, cleared(state, begins), acts)
@@ -101,13 +103,32 @@ class Memory(Constants):
             return self.step(features, state, active)[0]
         return self.unroll(features, state, starts, active)
 
+    def _scanned(
+        self, features: Tensor, state: Tensor, starts: Tensor, active: Tensor | None
+    ) -> Tensor:
+        """`unroll`, several times as fast."""
+        batch, count = features.shape[:-1], len(self.cells)
+        starts = starts.view(*starts.shape, *[1] * (features.dim() - 2)).expand(*batch, 1)
+
+        def by_cell(values: Tensor) -> Sequence[Tensor]:
+            """For each cell, `[steps, batch, size]`."""
+            return values.transpose(0, 1).reshape(batch[1], -1, count, values.shape[-1]).unbind(2)
+
+        outputs = map(
+            scan,
+            self.cells,
+            by_cell(features),
+            state.reshape(-1, count, self.size).unbind(1),
+            by_cell(starts),
+            [None] * count if active is None else by_cell(active),
+        )
+        by_step = torch.stack(list(outputs), 2).view(batch[1], batch[0], *batch[2:], -1)
+        return by_step.transpose(0, 1)
+
     def _through(self, cell: nn.Module, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         if features.dim() != 2:  # A cell takes one batch dimension.
-            batch = features.shape[:-1]
-            output, state = self._through(
-                cell, features.reshape(-1, features.shape[-1]), state.reshape(-1, self.size)
-            )
-            return output.reshape(*batch, self.out_features), state.reshape(*batch, self.size)
+            output, state = self._through(cell, features.flatten(0, -2), state.flatten(0, -2))
+            return output.unflatten(0, features.shape[:-1]), state.unflatten(0, features.shape[:-1])
         if not self._is_tuple:
             state = cell(features, state)
             return state, state

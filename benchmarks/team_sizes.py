@@ -1,0 +1,45 @@
+"""Trains on navigation with 3 agents, and evaluates with more: python benchmarks/team_sizes.py
+
+Runs go to runs/team-sizes/NETWORK/seed-N and are resumed if they are there. An observation has one
+size in any team, so the MLP actor can be evaluated too.
+"""
+
+import argparse
+from pathlib import Path
+
+from truestep.components.tables import format_table
+from truestep.pipelines import evaluate, resume
+from truestep.recipes import mappo
+
+# Each agent is paid for its own progress, so that a return means the same in any team.
+SETTINGS = {"env_kwargs": {"n_agents": 3, "shared_rew": False}, "eval_episodes": 0}
+TEAM_SIZES = (3, 5, 8)
+EPISODES = 200
+
+
+def trained(network: str, seed: int, out: Path) -> Path:
+    folder = out / network / f"seed-{seed}"
+    networks = {"actor_network": network, "critic_network": network}
+    config = mappo.Config(**SETTINGS, **networks, seed=seed, run_dir=folder)
+    with resume(folder) if (folder / "config.yaml").exists() else mappo.build(config) as pipeline:
+        for _ in pipeline:
+            pass
+    return folder
+
+
+def returns_with(agents: int, folders: list[Path]) -> str:
+    team = {"n_agents": agents}
+    means = [evaluate(folder, EPISODES, env_kwargs=team)["agents"].mean() for folder in folders]
+    return f"{sum(means) / len(means):.2f} ({' '.join(f'{mean:.2f}' for mean in means)})"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--out", type=Path, default=Path("runs/team-sizes"))
+    options = parser.parse_args()
+    table = [["return: mean (by seed)", *(f"{agents} agents" for agents in TEAM_SIZES)]]
+    for network in ("attention", "mlp"):
+        folders = [trained(network, seed, options.out) for seed in options.seeds]
+        table.append([network, *(returns_with(agents, folders) for agents in TEAM_SIZES)])
+    print(format_table(table))
