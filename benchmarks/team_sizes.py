@@ -12,7 +12,12 @@ from truestep.pipelines import evaluate, resume
 from truestep.recipes import mappo
 
 # Each agent is paid for its own progress, so that a return means the same in any team.
-SETTINGS = {"env_kwargs": {"n_agents": 3, "shared_rew": False}, "eval_episodes": 0}
+SETTINGS = {
+    "env_kwargs": {"n_agents": 3, "shared_rew": False},
+    "total_frames": 120_000,
+    "num_envs": 200,
+    "eval_episodes": 0,
+}
 TEAM_SIZES = (3, 5, 8)
 EPISODES = 200
 

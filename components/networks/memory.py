@@ -58,6 +58,8 @@ class Memory(Constants):
             for _ in range(1 if self._one_cell else agents or 1)
         )
         state = _try_cell(self.cells[0], in_features)
+        # Decided once: a hook that comes and goes, as the audit's do, must not change rounding.
+        self._can_scan = all(map(can_scan, self.cells))
         self._is_tuple = isinstance(state, tuple)
         self._sizes = [part.shape[1] for part in _parts(state)]
         self.out_features, self.size = self._sizes[0], sum(self._sizes)
@@ -82,7 +84,7 @@ class Memory(Constants):
         self, features: Tensor, state: Tensor, starts: Tensor, active: Tensor | None = None
     ) -> Tensor:
         """The outputs for `[rows, steps, ...]` features, from each row's first state."""
-        if can_scan(self.cells[0]):
+        if self._can_scan:
             return self._scanned(features, state, starts, active)
         flags = [None] * features.shape[1] if active is None else active.unbind(1)
         outputs = []
@@ -126,14 +128,31 @@ class Memory(Constants):
         return by_step.transpose(0, 1)
 
     def _through(self, cell: nn.Module, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        if features.dim() != 2:  # A cell takes one batch dimension.
-            output, state = self._through(cell, features.flatten(0, -2), state.flatten(0, -2))
-            return output.unflatten(0, features.shape[:-1]), state.unflatten(0, features.shape[:-1])
+        if features.dim() > 2:  # A cell takes one batch dimension.
+            output, state = self._through(cell, _merged(features), _merged(state))
+            return _unmerged(output, features), _unmerged(state, features)
         if not self._is_tuple:
             state = cell(features, state)
             return state, state
-        parts = cell(features, state.split_with_sizes(self._sizes, 1))
-        return parts[0], torch.cat(parts, 1)
+        parts = cell(features, state.split_with_sizes(self._sizes, -1))
+        return parts[0], torch.cat(parts, -1)
+
+
+# Where torch.export meets a reshape of these two dimensions, it rules out a team of one.
+def _merged(values: Tensor) -> Tensor:
+    """`[batch, agents, size]` as `[batch * agents, size]`."""
+    if not torch.compiler.is_exporting():
+        return values.flatten(0, 1)
+    batch, agents = values.shape[:2]
+    rows = torch.arange(batch * agents)
+    return values[rows // agents, rows % agents]
+
+
+def _unmerged(values: Tensor, like: Tensor) -> Tensor:
+    batch, agents = like.shape[:2]
+    if not torch.compiler.is_exporting():
+        return values.reshape(batch, agents, *values.shape[1:])
+    return values[torch.arange(batch)[:, None] * agents + torch.arange(agents)]
 
 
 def cleared(state: Tensor, where: Tensor) -> Tensor:

@@ -85,8 +85,9 @@ def test_stacked_layers_give_what_they_give_on_a_whole_sequence(make):
 
 
 def test_a_hook_on_a_cell_is_called_in_training_too():
-    memory = Memory(nn.GRUCell(3, 4), 3)
-    memory.cells[0].register_forward_hook(lambda cell, inputs, state: 0 * state)
+    cell = nn.GRUCell(3, 4)
+    cell.register_forward_hook(lambda cell, inputs, state: 0 * state)
+    memory = Memory(cell, 3)
     starts = torch.zeros(2, 5, dtype=torch.bool)
     assert not memory.unroll(torch.randn(2, 5, 3), memory.blank(2), starts).any()
 

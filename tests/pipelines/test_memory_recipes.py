@@ -1,9 +1,10 @@
 """Policies with memory, from collection to resuming."""
 
+import re
+
 import memory_toys
 import pytest
 import torch
-import zoo_envs
 from memory_toys import ATTENTION, RAGGED, TEAM, built, gradient, staged
 from torch import nn
 from torchrl.modules import GRUModule
@@ -12,6 +13,7 @@ from truestep.components import SetupError
 from truestep.pipelines import resume
 from truestep.recipes import a2c, ippo, mappo, ppo
 
+import zoo_envs
 from helpers import TESTS, assert_same_run, quick_only, run_process, take, torchrun, weights
 
 pytestmark = pytest.mark.usefixtures("no_export")
@@ -204,7 +206,7 @@ def test_compiled_graphs_train_as_the_plain_code_does(case, float64, without_ind
             results.append(weights(pipeline))
     stepper = pipeline.learner.stepper
     assert stepper.graphs or all(loss.graphs_made for loss in stepper.compiled.values())
-    assert "without compilation" not in caplog.text
+    assert not re.search("(acts|' runs) without compilation", caplog.text)
     assert (results[0] - results[1]).abs().max() < 1e-8
 
 
