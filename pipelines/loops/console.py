@@ -8,11 +8,10 @@ from tqdm import tqdm
 
 from truestep.components.compiling.cache import has_compiler
 from truestep.components.optim.schedules import Schedule
-from truestep.pipelines.evaluation.export import policy_file
 from truestep.pipelines.groups import prefixed
 from truestep.pipelines.learner import steppers_of
 from truestep.pipelines.records.observers import Observer, RunStatus
-from truestep.pipelines.records.run_folder import Row
+from truestep.pipelines.records.run_folder import Row, RunFolder
 from truestep.pipelines.records.wording import describe_returns, duration, shortest
 from truestep.pipelines.settings.base import RunSettings
 
@@ -131,11 +130,17 @@ def _say(text: str) -> None:
 
 def _describe_files(status: RunStatus) -> str:
     folder = status.run_dir
-    missing = [file for file in map(policy_file, status.learners) if not (folder / file).exists()]
-    kinds = ["policy"] if len(missing) < len(status.learners) else []
+    has_policy = bool(RunFolder(folder).exported_groups())
+    kinds = ["policy"] if has_policy else []
     kinds += ["curves", "metrics"] if (folder / "curves.png").exists() else ["metrics"]
     text = f"The {', '.join(kinds)} and checkpoints are in {shortest(folder)}"
-    return f"{text}\nNot written: {', '.join(missing)}" if missing else text
+    if has_policy:
+        return text
+    written = ", ".join(sorted(file.name for file in folder.glob("policy*.pt2")))
+    lack = (
+        f"Of the policies, only {written} could be written" if written else "No policy was written"
+    )
+    return f"{text}\n{lack}"
 
 
 def _introduce(status: RunStatus) -> None:

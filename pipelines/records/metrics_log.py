@@ -3,6 +3,7 @@
 import json
 import math
 import mmap
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from pydantic_core import from_json  # Several times as fast as the standard lib
 NAME = "metrics.jsonl"
 
 _TAIL_BYTES = 2**16
+_BATCH_BYTES = 2**18
 
 Row = dict[str, Any]
 
@@ -35,23 +37,38 @@ def each_row(log: Path) -> Iterator[Row]:
     return filter(None, map(_parsed, _lines(log)))
 
 
-def partial_rows(log: Path, endings: Sequence[str], always: str) -> Iterator[Row]:
-    """The rows with a key that ends so, parsed only up to the last such key and `always`.
+def partial_rows(log: Path, endings: Sequence[str], always: str) -> Iterator[list[Row]]:
+    """In batches, the rows with a key that ends so. Each has those keys, and `always`.
 
-    Most of a row is the losses' metrics, so this is several times as fast as `each_row`.
+    Most of a row is the losses' metrics, which come last. Leaving them unparsed makes this several
+    times as fast as `each_row`.
     """
-    markers = {json.dumps(ending.rpartition("/")[2])[1:].encode() for ending in endings}
-    for line in _lines(log):
-        last = max(
-            [line.rfind(marker) + len(marker) for marker in markers if marker in line] or [0]
-        )
-        if last and line.rstrip().endswith(b"}"):
+    markers = {json.dumps(re.split("[/,]", ending)[-1])[1:].encode() for ending in endings}
+    if not log.exists():
+        return
+    with log.open("rb", buffering=_BATCH_BYTES) as file:
+        while lines := file.readlines(_BATCH_BYTES):
+            if _parsed(lines[-1]) is None:
+                lines.pop()
+            try:
+                rows = from_json(b"[%b]" % b",".join(_heads(lines, markers)))
+            except ValueError:
+                rows = [{}]
+            if not all(always in row for row in rows):  # They are damaged, or in another order.
+                rows = [row for row in map(_parsed, lines) if row and always in row]
+            yield rows
+
+
+def _heads(lines: list[bytes], markers: set[bytes]) -> Iterator[bytes]:
+    """Each line that has a marker, cut off after the entry with the last one."""
+    for line in lines:
+        last = -1
+        for marker in markers:
+            found = line.rfind(marker)
+            last = found if found > last else last
+        if last >= 0:
             comma = line.find(b",", last)
-            row = _parsed(line[:comma] + b"}") if comma > 0 else None
-            if row is None or always not in row:
-                row = _parsed(line)
-            if row is not None:
-                yield row
+            yield line if comma < 0 else line[:comma] + b"}"
 
 
 def sampled_rows(log: Path, most: int, rare: str) -> list[Row]:

@@ -67,6 +67,7 @@ def learning_curves(rows: Sequence[Row]) -> bytes:
             label = key.split("/")[-2] if len(keys) > 1 else key
             axes.plot(*zip(*points, strict=True), marker=marker, markersize=4, label=label)
         axes.set(title=as_text(title), xlabel="frames")
+        axes.ticklabel_format(axis="y", useOffset=False)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         if len(keys) > 1:
             add_legend(axes)

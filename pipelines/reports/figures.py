@@ -9,6 +9,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
@@ -185,7 +186,7 @@ def _draw_bands(
 
 
 def _new_figure(width: float, height: float) -> Figure:
-    return Figure((width, height), layout="constrained")
+    return Figure((width, height), layout=ConstrainedLayoutEngine(hspace=0.05))
 
 
 def _figure_of(axes: Axes) -> Figure:
@@ -200,13 +201,13 @@ def _with_legend(width: float, height: float, styles: _Styles) -> Figure:
     most_columns = max(1, int(width / (widest * _CHARACTER_INCHES + 0.42)))
     rows = math.ceil(len(labels) / most_columns)
     lines = rows + sum(label.count("\n") for label in labels)
-    figure = _new_figure(width, height + lines * _LINE_INCHES + 0.1)
+    figure = _new_figure(width, height + lines * _LINE_INCHES + 0.2)
     figure.legend(
         [Line2D([], [], **style) for style in styles.values()],
         labels,
         loc="outside upper center",
         ncols=math.ceil(len(labels) / rows),
-        borderpad=0,
+        borderpad=0.3,
         labelspacing=0.25,
         columnspacing=1.2,
         handletextpad=0.5,

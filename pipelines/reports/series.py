@@ -1,5 +1,6 @@
 """One metric of one run, over frames or seconds."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -50,18 +51,17 @@ def is_metric(key: str, metric: str) -> bool:
 def read_series(run: StoredRun, metrics: Sequence[str], against: str) -> dict[str, Series]:
     """By key, for each key that is one of the metrics and has a value."""
     log = run.path / metrics_log.NAME
-    points: dict[str, list[tuple[float, float]]] = defaultdict(list)
-    seen, wanted = set[str](), list[str]()
-    for row in metrics_log.partial_rows(log, metrics, against):
-        if not row.keys() <= seen:
-            wanted += [k for k in row if k not in seen and any(is_metric(k, m) for m in metrics)]
-            seen |= row.keys()
-        for key in wanted:
-            if (value := row.get(key)) is not None:
-                points[key].append((row[against], value))
+    batches: dict[str, list[Array]] = defaultdict(list)
+    for rows in metrics_log.partial_rows(log, metrics, against):
+        for key in dict.fromkeys(itertools.chain.from_iterable(rows)):
+            if any(is_metric(key, metric) for metric in metrics):
+                pairs = [[row[against] for row in rows], [row.get(key) for row in rows]]
+                batches[key].append(np.array(pairs, np.float64))
+    end = metrics_log.latest_values(log).get(against, 0) if run.status == "finished" else 0
     found = {}
-    for key, pairs in points.items():
-        x, values = np.array(pairs, np.float64).T
-        end = metrics_log.latest_values(log).get(against, 0) if run.status == "finished" else 0
-        found[key] = Series(run, x, values, float(max(end, x[-1])))
+    for key, own in batches.items():
+        points = np.concatenate(own, axis=1)
+        x, values = points[:, np.isfinite(points[1])]  # A missing value has become NaN.
+        if len(x):
+            found[key] = Series(run, x, values, float(max(end, x[-1])))
     return found

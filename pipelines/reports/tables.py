@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+import statistics
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -33,7 +34,7 @@ class Table:
     rows: Sequence[Sequence[Cell]]
 
     def __str__(self) -> str:
-        return format_table(_as_text(self, printable, str))
+        return format_table(_as_text(self, printable))
 
     def save(self, file: str | Path) -> None:
         """Write it as CSV (.csv), LaTeX with booktabs (.tex) or Markdown (.md)."""
@@ -52,32 +53,33 @@ def format_number(number: float) -> str:
     return f"{number:.4g}"
 
 
-def _format_estimate(estimate: Estimate) -> str:
-    """With as many decimals as show two digits of the interval's width."""
-    width = estimate.high - estimate.low
-    if math.isnan(width):
-        return format_number(estimate.value)
-    if 1e-5 < width < 1e12:
-        decimals = max(0, 1 - math.floor(math.log10(width * 1.0001)))
-        value, low, high = (f"{number:z,.{decimals}f}" for number in estimate)
-    else:
-        value, low, high = map(format_number, estimate)
-    return f"{value} [{low}, {high}]"
+def _decimals(row: Sequence[Cell]) -> int | None:
+    """As many as show two digits of a typical interval's width."""
+    widths = [cell.high - cell.low for cell in row if isinstance(cell, Estimate)]
+    widths = [width for width in widths if 1e-5 < width < 1e12]
+    if not widths:
+        return None
+    return max(0, 1 - math.floor(math.log10(statistics.median_high(widths) * 1.0001)))
 
 
 def _as_text(
-    table: Table, escape: Callable[[str], str], typeset_numbers: Callable[[str], str]
+    table: Table, escape: Callable[[str], str], minus: str = "-", interval: str = "[{}, {}]"
 ) -> list[list[str]]:
-    def text(cell: Cell) -> str:
+    def number(value: float, decimals: int | None = None) -> str:
+        text = format_number(value) if decimals is None else f"{value:z,.{decimals}f}"
+        return text.replace("-", minus)
+
+    def text(cell: Cell, decimals: int | None) -> str:
         if cell is None:
             return "-"
         if isinstance(cell, str):
             return escape(cell)
         if not isinstance(cell, Estimate):
-            return typeset_numbers(format_number(cell))
-        return typeset_numbers(_format_estimate(cell))
+            return number(cell)
+        value, low, high = (number(one, decimals) for one in cell)
+        return value if math.isnan(cell.low) else f"{value} {interval.format(low, high)}"
 
-    return [[text(cell) for cell in row] for row in [table.header, *table.rows]]
+    return [[text(cell, _decimals(row)) for cell in row] for row in [table.header, *table.rows]]
 
 
 def _csv(table: Table) -> str:
@@ -110,7 +112,7 @@ def _markdown(table: Table) -> str:
     def escape(text: str) -> str:
         return re.sub(r"[\\`*_\[\]<>|&$~]", r"\\\g<0>", printable(text))
 
-    header, *rows = _as_text(table, escape, str)
+    header, *rows = _as_text(table, escape)
     alignments = [":--", *["--:"] * (len(header) - 1)]
     return "".join(f"| {' | '.join(row)} |\n" for row in [header, alignments, *rows])
 
@@ -120,10 +122,8 @@ def _latex(table: Table) -> str:
         escaped = "".join(map(_latex_character, unicodedata.normalize("NFC", printable(text))))
         return re.sub(r"([-'])(?=\1)", r"\1{}", escaped)  # Pairs would merge into one sign.
 
-    def with_minus_signs(text: str) -> str:
-        return text.replace("-", "$-$")
-
-    header, *rows = (" & ".join(row) + r" \\" for row in _as_text(table, escape, with_minus_signs))
+    cells = _as_text(table, escape, minus="$-$", interval=r"{{\scriptsize [{}, {}]}}")
+    header, *rows = (" & ".join(row) + r" \\" for row in cells)
     begin = rf"\begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}"
     lines = [begin, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"]
     return "\n".join([r"% Needs \usepackage{booktabs}", *lines, ""])

@@ -191,6 +191,6 @@ def test_compare_takes_the_seeds_of_real_runs_together(capsys, no_export):
     assert lines[:3] == [
         "runs frames train/return eval/return",
         "Counter length=2: ppo 3 128 2 [2, 2] 2 [2, 2]",
-        "Counter length=4: ppo 3 128 4 [4, 4] 5.0 [4.0, 7.0]",
+        "Counter length=4: ppo 3 128 4.0 [4.0, 4.0] 5.0 [4.0, 7.0]",
     ]
     assert imageio.imread("plots/compare.png").std() > 0

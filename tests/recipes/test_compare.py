@@ -368,4 +368,4 @@ def test_the_terminal_shows_the_time_left_and_says_if_no_policy_was_written(
     printed = capsys.readouterr().out
     assert "128 frames, 20 min left" in printed
     assert "The metrics and checkpoints are in" in printed
-    assert "Not written: policy.pt2" in printed
+    assert "No policy was written" in printed
