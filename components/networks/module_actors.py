@@ -49,7 +49,9 @@ def as_off_policy_actor(module: nn.Module, spaces: Spaces) -> OffPolicyActor:
         return _Gaussian(module, spaces)
     if issubclass(kind, torch.distributions.Categorical):
         return _Categorical(module, spaces)
-    if issubclass(kind, modules.Delta | modules.TanhDelta):
+    if issubclass(kind, modules.TanhDelta):
+        return _TanhDelta(module, spaces)
+    if issubclass(kind, modules.Delta):
         return _Deterministic(module, spaces)
     raise SetupError(
         f"actor: its distribution is {kind.__name__}, which cannot be given its noise row by row, "
@@ -78,23 +80,26 @@ class _Deterministic(DeterministicActor):
         return self.layout.values_of(action)
 
 
+class _TanhDelta(_Deterministic):
+    """Does what TorchRL's `TanhDelta` does, which cannot be exported itself."""
+
+    def __init__(self, module: Any, spaces: Spaces) -> None:
+        (self._key,) = _sampler_of(module).in_keys
+        super().__init__(module, spaces)
+        _require_same_bounds(self)
+
+    def _without_noise(self, inputs: Tree) -> Tensor:
+        outputs: Tensor = self.module.get_dist_params(_read_by(self, inputs))[self._key]
+        return (outputs + self.layout.center).tanh()
+
+
 class _Gaussian(SquashedGaussianActor):
     def __init__(self, module: Any, spaces: Spaces) -> None:
         super().__init__(None, spaces)
         self.module = module
         self.in_keys += _optional_inputs(module)
-        example = _try_out(self, lambda inputs: self._gaussian(inputs)[0])
-        normal = module.get_dist(_read_by(self, example))
-        for side, sign in (("low", -1), ("high", 1)):
-            own, wanted = (
-                getattr(normal, side).cpu(),
-                self.layout.center + sign * self.layout.radius,
-            )
-            if not torch.allclose(own.to(wanted), wanted):
-                raise SetupError(
-                    f"actor: its TanhNormal's `{side}` does not match the action space "
-                    f"{spaces.action}. Give it low and high in distribution_kwargs."
-                )
+        _try_out(self, lambda inputs: self._gaussian(inputs)[0])
+        _require_same_bounds(self)
 
     def _gaussian(self, inputs: Tree) -> tuple[Tensor, Tensor]:
         normal = self.module.get_dist(_read_by(self, inputs))
@@ -113,6 +118,18 @@ class _Categorical(CategoricalActor):
         return logits.clamp_min(-1e9)
 
 
+def _require_same_bounds(actor: Any) -> None:
+    sampler, layout = _sampler_of(actor.module), actor.layout
+    for side, sign in (("low", -1.0), ("high", 1.0)):
+        wanted = layout.center + sign * layout.radius
+        own = torch.as_tensor(sampler.distribution_kwargs.get(side, sign)).to(wanted)
+        if not torch.allclose(own, wanted):
+            raise SetupError(
+                f"actor: its distribution's `{side}` does not match the action space "
+                f"{actor.spaces.action}. Give it low and high in distribution_kwargs."
+            )
+
+
 def _optional_inputs(module: Any) -> list[str]:
     return ["active"] if "active" in module.in_keys else []
 
@@ -123,8 +140,8 @@ def _read_by(actor: OffPolicyActor, inputs: Tree) -> TensorDictBase:
     return TensorDict({key: value for key, value in found.items() if value is not None})
 
 
-def _try_out(actor: Any, run: Callable[[Tree], Tensor]) -> TensorDictBase:
-    """Check the module on zeros, and return those. Lazy layers get their shapes here."""
+def _try_out(actor: Any, run: Callable[[Tree], Tensor]) -> None:
+    """Check the module on zeros. Lazy layers get their shapes here."""
     batch = (2, *actor.spaces.agent_shape)
     example = TensorDict({k: v.zero() for k, v in observation_specs(actor.spaces, batch).items()})
     if actor.spaces.masked:
@@ -145,4 +162,3 @@ def _try_out(actor: Any, run: Callable[[Tree], Tensor]) -> TensorDictBase:
         ) from error
     if found != wanted:
         raise SetupError(f"actor: it must give outputs of shape {wanted} here, but gave {found}")
-    return example

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 
+from truestep.components.envs.reset_rows import MASK, frames_in, without_reset_rows
 from truestep.components.errors import SetupError
 from truestep.components.losses.n_step import NStep
 from truestep.components.named_state import GeneratorState, unused_name
@@ -181,7 +182,8 @@ class OffPolicyPipeline(Pipeline):
 
     def _store(self, batch: TensorDictBase, tally: Tally) -> int:
         """Add every rank's new rows to the buffer, and return how many frames they are."""
-        batch = batch.select(*self._kept_keys, strict=False).cpu().clone(False)
+        mask = [MASK] if MASK in batch else []
+        batch = batch.select(*self._kept_keys, *mask, strict=False).cpu().clone(False)
         batch.names = None
         if self.ranks.size > 1:
             parts = self.ranks.gather((batch.numpy(), batch.shape))
@@ -189,7 +191,7 @@ class OffPolicyPipeline(Pipeline):
         by_group = {
             name: through_stages(one, name, batch, tally) for name, one in self.learners.items()
         }
-        rows = joint_rows.join(by_group)
+        rows = without_reset_rows(joint_rows.join(by_group))
         for name, learner in self._normalizing.items():
             learner.update_normalizers(self._seen_by(name, rows if name else batch))
         if len(rows):
@@ -197,7 +199,7 @@ class OffPolicyPipeline(Pipeline):
                 replay.require_same_entries(self._buffer, rows)
                 self._rows_fit = True
             self._buffer.extend(rows)
-        return int(batch.shape.numel())
+        return frames_in(batch)
 
     def _seen_by(self, group: str, rows: TensorDictBase) -> TensorDictBase:
         state_of = self.learners if group in self._state_readers else ()

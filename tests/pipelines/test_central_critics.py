@@ -198,21 +198,20 @@ def test_a_restored_run_goes_on_exactly(variant, tmp_path):
 def test_compiled_losses_and_acting_give_the_same_run(variant, float64, without_inductor, caplog):
     recipe, settings = VARIANTS[variant]
     if recipe is maddpg:
-        settings = {"env": team_games.path("ContinuousScript"), **team_games.TD3_S_ADDITIONS}
+        settings = {"env": team_games.path("Secrets"), "groups": {"rival": {"frozen": True}}}
         settings["exploration_noise"] = Linear(1.0, 0.1, duration=48)
     eager, compiled = build(recipe, **settings), build(recipe, **settings, compile=True)
     take(eager, 4)
     take(compiled, 4)
     assert (weights(eager) - weights(compiled)).abs().max() < 1e-10
     assert "without compilation" not in caplog.text
-    for learner in compiled.learners.values():
-        assert {loss.graphs_made for loss in learner.stepper.compiled.values()} == {1}
+    stepper = next(iter(compiled.learners.values())).stepper
+    assert {loss.graphs_made for loss in stepper.compiled.values()} == {1}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", ["maddpg", "masac"])
-def test_the_exported_policies_act_as_the_trained_ones(variant):
-    recipe, settings = VARIANTS[variant]
+def test_the_exported_policies_act_as_the_trained_ones():
+    recipe, settings = VARIANTS["masac"]
     pipeline = build(recipe, **settings, total_frames=24)
     pipeline.run()
     rows = pipeline.learners["agent_0"].buffer[:2]

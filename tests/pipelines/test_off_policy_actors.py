@@ -15,7 +15,8 @@ from torchrl import modules
 from torchrl.data import Bounded
 from torchrl.envs import ExplorationType, set_exploration_type
 
-from truestep.components import Explorer, SetupError
+from truestep.components import Explorer, SetupError, Spaces
+from truestep.components.networks.module_actors import as_off_policy_actor
 from truestep.recipes import ddpg, maddpg, masac, sac, td3
 
 from helpers import SMALL_OFF_POLICY, quick_only, take, weights
@@ -105,6 +106,9 @@ def test_demonstrations_need_their_masks():
     assert torch.equal(pipeline.learner.buffer[:1]["action_mask"], mask)
 
 
+BOUNDS = {"low": torch.tensor([-2.0]), "high": torch.tensor([2.0])}
+
+
 def gaussian(size=1, kind=modules.TanhNormal, reads="observation", **bounds):
     layers = nn.Sequential(nn.LazyLinear(2 * size), NormalParamExtractor())
     parameters = TensorDictModule(layers, [reads], ["loc", "scale"])
@@ -120,9 +124,8 @@ def categorical(size=2):
     )
 
 
-def tanh_delta():
+def tanh_delta(bounds=BOUNDS):
     parameters = TensorDictModule(nn.Linear(3, 1), ["observation"], ["param"])
-    bounds = {"low": -2.0, "high": 2.0}
     return modules.ProbabilisticActor(
         parameters, ["param"], distribution_class=modules.TanhDelta, distribution_kwargs=bounds
     )
@@ -133,7 +136,7 @@ def plain(size=1):
 
 
 ACTORS = {
-    "gaussian": (sac, lambda _: gaussian(low=-2.0, high=2.0), {}),
+    "gaussian": (sac, lambda _: gaussian(**BOUNDS), {}),
     "categorical": (sac, lambda _: categorical(), {"env": "CartPole-v1"}),
     "tanh_delta": (td3, lambda _: tanh_delta(), {}),
     "plain": (ddpg, lambda _: plain(), {}),
@@ -162,6 +165,13 @@ def test_a_tanh_normal_s_draws_keep_their_density():
     # Ours is on the scale where the bounds are -1 and 1.
     expected = module.get_dist(batch).log_prob(action) + math.log(2)
     torch.testing.assert_close(log_prob, expected, rtol=0, atol=1e-3)
+
+
+def test_a_tanh_delta_acts_as_in_torchrl_also_between_uneven_bounds():
+    module, seen = tanh_delta({"low": -1.0, "high": 3.0}), torch.randn(5, 3)
+    agent = Spaces(spaces.Box(-9, 9, (3,)), spaces.Box(-1, 3, (1,)))
+    found = as_off_policy_actor(module, agent).act({"observation": seen})["action"]
+    torch.testing.assert_close(found, module(TensorDict(observation=seen))["action"])
 
 
 @pytest.mark.slow
@@ -193,6 +203,24 @@ def test_groups_take_torchrl_actors_also_when_frozen(recipe, float64):
     assert (trained[0] - trained[1]).abs().max() < 1e-10
 
 
+def stays(observation):
+    return observation[..., :2] * 0 + 0.25
+
+
+@pytest.mark.parametrize("how", quick_only(["module", "played_by"], "module"))
+def test_a_centralised_critic_knows_what_a_scripted_group_does_next(how):
+    own, parts = {"played_by": f"{__file__}:stays"}, {}
+    if how == "module":
+        scripted = TensorDictModule(stays, ["observation"], ["action"])
+        own, parts = {"frozen": True}, {"actor": {"agent": lambda _: scripted}}
+    pipeline = team_games.build(masac, parts, env="simple_tag", groups={"agent": own})
+    stepper, seen = pipeline.learners["adversary"].stepper, []
+    stepper.add_hook("look", lambda: seen.append(stepper.window[0]))
+    take(pipeline, 2)
+    assert seen[0]["other_actions"].unique().tolist() == [0.25]
+    assert seen[0]["next", "other_actions"].unique().tolist() == [0.25]
+
+
 def with_own_noise():
     return TensorDictSequential(plain(), modules.AdditiveGaussianModule(Bounded(-2, 2, (1,))))
 
@@ -206,7 +234,7 @@ def with_own_noise():
         (sac, lambda: gaussian(3), r"shape \(2, 1\) here, but gave \(2, 3\)"),
         (sac, plain, "SAC needs a ProbabilisticActor"),
         (sac, lambda: nn.Linear(3, 1), "Pass a plain network as encoder"),
-        (td3, lambda: gaussian(low=-2.0, high=2.0), "need a deterministic one"),
+        (td3, lambda: gaussian(**BOUNDS), "need a deterministic one"),
         (td3, with_own_noise, "leave out its AdditiveGaussianModule"),
     ],
 )
