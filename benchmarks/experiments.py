@@ -41,6 +41,28 @@ _BOTH_PPO = ("ppo", "ppo_inverse_dynamics")
 _BALANCE = {"env": "balance", "total_frames": 180_000}
 _SPREAD = {"env": "simple_spread", "total_frames": 180_000}
 _MILLION = {"total_frames": 1_020_000, "lr": 1e-3}
+_DQN = {"eval_episodes": 20, "compile": True}
+_MEMORY_TASKS = Path(__file__).resolve().with_name("memory_tasks.py")
+# As in SB3-contrib's test of RecurrentPPO on this task.
+_NO_VELOCITIES = {
+    "env": f"{_MEMORY_TASKS}:CartPoleWithoutVelocities",
+    "lr": 7e-4,
+    "gae_lambda": 0.98,
+    "max_grad_norm": 1.0,
+    "eval_every": 5000,
+}
+_QUICK = {"total_frames": 60_000, "minibatch_size": 256, "epochs": 4, "lr": 3e-3}
+_GLIMPSE = _QUICK | {
+    "env": f"{_MEMORY_TASKS}:GlimpsedGoals",
+    "max_episode_steps": 16,
+    "num_envs": 64,
+    "frames_per_batch": 2048,
+    "gamma": 0.9,
+    "eval_every": 0,
+    "eval_episodes": 256,
+}
+# This needs `pip install popgym`.
+_REPEAT = _QUICK | {"env": "popgym:popgym-RepeatPreviousEasy-v0", "gamma": 0.5}
 
 
 def _reference(recipe: str, env: str, episodes: int) -> Experiment:
@@ -102,6 +124,17 @@ EXPERIMENTS = {
     **{f"{r}-pendulum": Experiment(r, _PENDULUM, 3, -200, True) for r in ("td3", "ddpg")},
     "sac-pendulum-16-envs": Experiment("sac", _PENDULUM | {"num_envs": 16}, 3, -200, True),
     "sac-pendulum-2-ranks": Experiment("sac", _PENDULUM, 3, -200, True, ranks=2),
+    "dqn-cartpole": Experiment("dqn", {"eval_every": 5000} | _DQN, 3, 475, True),
+    "dqn-acrobot": Experiment("dqn", {"env": "Acrobot-v1"} | _DQN, 3, -90, True),
+    "dqn-lunarlander": Experiment("dqn", {"env": "LunarLander-v3"} | _DQN, 3, 150, True),
+    "ppo-no-velocities-lstm": Experiment("ppo", _NO_VELOCITIES | {"memory": "lstm"}, 5, 475, True),
+    "ppo-no-velocities": Experiment("ppo", _NO_VELOCITIES, 5, 100),
+    "mappo-glimpse-gru": Experiment(
+        "mappo", _GLIMPSE | {"memory": "gru"}, metric="agents/eval/return"
+    ),
+    "mappo-glimpse": Experiment("mappo", _GLIMPSE, metric="agents/eval/return"),
+    "ppo-repeat-previous-gru": Experiment("ppo", _REPEAT | {"memory": "gru"}, 3, 0.99, True),
+    "ppo-repeat-previous": Experiment("ppo", _REPEAT),
     "mappo-tutorial": _team("mappo", 3, 2.6, **_TUTORIAL),
     "mappo-tutorial-compiled": _team("mappo", 3, 2.6, **_TUTORIAL, compile=True),
     "ppo-cartpole-compiled": Experiment("ppo", {"compile": True}, 5, 475, True),

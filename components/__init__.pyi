@@ -4,7 +4,9 @@ from .envs.any_env import spaces_of as spaces_of
 from .envs.collector import LeanCollector as LeanCollector
 from .envs.collector import make_collector as make_collector
 from .envs.gym_envs import GymEnvs as GymEnvs
+from .envs.gym_vector_env import GymVectorEnv as GymVectorEnv
 from .envs.spaces import Spaces as Spaces
+from .envs.torchrl_envs import TorchRLEnvs as TorchRLEnvs
 from .envs.vmas_envs import VmasWorlds as VmasWorlds
 from .envs.zoo_envs import PettingZooEnvs as PettingZooEnvs
 from .errors import AuditError as AuditError

@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from truestep.components.envs.collector import initial_state
+from truestep.components.envs.raw_policy import on_raw_observations
 from truestep.components.envs.spaces import (
     Spaces,
     discrete_leaves,
@@ -21,6 +22,7 @@ from truestep.components.envs.spaces import (
     nest,
     unnest,
 )
+from truestep.components.envs.transforms import EnvTransforms
 from truestep.components.networks.actor import Policy
 from truestep.components.networks.encoder import PerAgent
 
@@ -34,14 +36,14 @@ class Deployed(nn.Module):
     Args:
         actor: It is copied to the CPU.
         agent: The spaces that it acts in.
-        marks_active: Whether the environment says which agents are active.
+        takes_active: Whether the actor is told which agents are active.
     """
 
-    def __init__(self, actor: nn.Module, agent: Spaces, marks_active: bool = False) -> None:
+    def __init__(self, actor: nn.Module, agent: Spaces, takes_active: bool = False) -> None:
         super().__init__()
         self.actor = copy.deepcopy(actor).cpu().eval().requires_grad_(False)
         self.agent, self._input_space = agent, _input_space(actor, agent)
-        self._takes_active = marks_active and "active" in getattr(actor, "in_keys", ())
+        self._takes_active = takes_active
 
     @property
     def shares_parameters(self) -> bool:
@@ -98,8 +100,15 @@ class Deployed(nn.Module):
         return torch.cat([part.unflatten(-1, (frames, -1))[..., -1, :] for part in flags], -1)
 
 
-def marks_active(env: Any, group: str) -> bool:
-    return bool(group) and env is not None and "active" in env.observation_spec.get(group, {})
+def deploy(
+    actor: Any, group: str, env: Any, agent: Spaces | None, transforms: EnvTransforms | None
+) -> Deployed:
+    """A group's actor in `env`, with the transforms in front of it. `env` may be unknown."""
+    marks_active = bool(group) and env is not None and "active" in env.observation_spec[group]
+    takes_active = marks_active and "active" in actor.in_keys
+    if transforms is None:
+        return Deployed(actor, agent or actor.spaces, takes_active)
+    return Deployed(*on_raw_observations(actor, transforms, group), takes_active)
 
 
 def has_mask_entry(space: Space[Any]) -> bool:

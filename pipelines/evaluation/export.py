@@ -10,6 +10,7 @@ import torch
 from torch.export import Dim, ExportedProgram
 from torch.utils import _pytree as pytree
 
+from truestep.components.errors import SetupError
 from truestep.components.notices import notice
 from truestep.pipelines.evaluation.deployed import Deployed, Inputs, resized
 from truestep.pipelines.records.run_folder import policy_file as policy_file
@@ -32,9 +33,18 @@ def exported_files(
     return files
 
 
+def foretell_failures(groups: Iterable[str], deploy: Callable[[str], Deployed]) -> None:
+    """Say before training if a policy cannot even be put together with the env's transforms."""
+    for group in groups:
+        try:
+            deploy(group)
+        except Exception as error:  # A user's transform may fail in any way.
+            notice(f"This run will write no {policy_file(group)} ({cause_of(error)}).")
+
+
 def cause_of(error: Exception) -> str:
     first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}"
+    return first_line if isinstance(error, SetupError) else f"{type(error).__name__}: {first_line}"
 
 
 def archive_of(program: ExportedProgram) -> bytes:

@@ -34,7 +34,7 @@ def _with_info(
     episode: TensorDictBase, infos: list[dict[str, tuple[float, float]]]
 ) -> TensorDictBase:
     """An entry is NaN at the steps that did not report it."""
-    for key in dict.fromkeys(key for info in infos for key in info):
+    for key in dict.fromkeys(key for info in infos for key in info if info[key][1]):
         totals, counts = torch.tensor([info.get(key, (0, 0)) for info in infos]).unbind(-1)
         group, _, name = key.partition("info/")
         episode.set(("next", "info", group + name), (totals / counts).to(episode.device))

@@ -17,9 +17,9 @@ from truestep.components.networks.actor import joint_policy
 from truestep.components.networks.fixed import FixedPolicy
 from truestep.components.seeding import RandomStream
 from truestep.pipelines.env_sources.curriculum import follow_curriculum
-from truestep.pipelines.evaluation.deployed import Deployed, marks_active
+from truestep.pipelines.evaluation.deployed import Deployed, deploy
 from truestep.pipelines.evaluation.evaluator import Evaluator, make_evaluator
-from truestep.pipelines.evaluation.export import exported_files
+from truestep.pipelines.evaluation.export import exported_files, foretell_failures
 from truestep.pipelines.groups import prefixed
 from truestep.pipelines.learner import Learner, steppers_of
 from truestep.pipelines.loops.callbacks import Callback, call_back
@@ -203,6 +203,8 @@ class Pipeline:
         self._parts()  # A part that cannot be saved shows now, and not at the first checkpoint.
         if self._evaluator is not None and not self.finished:
             self._run.on_first_rank(self._evaluator.check)
+        if self.has_transforms:
+            foretell_failures(self.exported_groups, self.deployed)
         self._recorder.start(self.origin, self.progress)
         self._started = True
         if self._recorder.folder is not None:
@@ -309,9 +311,8 @@ class Pipeline:
 
     def deployed(self, group: str = "") -> Deployed:
         """A copy of a group's policy as it is exported: a plain module on raw observations."""
-        actor: Any = self.learners[group].actor
-        agent = self.spaces.get(group) or actor.spaces
-        return Deployed(actor, agent, marks_active(getattr(self.collector, "env", None), group))
+        actor, env = self.learners[group].actor, getattr(self.collector, "env", None)
+        return deploy(actor, group, env, self.spaces.get(group), self._collection.transforms)
 
     def make_evaluator(self, num_envs: int | None = None, render: bool = False) -> Evaluator:
         """An evaluator with environments of its own, which the caller must close."""

@@ -10,6 +10,7 @@ import numpy as np
 from truestep.components.errors import SetupError, suggest
 from truestep.components.networks.actor import joint_policy
 from truestep.pipelines.records.checkpoints import choose_checkpoint
+from truestep.pipelines.records.stored_run import runs_under
 from truestep.pipelines.reports.pairings import Pairings, names_of
 from truestep.pipelines.saved_runs.playing import open_players
 
@@ -56,4 +57,4 @@ def crossplay(
 
 
 def _runs_in(path: Path) -> list[Path]:
-    return sorted(record.parent for record in path.rglob("run.json")) or [path]
+    return [run.path for run in runs_under(path)] or [path]

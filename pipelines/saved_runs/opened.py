@@ -19,6 +19,7 @@ from truestep.pipelines.loops.pipeline import Pipeline
 from truestep.pipelines.records.checkpoints import choose_checkpoint, find_checkpoint
 from truestep.pipelines.saved_runs.rebuilding import Build, needs_python, rebuild, saved_config
 from truestep.pipelines.settings.base import RunSettings
+from truestep.pipelines.settings.envs import CurriculumSettings
 
 
 class SavedRun:
@@ -51,7 +52,7 @@ class SavedRun:
         over its agents.
         """
         with self.pipeline.make_evaluator(1) as evaluator, RandomStream(seed).active():
-            env = evaluator.open()
+            env = evaluator.prepared()
             env.set_seed(seed)
             policy = joint_policy(self.actors)
             return play_episodes(env, policy, episodes, self.config.eval_max_steps, deterministic)
@@ -115,8 +116,13 @@ def load_run(
 
 def for_playing(saved: RunSettings, env_kwargs: Mapping[str, Any] | None) -> RunSettings:
     """One environment is enough, since nothing is collected for training."""
+    changes = dict(env_kwargs or {})
+    if isinstance(saved, CurriculumSettings):  # Its last values would undo the changes.
+        saved = saved.replace(
+            curriculum={k: v for k, v in saved.curriculum.items() if k not in changes}
+        )
     return saved.replace(
-        env_kwargs=saved.env_kwargs | dict(env_kwargs or {}),
+        env_kwargs=saved.env_kwargs | changes,
         num_envs=1,
         compile=saved.compile and has_compiler(),
         device="auto",

@@ -195,10 +195,10 @@ def test_each_group_keeps_its_own_state():
     assert batch["count"][:, :, 0, 0].tolist() == [[0, 1, 0, 1, 0], [0, 1, 2, 0, 1]]
 
 
-def test_state_that_no_collector_would_carry_is_refused():
+def test_state_is_carried_through_an_env_s_transforms_too():
     envs = TransformedEnv(GymEnvs(toys.Counter), StepCounter())
-    with pytest.raises(SetupError, match="only a LeanCollector carries"):
-        make_collector(envs, CountsSteps(torch.tensor(0)), 4)
+    batch = make_collector(envs, CountsSteps(torch.tensor(0)), 7).rollout()
+    assert batch["count"].flatten().tolist() == [0, 1, 2, 3, 4, 0, 1]
 
 
 @pytest.mark.parametrize("continuous", [True, False])

@@ -135,6 +135,13 @@ def test_a_chosen_checkpoint_is_played_and_exported(no_export):
         evaluate("run", checkpoint=3)
 
 
+def test_env_kwargs_win_over_the_last_value_of_a_curriculum(no_export):
+    trained(ppo, env="Pendulum-v1", max_episode_steps=9, curriculum={"g": 3.0})
+    usual, same, other = (evaluate("run", 2, env_kwargs=x)[""] for x in ({}, {"g": 3}, {"g": 30}))
+    np.testing.assert_array_equal(usual, same)
+    assert (usual != other).all()
+
+
 def test_a_loaded_run_gives_its_critic_and_episodes_with_their_info(no_export):
     critic = trained(ppo, env="Taxi-v4", max_episode_steps=7).learner.critic
     with load_run("run") as run:
@@ -148,6 +155,7 @@ def test_a_loaded_run_gives_its_critic_and_episodes_with_their_info(no_export):
     torch.testing.assert_close(run.critic()(second)["state_value"][:, 0], expected)
 
 
+@pytest.mark.slow
 def test_crossplay_pairs_each_run_s_group_with_each_run_s_others(no_export, capsys):
     first = trained(mappo, "a", env="simple_tag", total_frames=64)
     second = trained(mappo, "=b$", env="simple_tag", total_frames=64, seed=1, hidden_sizes=(5,))
