@@ -90,7 +90,8 @@ class GymVectorEnv(ArrayEnvs):
     def restart_arrays(self, finished: Array | None = None) -> dict[str, Any]:
         if finished is None:
             seed = self._next_seed.pop() if self._next_seed else None
-            self._current.update(self._read(*self._call("reset", seed=seed), over=self._nobody))
+            observation, info = self._call("reset", seed=seed)
+            self._current.update(self._read(observation, info, over=self._nobody))
             if self._mode is AutoresetMode.NEXT_STEP:
                 self._current[RESETTING] = self._nobody
         elif self._mode is AutoresetMode.DISABLED:
@@ -98,8 +99,8 @@ class GymVectorEnv(ArrayEnvs):
         return dict(self._current)
 
     def _reset_some(self, finished: Array) -> None:
-        result = self._call("reset", options={"reset_mask": finished.copy()})
-        seen = self._read(*result, over=~finished[:, None])
+        observation, info = self._call("reset", options={"reset_mask": finished.copy()})
+        seen = self._read(observation, info, over=~finished[:, None])
         before, after = (trees.leaves({"": x["observation"]}) for x in (self._current, seen))
         pairs = zip(before, after, strict=True)
         if not all(np.array_equal(old[~finished], new[~finished]) for old, new in pairs):

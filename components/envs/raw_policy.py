@@ -8,9 +8,10 @@ from tensordict import TensorDict, TensorDictBase
 from torch import nn
 
 from truestep.components.envs.module_policy import as_policy
+from truestep.components.envs.pure_steps import Step
 from truestep.components.envs.spaces import Spaces, Tree
 from truestep.components.envs.torchrl_layout import Key, Layout, as_key, numeric_keys
-from truestep.components.envs.transform_steps import Step, action_steps, observation_steps
+from truestep.components.envs.transform_steps import action_steps, observation_steps
 from truestep.components.envs.transforms import EnvTransforms
 from truestep.components.errors import SetupError
 from truestep.components.networks.actor import Policy
@@ -61,12 +62,13 @@ class _RawPolicy(Policy):
         super().__init__()
         self.actor, self._raw, self._outer, self._dtypes = actor, raw, outer, dtypes
         self._acting = [as_policy(actor, outer.agent_shape)]  # In a list, to be registered once.
+        self._steps = steps
         self.steps, self.action_steps = nn.ModuleList(steps), nn.ModuleList(action_steps)
         self.in_keys = ["observation", *(["action_mask"] if raw.spaces.masked else [])]
         self.out_keys = ["action"]
 
     def initial_state(self, num_envs: int) -> dict[str, Any]:
-        states = {str(i): step.initial_state(num_envs) for i, step in enumerate(self.steps)}
+        states = {str(i): step.initial_state(num_envs) for i, step in enumerate(self._steps)}
         kept = {name: state for name, state in states.items() if state}
         return dict(self._acting[0].initial_state(num_envs)) | ({_STATE: kept} if kept else {})
 
@@ -77,7 +79,7 @@ class _RawPolicy(Policy):
         if self._raw.spaces.masked:
             entries.set((*self._raw.root, "action_mask"), inputs["action_mask"])
         states = {}
-        for index, step in enumerate(self.steps):
+        for index, step in enumerate(self._steps):
             entries, state = step(entries, inputs.get(_STATE, {}).get(str(index), {}))
             if state:
                 states[str(index)] = state

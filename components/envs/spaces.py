@@ -40,6 +40,7 @@ class Spaces:
         masked: Whether observations come with an `action_mask`.
         agents: The size of the group, whose tensors are `[batch, agents, ...]`. None for a
             single-agent environment, whose tensors have no such dimension.
+        observed_as: For a TorchRL environment, its own key of each leaf of the observation.
         state: The space of the environment's own "state", a vector at the root of its batches
             that all groups share. None if it has none.
     """
@@ -49,6 +50,7 @@ class Spaces:
     masked: bool = False
     agents: int | None = None
     state: spaces.Box | None = None
+    observed_as: tuple[tuple[str, ...], ...] = ()
 
     @property
     def agent_shape(self) -> tuple[int, ...]:

@@ -74,7 +74,7 @@ class TorchRLEnvs(BatchedEnv):
         self.observation_spec = own
 
     def advance(self, actions: Tree) -> dict[str, Any]:
-        entries = {}
+        entries: dict[tuple[str, ...], Tensor] = {}
         for group, layout in self._layouts.items():
             entries |= layout.action_entries((actions[group] if group else actions)["action"])
         # A recurrent TorchRL actor leaves its state there, for a TensorDictPrimer to carry.

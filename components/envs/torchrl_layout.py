@@ -93,7 +93,8 @@ class Layout:
         self.action_keys = [(*where, *leaf.path) for leaf in self._action_leaves]
         self._action_specs = [acted[key[len(self.root) :]] for key in self.action_keys]
         agents = self.agent_shape[0] if group else None
-        self.spaces = Spaces(observation, action, ("action_mask",) in given, agents)
+        masked, keys = ("action_mask",) in given, tuple(k[len(self.root) :] for k in self.observed)
+        self.spaces = Spaces(observation, action, masked, agents, observed_as=keys)
 
     def _part(
         self, spec: Any, names: list[str], is_bare: bool, indices: bool = False

@@ -59,6 +59,8 @@ class EnvTransforms:
         self.base = envs[0]
 
     def _add_layer(self, envs: list[Any], workers: list[Any]) -> None:
+        for env in envs:
+            env.fake_tensordict()  # Some transforms make their buffers with the specs.
         members = list(each_transform(envs[0].transform))
         if any(isinstance(t, VecNormV2) and not t.initialized for t in members):
             for env in envs:
