@@ -1,5 +1,6 @@
 """Refusing at once what cannot fit in memory, by lower bounds, and reusing what does."""
 
+import math
 from collections.abc import Iterable
 
 import psutil
@@ -27,11 +28,13 @@ def require_memory(size: int, what: str, advice: str = "") -> None:
         )
 
 
-def transition_bytes(groups: Iterable[Spaces]) -> int:
-    """Of one frame: two observations, an action and a reward for each agent."""
-    size = 0
+def transition_bytes(groups: Iterable[Spaces], with_state: bool = True) -> int:
+    """Of one frame: two observations, an action and a reward for each agent, and two states."""
+    size = state = 0
     for agent in groups:
         observation = sum(p.size * observation_dtype(p).itemsize for p in leaves(agent.observation))
         action = sum(p.size * action_dtype(p).itemsize for p in leaves(agent.action))
         size += (2 * observation + action + 4) * (agent.agents or 1)
-    return size
+        if with_state and agent.state is not None:
+            state = 4 * math.prod(agent.state.shape)
+    return size + 2 * state

@@ -1,6 +1,7 @@
 """A multi-agent batch as each group's learner sees it."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from truestep.components.envs.batched import DONE_KEYS
 from truestep.components.envs.spaces import Spaces, leaves
 from truestep.components.errors import SetupError, suggest
+from truestep.components.networks.preprocessor import Preprocessor
 
 
 def prefixed(group: str, key: str) -> str:
@@ -81,13 +83,11 @@ def _state(batch: TensorDictBase, groups: list[str], bootstraps: bool = False) -
         arrays = (
             [observation] if isinstance(observation, Tensor) else observation.values(True, True)
         )
-        parts += observations_in_a_row(arrays, present, batch.dim())
+        parts += _in_a_row(arrays, present, batch.dim())
     return torch.cat(parts, -1)
 
 
-def observations_in_a_row(
-    arrays: Iterable[Tensor], active: Tensor | None, batch_dims: int
-) -> list[Tensor]:
+def _in_a_row(arrays: Iterable[Tensor], active: Tensor | None, batch_dims: int) -> list[Tensor]:
     """Each `[*batch, agents, ...]` array as `[*batch, size]`, with zeros for inactive agents."""
     by_agent = [array.unsqueeze(-1).flatten(batch_dims + 1) for array in arrays]
     return [(part if active is None else part * active).flatten(-2) for part in by_agent]
@@ -100,6 +100,32 @@ def state_space(groups: Mapping[str, Spaces]) -> spaces.Box:
             return group.state
     size = sum((g.agents or 1) * p.size for g in groups.values() for p in leaves(g.observation))
     return spaces.Box(-np.inf, np.inf, (size,))
+
+
+class JointState:
+    """The "state" of off-policy learners: the environment's own, or all agents' observations.
+
+    These are joined as networks read them, with choices one-hot and pixels between 0 and 1.
+
+    Attributes:
+        space: That of "state", a vector.
+    """
+
+    def __init__(self, groups: Mapping[str, Spaces], device: torch.device | str = "cpu") -> None:
+        self.groups = list(groups)
+        self._readers = {n: Preprocessor(g.observation).to(device) for n, g in groups.items()}
+        self.space = state_space(
+            {n: replace(g, observation=self._readers[n].space) for n, g in groups.items()}
+        )
+
+    def __call__(self, groups: Mapping[str, TensorDictBase]) -> Tensor:
+        """From each group's `[rows, agents, ...]` entries. An inactive agent appears as zeros."""
+        parts = []
+        for name, read in self._readers.items():
+            seen = read(groups[name].get("observation"))
+            arrays = [seen] if isinstance(seen, Tensor) else seen.values()
+            parts += _in_a_row(arrays, groups[name].get("active", None), batch_dims=1)
+        return torch.cat(parts, -1)
 
 
 def by_group(names: Iterable[str], **parts: Any) -> dict[str, dict[str, Any]]:

@@ -10,6 +10,7 @@ from torchrl.data import ReplayBuffer
 from torchrl.objectives import TD3Loss
 
 from truestep.components import (
+    DeterministicActor,
     Every,
     GroupPolicy,
     LeanSoftUpdate,
@@ -99,7 +100,7 @@ def _stepper(
     config: Config,
     groups: Mapping[str, Spaces],
     name: str,
-    actor: Any,
+    actor: DeterministicActor,
     td3: TD3Loss,
     targets: Mapping[str, Any],
     swaps: Mapping[str, Any],

@@ -16,6 +16,7 @@ from truestep.components import (
     make_sac_loss,
     run_q_networks_in_turn,
 )
+from truestep.components.networks.off_policy import OffPolicyActor
 from truestep.pipelines import Learner, OffPolicyPipeline, Run, main, recipe
 from truestep.pipelines.env_sources import groups_of, team_source
 from truestep.pipelines.groups import by_group
@@ -73,9 +74,9 @@ def _learner(
     swaps: Mapping[str, Any],
     buffer: ReplayBuffer,
 ) -> Learner:
-    actor = actors[name]
     if config.frozen:
-        return Learner(actor=actor, init_from=config.init_from)
+        return Learner(actor=actors[name], init_from=config.init_from)
+    actor: OffPolicyActor = actors[name]
     q_values = parts.make_group_q_values(run, config, groups, name, actor, swaps["critic"], count=2)
 
     sac = make_sac_loss(

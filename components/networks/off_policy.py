@@ -91,8 +91,9 @@ class _ContinuousActor(OffPolicyActor):
         if not isinstance(space, gym_spaces.Box) or not np.issubdtype(space.dtype, np.floating):
             raise SetupError(
                 "DDPG, TD3 and continuous SAC differentiate through the action, so they need a Box "
-                f"of floats, but the action space is {space}. The SAC recipes also take a Discrete "
-                "space, and the on-policy recipes take any."
+                f"of floats, but the action space is {space}. SAC also takes a Discrete space, and "
+                "the on-policy recipes take any. For continuous actions in VMAS, set "
+                "continuous_actions: true, and in mpe2, env_kwargs: {continuous_actions: true}."
             )
         if not ActionLayout(space).all_bounded:
             raise SetupError(

@@ -62,25 +62,33 @@ class JoinedTeammates(Constants):
 class AttendedTeammates(Constants):
     """For each agent: attention over what the other active ones see and do (Iqbal and Sha, 2019).
 
-    It does not depend on the agents' order, and its weights fit a group of any size.
+    It does not depend on the agents' order, and its weights fit a group of any size. Without
+    `sees_actions`, it attends only over what they see.
     """
 
     def __init__(
-        self, group: Spaces, observation: Preprocessor, size: int, activation: str
+        self,
+        group: Spaces,
+        observation: Preprocessor,
+        size: int,
+        activation: str,
+        sees_actions: bool = True,
     ) -> None:
         super().__init__()
         if len(observation.space.shape or ()) != 1:
             raise SetupError("critic_network: attention in a Q network needs vector observations")
         (seen,) = observation.space.shape or ()
-        self.observation, self.actions, self.size = observation, ActionFeatures(group), size
+        self.observation, self.size = observation, size
+        self.actions = ActionFeatures(group) if sees_actions else None
         self.query = mlp(seen, [size], activation)
-        self.embedding = mlp(seen + self.actions.size, [size], activation)
+        self.embedding = mlp(seen + (self.actions.size if self.actions else 0), [size], activation)
         self.key = nn.Linear(size, size, bias=False)
         self._is_another = ~torch.eye(group.agents or 1, dtype=torch.bool)
 
     def forward(self, batch: TensorDictBase) -> Tensor:
         seen, active = self.observation(batch.get("observation")), batch.get("active", None)
-        values = self.embedding(torch.cat([seen, self.actions(batch.get("action"), active)], -1))
+        done = [] if self.actions is None else [self.actions(batch.get("action"), active)]
+        values = self.embedding(torch.cat([seen, *done], -1))
         scores = self.query(seen) @ self.key(values).mT / self.size**0.5
         visible = self._is_another if active is None else self._is_another & active.mT
         # An agent that is alone attends to nobody.
@@ -110,8 +118,6 @@ class TeamContext(nn.Module):
         self.size = teammates.size + others
         self.in_keys = ["active", *([OTHER_ACTIONS] if others else [])]
         if state is not None:
-            if len(state.space.shape or ()) != 1:
-                raise SetupError("a centralised Q network needs a state that is not an image")
             self.size += (state.space.shape or (0,))[0]
             self.in_keys.append("state")
 

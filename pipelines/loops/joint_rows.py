@@ -7,13 +7,12 @@ environment's own "state" if it has one and a loss reads it.
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase, unravel_key
 from torch import Tensor
 
 from truestep.components.errors import SetupError
 from truestep.components.notices import notice
-from truestep.pipelines.groups import group_view, observations_in_a_row
+from truestep.pipelines.groups import JointState, group_view
 from truestep.pipelines.learner import Learner
 
 _STATE: list[NestedKey] = ["state", ("next", "state")]
@@ -117,28 +116,14 @@ def join(rows: Mapping[str, TensorDictBase]) -> TensorDictBase:
     return joint
 
 
-def as_seen_by(group: str, rows: TensorDictBase, state_of: Iterable[str] = ()) -> TensorDictBase:
-    """Joint rows with one group's entries at the root. The others stay under their names.
-
-    With `state_of`, "state" is the environment's own, or else joins those groups' observations.
-    """
+def as_seen_by(group: str, rows: TensorDictBase, state: JointState | None = None) -> TensorDictBase:
+    """Joint rows with one group's entries at the root. The others stay under their names."""
     if not group:
         return rows
     seen = rows.exclude(group).copy().update(rows.get(group).copy())
-    groups = [rows.get(name) for name in state_of]
-    if groups and "state" not in rows:
-        seen.set("state", _joined_observations(groups))
-        seen.set(("next", "state"), _joined_observations([own.get("next") for own in groups]))
+    if state is not None and "state" not in rows:
+        seen.set("state", state({name: rows.get(name) for name in state.groups}))
+        seen.set(
+            ("next", "state"), state({name: rows.get((name, "next")) for name in state.groups})
+        )
     return seen
-
-
-def _joined_observations(groups: list[TensorDictBase]) -> Tensor:
-    parts = []
-    for own in groups:
-        observation, active = own.get("observation"), own.get("active", None)
-        if isinstance(observation, Tensor):
-            arrays = [observation]
-        else:  # Sorted, since a buffer need not keep the order of its keys.
-            arrays = [observation.get(key) for key in sorted(observation.keys(True, True), key=str)]
-        parts += observations_in_a_row(arrays, active, batch_dims=1)
-    return torch.cat(parts, -1)

@@ -22,7 +22,7 @@ from truestep.components.optim.window_hooks import PriorityUpdate
 from truestep.components.priorities import PrioritySampler
 from truestep.components.seeding import RandomStream
 from truestep.pipelines.capacity import transition_bytes
-from truestep.pipelines.groups import prefixed
+from truestep.pipelines.groups import JointState, prefixed
 from truestep.pipelines.learner import Learner, steppers_of
 from truestep.pipelines.loops import joint_rows, replay
 from truestep.pipelines.loops.demonstrations import checked_transitions, rows_from_transitions
@@ -82,7 +82,7 @@ class OffPolicyPipeline(Pipeline):
         self._only_plays = Run.playing.get()
         if self._only_plays:
             return
-        row_bytes = transition_bytes(self.spaces.values())
+        row_bytes = transition_bytes(self.spaces.values(), with_state=bool(self._state_readers()))
         replay.require_room(self._buffer.storage, self.config, row_bytes)
         if len(self._buffer):
             earlier = replay.stored_rows(self._buffer).clone()
@@ -96,6 +96,12 @@ class OffPolicyPipeline(Pipeline):
         if any(other is not first for other in others):
             raise SetupError("off-policy learners must all have the same buffer")
         return first
+
+    def _state_readers(self) -> list[str]:
+        learners = self.learners.items()
+        return [
+            name for name, one in learners if name and "state" in joint_rows.keys_read_by(one, name)
+        ]
 
     def _usual_stages(self, group: str) -> list[Stage]:
         n_step = NStep(self.config.n_step, self.config.for_group(group).gamma)
@@ -168,9 +174,8 @@ class OffPolicyPipeline(Pipeline):
         return list(dict.fromkeys(key for own in keys for key in own))
 
     @cached_property
-    def _state_readers(self) -> set[str]:
-        learners = self.learners.items()
-        return {name for name, one in learners if "state" in joint_rows.keys_read_by(one, name)}
+    def _states(self) -> dict[str, JointState]:
+        return {name: JointState(self.spaces, self._run.device) for name in self._state_readers()}
 
     @cached_property
     def _normalizing(self) -> dict[str, Learner]:
@@ -202,8 +207,7 @@ class OffPolicyPipeline(Pipeline):
         return frames_in(batch)
 
     def _seen_by(self, group: str, rows: TensorDictBase) -> TensorDictBase:
-        state_of = self.learners if group in self._state_readers else ()
-        return joint_rows.as_seen_by(group, rows.to(self._run.device), state_of)
+        return joint_rows.as_seen_by(group, rows.to(self._run.device), self._states.get(group))
 
     def _update(self, group: str, stepper: Stepper, tally: Tally) -> int:
         """Fill one window, and return how many rows that took."""

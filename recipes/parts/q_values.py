@@ -15,7 +15,7 @@ from truestep.components.networks.team_context import (
 )
 from truestep.components.optim.copied_networks import refuse_shared_parameters
 from truestep.pipelines import Run
-from truestep.pipelines.groups import state_space
+from truestep.pipelines.groups import JointState
 from truestep.recipes.parts.networks import make_preprocessor, needs_head
 from truestep.recipes.settings import NetworkSettings, TeamSettings
 
@@ -47,7 +47,8 @@ def _context(
     config: TeamSettings, groups: Mapping[str, Spaces], name: str, observation: Preprocessor
 ) -> TeamContext | None:
     own, others = groups[name], [group for other, group in groups.items() if other != name]
-    state = Preprocessor(state_space(groups), normalize=config.normalize_observations, key="state")
+    space = JointState(groups).space
+    state = Preprocessor(space, normalize=config.normalize_observations, key="state")
     if config.critic_network == "mlp":
         return (
             TeamContext(JoinedTeammates(own), state, others) if config.centralized_critic else None
@@ -55,7 +56,9 @@ def _context(
     if not config.share_parameters:
         raise SetupError("critic_network: attention needs share_parameters: true")
     width = config.hidden_sizes[0] if config.hidden_sizes else 64
-    teammates = AttendedTeammates(own, observation, width, config.activation)
+    teammates = AttendedTeammates(
+        own, observation, width, config.activation, sees_actions=config.centralized_critic
+    )
     if config.centralized_critic and (others or own.state is not None):
         return TeamContext(teammates, state, others)
     return TeamContext(teammates, None)

@@ -3,16 +3,19 @@
 import contextlib
 import copy
 
+import numpy as np
 import pytest
 import team_games
 import torch
+from gymnasium import spaces
 from team_games import DROPPING_OUT, VARIANTS, build
 from tensordict import TensorDict
 from torch import nn
 
-from truestep.components import Linear, SetupError
+from truestep.components import Linear, SetupError, Spaces
 from truestep.components.networks.team_context import AttendedTeammates
 from truestep.pipelines import load_policy
+from truestep.pipelines.groups import JointState
 from truestep.pipelines.loops.joint_rows import as_seen_by
 from truestep.recipes import iddpg, isac, maddpg, masac
 
@@ -24,7 +27,7 @@ def minibatch_of(pipeline, group, rows):
     """The first rows of the buffer, as the group's main loss gets them, and that loss."""
     learner = pipeline.learners[group]
     term = next(iter(learner.stepper.terms.values()))
-    batch = as_seen_by(group, learner.buffer[:rows], pipeline.learners)
+    batch = as_seen_by(group, learner.buffer[:rows], JointState(pipeline.spaces))
     term.prepare(batch)
     return batch, term.loss
 
@@ -97,6 +100,37 @@ def test_the_joined_state_has_zeros_for_an_inactive_agent():
     assert batch["next", "state"][:, 3:6].any(1).tolist() == [True, False, False]
     assert batch["other_actions"][:, 2:].any(1).tolist() == [True, True, False]
     assert batch["next", "other_actions"][:, 2:].any(1).tolist() == [True, False, False]
+
+
+def test_the_joined_state_has_choices_one_hot_and_pixels_scaled():
+    pixels = spaces.Box(0, 255, (8, 8), np.uint8)
+    kinds = {"counters": spaces.Discrete(3, start=1), "watchers": pixels}
+    state = JointState({name: Spaces(kind, kind, agents=2) for name, kind in kinds.items()})
+    seen = {"counters": torch.tensor([[3, 1]]), "watchers": torch.full((1, 2, 8, 8), 51).byte()}
+    joined = state({name: TensorDict(observation=own) for name, own in seen.items()})
+    assert joined.shape == (1, *state.space.shape)
+    assert joined[0].tolist() == pytest.approx([0, 0, 1, 1, 0, 0] + [0.2] * 128)
+
+
+class WideState(zoo_envs.Doors):
+    def state(self):
+        return np.zeros(100_000, np.float32)
+
+
+def test_a_state_counts_in_the_buffer_s_size_where_it_is_stored():
+    settings = {"buffer_size": 5_000_000, "parts": {"env": WideState}}
+    build(isac, **settings)
+    with pytest.raises(SetupError, match=r"buffer_size: .* 3,72\d.\d GiB"):
+        build(masac, **settings)
+
+
+def test_an_independent_critic_s_attention_knows_no_other_action():
+    critic = build(iddpg, critic_network="attention").learner.critic
+    batch = TensorDict(observation=torch.randn(1, 4, 18), action=torch.zeros(1, 4, 2))
+    before = critic(batch.copy())["state_action_value"]
+    batch["action"][0, 1] = 1
+    changed = critic(batch)["state_action_value"] != before
+    assert changed.flatten().tolist() == [False, True, False, False]
 
 
 def test_other_groups_act_next_by_their_target_actors():
