@@ -1,6 +1,7 @@
 """The result of cross-play, as a table and as heat maps."""
 
 import itertools
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,10 +16,11 @@ from truestep.pipelines.records.run_folder import RunFolder
 from truestep.pipelines.reports.naming import short_labels
 from truestep.pipelines.reports.paper import COLUMN_INCHES, paper_style, save_figure
 from truestep.pipelines.reports.statistics import estimate
-from truestep.pipelines.reports.tables import Cell, Estimate, Table
+from truestep.pipelines.reports.tables import Cell, Estimate, Table, format_number
 
-_INCHES_PER_CELL = 0.38
+_INCHES_PER_CELL = 0.45
 _INCHES_PER_LETTER = 0.05
+_LETTERS_PER_LINE = 18
 
 
 @dataclass(frozen=True)
@@ -29,11 +31,13 @@ class Pairings:
         names: Of the runs.
         group: The group that a row's run plays. A column's run plays the others.
         returns: For each group, `[rows, columns, episodes]`.
+        notes: What a reader of the numbers should know.
     """
 
     names: list[str]
     group: str
     returns: dict[str, NDArray[np.float64]]
+    notes: Sequence[str] = ()
 
     @property
     def _sides(self) -> tuple[str, str]:
@@ -51,20 +55,25 @@ class Pairings:
 
     def plot(self, file: str | Path) -> None:
         """A heat map of each group's mean return, as .png, .pdf or .svg."""
-        margin = 0.6 + _INCHES_PER_LETTER * max(map(len, self.names))
-        side = max(COLUMN_INCHES * 0.8, _INCHES_PER_CELL * len(self.names) + margin)
+        margin = 0.5 + _INCHES_PER_LETTER * min(max(map(len, self.names)), _LETTERS_PER_LINE)
+        side = max(COLUMN_INCHES / 2, _INCHES_PER_CELL * len(self.names))
+        size = (side * len(self.returns) + margin, side + margin + 0.2)
         with paper_style():
-            figure = Figure((side * len(self.returns), side), layout="constrained")
-            for index, name in enumerate(self.returns, 1):
-                self._draw(figure.add_subplot(1, len(self.returns), index), name)
+            figure = Figure(size, layout="constrained")
+            maps = figure.subplots(1, len(self.returns), squeeze=False)[0]
+            for axes, name in zip(maps, self.returns, strict=True):
+                self._draw(axes, name)
+                axes.label_outer()
         save_figure(figure, file)
 
     def _draw(self, axes: Axes, group: str) -> None:
-        means, names = self.returns[group].mean(-1), [as_text(name) for name in self.names]
+        means = self.returns[group].mean(-1)
+        lines = [textwrap.wrap(name, _LETTERS_PER_LINE) for name in self.names]
+        names = ["\n".join(map(as_text, own)) for own in lines]
         axes.imshow(means, cmap="viridis")
         for (row, column), mean in np.ndenumerate(means):
             color = "black" if mean - means.min() > 0.6 * np.ptp(means) else "white"
-            text = f"{mean:,.0f}" if abs(mean) >= 1000 else f"{mean:.3g}"
+            text = format_number(float(mean))
             axes.text(column, row, text, color=color, ha="center", va="center")
         axes.set_yticks(range(len(names)), names)
         axes.set_xticks(range(len(names)), names, rotation=40, ha="right", rotation_mode="anchor")

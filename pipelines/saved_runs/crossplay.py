@@ -12,7 +12,7 @@ from truestep.components.networks.actor import joint_policy
 from truestep.pipelines.records.checkpoints import choose_checkpoint
 from truestep.pipelines.records.stored_run import runs_under
 from truestep.pipelines.reports.pairings import Pairings, names_of
-from truestep.pipelines.saved_runs.playing import open_players
+from truestep.pipelines.saved_runs.playing import Players, open_players
 
 
 def crossplay(
@@ -53,7 +53,26 @@ def crossplay(
                 policy = joint_policy(actors[column] | {group: actors[row][group]})
                 for name, played in evaluator(policy, episodes).items():
                     returns[name][row, column] = played
-    return Pairings(names_of(chosen), group, returns)
+    names = names_of(chosen)
+    return Pairings(names, group, returns, _notes(names, everyone))
+
+
+def _notes(names: list[str], everyone: list[Players]) -> list[str]:
+    notes, settings = [], [one.folder.settings() for one in everyone]
+    differing = [
+        key
+        for key in ("env_kwargs", "max_episode_steps", "curriculum")
+        if any(own.get(key) != settings[0].get(key) for own in settings)
+    ]
+    if differing:
+        notes.append(
+            f"All pairings had the {' and '.join(differing)} of {everyone[0].folder.path}."
+        )
+    for name, players in zip(names, everyone, strict=True):
+        for group in players.actors:
+            if group not in players.pipeline.exported_groups:
+                notes.append(f"In {name}, a fixed function plays {group}.")
+    return notes
 
 
 def _runs_in(path: Path) -> list[Path]:

@@ -32,6 +32,8 @@ def main(argv: Sequence[str]) -> None:
     pairings = crossplay(**options)
     table = pairings.table()
     print(f"{table}\nMean return [95% interval], over {options['episodes']} episodes.")
+    for note in pairings.notes:
+        print(note)
     pairings.plot(plot)
     print(f"Wrote {plot}")
     if table_file:
