@@ -16,7 +16,6 @@ from truestep.components import (
     make_collector,
     trainable_parameters,
 )
-from truestep.components.networks.memory import Cell
 from truestep.pipelines import (
     GroupView,
     Learner,
@@ -25,13 +24,9 @@ from truestep.pipelines import (
     main,
     recipe,
 )
-from truestep.pipelines.env_sources import team_source
-from truestep.pipelines.env_sources.multi_agent import groups_of
-from truestep.pipelines.env_sources.players import fixed_player
+from truestep.pipelines.env_sources import fixed_player, groups_of, team_source
 from truestep.pipelines.groups import by_group
 from truestep.recipes import parts
-from truestep.recipes.parts.networks import choose_actor
-from truestep.recipes.parts.stages import make_stages
 from truestep.recipes.settings import PRESETS, PPOSettings, VmasSettings
 
 T = TypeVar("T")
@@ -76,7 +71,7 @@ def build(
     actor: PerGroup[parts.OwnActor] = None,
     encoder: PerGroup[parts.Network] = None,
     critic: PerGroup[parts.Network] = None,
-    memory: PerGroup[Cell] = None,
+    memory: PerGroup[parts.Cell] = None,
     optimizer: PerGroup[parts.MakeOptimizer] = None,
     extra_losses: PerGroup[parts.ExtraLosses] = None,
 ) -> OnPolicyPipeline:
@@ -113,7 +108,7 @@ def _learner(
     spaces, memory = groups[name], swaps["memory"]
     if (player := fixed_player(config, spaces)) is not None:
         return Learner(actor=player)
-    actor = choose_actor(
+    actor = parts.choose_actor(
         run, config, spaces, swaps["actor"], swaps["encoder"], memory, learns=not config.frozen
     )
     if config.frozen:
@@ -122,7 +117,7 @@ def _learner(
 
     counts = config.inactive_rewards == "count"
     view = GroupView.for_critic(value, name, groups, count_inactive=counts)
-    stages = make_stages(run, config, value, count_masked=counts)
+    stages = parts.make_stages(run, config, value, count_masked=counts)
     sizes = config.row_sizes(sequences=value.memory is not None)
     buffer = ReplayBuffer(
         storage=RowStorage(run.local_frames(config.frames_per_batch), device=run.device),

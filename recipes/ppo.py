@@ -13,7 +13,6 @@ from truestep.components import (
     run_shared_encoder_once,
     trainable_parameters,
 )
-from truestep.components.networks.memory import Cell
 from truestep.pipelines import (
     Learner,
     OnPolicyPipeline,
@@ -23,8 +22,6 @@ from truestep.pipelines import (
 )
 from truestep.pipelines.env_sources import gymnasium_source
 from truestep.recipes import parts
-from truestep.recipes.parts.networks import choose_actor
-from truestep.recipes.parts.stages import make_stages
 from truestep.recipes.settings import PRESETS, PPOSettings, SingleAgentSettings
 
 
@@ -42,18 +39,18 @@ def build(
     actor: parts.OwnActor | None = None,
     encoder: parts.Network | None = None,
     critic: parts.Network | None = None,
-    memory: Cell | None = None,
+    memory: parts.Cell | None = None,
     optimizer: parts.MakeOptimizer | None = None,
     extra_losses: parts.ExtraLosses | None = None,
 ) -> OnPolicyPipeline:
     with Run(config) as run:
         envs = run.open_envs(gymnasium_source(config, env))
-        actor = choose_actor(run, config, envs.spaces, actor, encoder, memory)
+        actor = parts.choose_actor(run, config, envs.spaces, actor, encoder, memory)
         value = parts.make_critic(run, config, actor, critic, memory)
 
         frames = run.local_frames(config.frames_per_batch)
         collector = make_collector(envs, actor, frames, compile=config.compile)
-        stages = make_stages(run, config, value)
+        stages = parts.make_stages(run, config, value)
         sizes = config.row_sizes(sequences=value.memory is not None)
         buffer = ReplayBuffer(
             storage=RowStorage(frames, device=run.device),

@@ -13,13 +13,13 @@ from truestep.components.networks.agent_inputs import AllAgents
 from truestep.components.networks.encoder import (
     Encoder,
     Network,
-    NetworkCall,
     make_network,
     orthogonal,
     per_agent,
     vector_space,
 )
 from truestep.components.networks.memory import CRITIC_MEMORY, EPISODE_START, Cell, Memory
+from truestep.components.networks.network_call import NetworkCall
 
 
 class AllGroupsEncoder(nn.Module):

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
-from truestep.components.envs.spaces import Tree, leaves, lookup, nest, unnest
+from truestep.components.envs.spaces import Tree
 from truestep.components.errors import SetupError
 from truestep.components.networks.agent_inputs import Positions, requests_of
+from truestep.components.networks.network_call import NetworkCall
+from truestep.components.networks.network_call import output_size as output_size
 from truestep.components.networks.preprocessor import Preprocessor
-from truestep.components.networks.structured import KeepStructure, input_dtype
+from truestep.components.networks.structured import KeepStructure
 
 Network = nn.Module | Callable[[Any], nn.Module] | KeepStructure
 """A module, or a function that makes one from the space of its preprocessed input."""
@@ -56,6 +57,8 @@ class Encoder(nn.Module):
             None if share_parameters else agents,
             space,
         )
+        if isinstance(self.network, PerAgent) and requests_of(self.network[0]):
+            raise SetupError("a network over agents needs share_parameters: true")
         self.positions = (
             None if positions is None else Positions(preprocessor.input_space, positions)
         )
@@ -74,62 +77,6 @@ class Encoder(nn.Module):
         )
 
 
-class NetworkCall:
-    """Calls a network with one batch dimension, and with what it asks to know about the agents.
-
-    Args:
-        network: It is tried once, to find `out_features`, and not kept.
-        space: Of one agent's input.
-        agents: How many there are in that trial. None if inputs have no such dimension.
-        position_size: How many numbers a position has, if positions are known.
-    """
-
-    def __init__(
-        self, network: nn.Module, space: Space[Any], agents: int | None, position_size: int | None
-    ) -> None:
-        self.requests = requests_of(network[0] if isinstance(network, PerAgent) else network)
-        if self.requests and isinstance(network, PerAgent):
-            raise SetupError("a network over agents needs share_parameters: true")
-        if agents is None and any(self.requests.values()):
-            raise SetupError(
-                f"the network asks for {' and '.join(self.requests)}, but its input has no agents. "
-                "A centralised critic gets them with critic_network: attention."
-            )
-        if self.requests.get("positions") and position_size is None:
-            raise SetupError(
-                "the network asks for positions: say where they are in agent_positions"
-            )
-        batch = (2,) if agents is None else (2, agents)
-        first = leaves(space)[0]
-        self._path, self._entry_dims, self._batch_dims = first.path, len(first.shape), len(batch)
-
-        def trial(inputs: Tree) -> Tensor:
-            like = next(network.parameters(), torch.zeros(0))
-            positions = like.new_zeros(*batch, position_size) if position_size else None
-            return self(network, inputs, None, positions)
-
-        self.out_features = output_size(network, space, batch, trial)
-
-    def __call__(
-        self, network: nn.Module, inputs: Tree, active: Tensor | None, positions: Tensor | None
-    ) -> Tensor:
-        entry = lookup(inputs, self._path)
-        batch = entry.shape[: entry.dim() - self._entry_dims]
-        known = {}
-        if active is not None:
-            known["active"] = active
-        elif self.requests.get("active"):
-            known["active"] = entry.new_ones(batch, dtype=torch.bool)
-        if positions is not None:
-            known["positions"] = positions
-        known = {name: value for name, value in known.items() if name in self.requests}
-        surplus = len(batch) - self._batch_dims
-        if surplus > 0:
-            inputs, known = pytree.tree_map(lambda x: x.flatten(0, surplus), (inputs, known))
-        features: Tensor = network(inputs, **known)
-        return features.unflatten(0, batch[: surplus + 1]) if surplus > 0 else features
-
-
 def make_network(network: Network, space: Space[Any], fresh: bool = False) -> nn.Module:
     if isinstance(network, KeepStructure):
         raise SetupError(
@@ -142,34 +89,6 @@ def make_network(network: Network, space: Space[Any], fresh: bool = False) -> nn
     if not isinstance(made, nn.Module):
         raise SetupError(f"{network} must return a torch.nn.Module, but returned {made!r}")
     return made
-
-
-def output_size(
-    network: nn.Module,
-    space: Space[Any],
-    batch: tuple[int, ...],
-    call: Callable[[Tree], Tensor] | None = None,
-) -> int:
-    """How many features the network gives for an input from `space`, or `call` does with it."""
-    like = next(network.parameters(), torch.zeros(0))
-    parts = leaves(space)
-    zeros = [
-        like.new_zeros(*batch, *leaf.shape, dtype=input_dtype(leaf, like.dtype)) for leaf in parts
-    ]
-    modes = {module: module.training for module in network.modules()}
-    try:
-        with torch.no_grad():
-            network.eval()
-            output = (call or network)(unnest(space, nest(parts, zeros)))
-    except RuntimeError as error:
-        raise SetupError(f"the network cannot read inputs from {space}: {error}") from error
-    finally:
-        for module, training in modes.items():
-            module.training = training
-    if not isinstance(output, Tensor) or output.shape[:-1] != batch:
-        found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
-        raise SetupError(f"the network must give {(*batch, 'features')} here, but gave {found}")
-    return output.shape[-1]
 
 
 class PerAgent(nn.ModuleList):

@@ -31,6 +31,7 @@ from truestep.recipes.settings import (
     OnPolicySettings,
     SingleAgentSettings,
     TeamSettings,
+    VmasSettings,
 )
 
 
@@ -176,22 +177,20 @@ def make_critic(
 
 def make_group_critic(
     run: Run,
-    config: TeamSettings,
+    config: VmasSettings,
     groups: Mapping[str, Spaces],
     name: str,
     network: Network | None,
     memory: Cell | None = None,
 ) -> Critic:
     """A group's critic, which reads each agent's observation or, if centralised, everyone's."""
-    if isinstance(config, OnPolicySettings):
-        memory = _cell_for(config, memory, "critic")
     critic = Critic(
         _group_critic_encoder(run, config, groups, name, network),
         agents=groups[name].agents,
         share_parameters=config.share_parameters,
         always_head=needs_head(config, network),
         gives_each_value=config.behavior_version > 1,
-        memory=memory,
+        memory=_cell_for(config, memory, "critic"),
     )
     critic.to(run.device)
     return critic

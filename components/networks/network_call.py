@@ -1,0 +1,95 @@
+"""Calling a network that may be a user's, and finding out what it gives."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from truestep.components.envs.spaces import Tree, leaves, lookup, nest, unnest
+from truestep.components.errors import SetupError
+from truestep.components.networks.agent_inputs import requests_of
+from truestep.components.networks.structured import input_dtype
+
+
+class NetworkCall:
+    """Calls a network with one batch dimension, and with what it asks to know about the agents.
+
+    Args:
+        network: It is tried once, to find `out_features`, and not kept.
+        space: Of one agent's input.
+        agents: How many there are in that trial. None if inputs have no such dimension.
+        position_size: How many numbers a position has, if positions are known.
+    """
+
+    def __init__(
+        self, network: nn.Module, space: Space[Any], agents: int | None, position_size: int | None
+    ) -> None:
+        self.requests = requests_of(network)
+        if agents is None and any(self.requests.values()):
+            raise SetupError(
+                f"the network asks for {' and '.join(self.requests)}, but its input has no agents. "
+                "A centralised critic gets them with critic_network: attention."
+            )
+        if self.requests.get("positions") and position_size is None:
+            raise SetupError(
+                "the network asks for positions: say where they are in agent_positions"
+            )
+        batch = (2,) if agents is None else (2, agents)
+        first = leaves(space)[0]
+        self._path, self._entry_dims, self._batch_dims = first.path, len(first.shape), len(batch)
+
+        def trial(inputs: Tree) -> Tensor:
+            like = next(network.parameters(), torch.zeros(0))
+            positions = like.new_zeros(*batch, position_size) if position_size else None
+            return self(network, inputs, None, positions)
+
+        self.out_features = output_size(network, space, batch, trial)
+
+    def __call__(
+        self, network: nn.Module, inputs: Tree, active: Tensor | None, positions: Tensor | None
+    ) -> Tensor:
+        entry = lookup(inputs, self._path)
+        batch = entry.shape[: entry.dim() - self._entry_dims]
+        known = {}
+        if active is None and self.requests.get("active"):
+            active = entry.new_ones(batch, dtype=torch.bool)
+        if active is not None and "active" in self.requests:
+            known["active"] = active
+        if positions is not None and "positions" in self.requests:
+            known["positions"] = positions
+        surplus = len(batch) - self._batch_dims
+        if surplus > 0:
+            inputs, known = pytree.tree_map(lambda x: x.flatten(0, surplus), (inputs, known))
+        features: Tensor = network(inputs, **known)
+        return features.unflatten(0, batch[: surplus + 1]) if surplus > 0 else features
+
+
+def output_size(
+    network: nn.Module,
+    space: Space[Any],
+    batch: tuple[int, ...],
+    call: Callable[[Tree], Tensor] | None = None,
+) -> int:
+    """How many features the network gives for an input from `space`, or `call` does with it."""
+    like = next(network.parameters(), torch.zeros(0))
+    parts = leaves(space)
+    zeros = [
+        like.new_zeros(*batch, *leaf.shape, dtype=input_dtype(leaf, like.dtype)) for leaf in parts
+    ]
+    modes = {module: module.training for module in network.modules()}
+    try:
+        with torch.no_grad():
+            network.eval()
+            output = (call or network)(unnest(space, nest(parts, zeros)))
+    except RuntimeError as error:
+        raise SetupError(f"the network cannot read inputs from {space}: {error}") from error
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    if not isinstance(output, Tensor) or output.shape[:-1] != batch:
+        found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+        raise SetupError(f"the network must give {(*batch, 'features')} here, but gave {found}")
+    return output.shape[-1]
