@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from enum import Enum
 from typing import Any
 
-from truestep.components.envs.zoo_factory import call_factory
+from truestep.components.envs.gym_factory import call_factory
 from truestep.components.errors import SetupError
 from truestep.components.references import load_reference
 from truestep.components.seeding import RandomStream
@@ -41,14 +41,18 @@ def kind_of_env(source: str | Callable[..., Any], kwargs: Mapping[str, Any]) -> 
         )
     if isinstance(factory, type) and (kind := _kind_of_class(factory)):
         return EnvKind.FARAMA if _is_faramas(factory) else kind
+    if "num_envs" in inspect.signature(factory).parameters:
+        return EnvKind.TORCHRL  # It makes a whole batch.
     with RandomStream(0).active():
         # What makes a scenario takes no arguments: those are for its make_world.
         takes_none = _accepts(factory, {}) and not _accepts(factory, kwargs)
-        made = call_factory(factory, {} if takes_none else kwargs, name)
+        made = call_factory(factory, {} if takes_none else dict(kwargs))
         kind = _kind_of_class(type(made))
         if kind is EnvKind.PETTINGZOO and _is_faramas(type(made.unwrapped)):
             kind = EnvKind.FARAMA
-        if kind not in (None, EnvKind.VMAS):
+        if kind is EnvKind.TORCHRL:
+            made.close(raise_if_closed=False)
+        elif kind not in (None, EnvKind.VMAS):
             made.close()
     if kind is None:
         raise SetupError(

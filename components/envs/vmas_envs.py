@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -18,6 +17,7 @@ from truestep.components.envs.batched import BatchedEnv, NotRestored
 from truestep.components.envs.rows import choose_rows
 from truestep.components.envs.spaces import Tree
 from truestep.components.envs.vmas_groups import find_groups
+from truestep.components.envs.vmas_info import WorldInfo
 from truestep.components.envs.vmas_reading import GroupedSimulator, Key, nest
 from truestep.components.envs.vmas_scenario import (
     BATCHED_RESET_SCENARIOS,
@@ -99,8 +99,7 @@ class VmasWorlds(BatchedEnv):
         self._steps = torch.zeros(num_envs, dtype=torch.int64, device=device)
         self._total_steps = 0
         self._current: dict[str, Any] = {}
-        self._info: dict[str, list[Tensor]] = defaultdict(list)
-        self._info_totals: dict[str, tuple[float, float]] = {}
+        self._info = WorldInfo(self._simulator, self._members)
         self._grouped = GroupedSimulator(self._simulator, self._members, self._marks_active)
         self._spares = SpareStarts(loaded) if spare_starts else None
         self.compiled_step: CompiledStep | None = None
@@ -151,7 +150,7 @@ class VmasWorlds(BatchedEnv):
         self._total_steps += 1
         results = nest((self.compiled_step or self._plain_step)(arguments))
         self._steps += 1
-        self._tally(results.get("info", {}))
+        self._info.add(results.get("info", {}), self._current)
         self._current = results["seen"]
         groups = {
             group: {**seen, "reward": results["reward"][group]}
@@ -211,24 +210,8 @@ class VmasWorlds(BatchedEnv):
             before.put_back(~finished)
             return self._grouped.read(*simulator.get_from_scenario(True, False, True, False))
 
-    def _tally(self, infos: dict[str, Any]) -> None:
-        for group, by_position in infos.items():
-            active = self._current[group].get("active")
-            for position, info in by_position.items():
-                for key, value in info.items():
-                    kept = value if active is None else value[active[:, position, 0]]
-                    self._info[f"{group}/info/{key}"].append(kept)
-        if self._total_steps % 100 == 0:
-            # Joined now and then, so that memory stays flat over a long batch.
-            self._info_totals = self.pop_info()
-
     def pop_info(self) -> dict[str, tuple[float, float]]:
-        totals, self._info_totals = self._info_totals, {}
-        for key, pieces in self._info.items():
-            values, (total, count) = torch.cat(pieces), totals.get(key, (0.0, 0))
-            totals[key] = total + float(values.cpu().sum(dtype=torch.float64)), count + len(values)
-        self._info.clear()
-        return totals
+        return self._info.pop()
 
     def set_attributes(self, values: Mapping[str, float]) -> None:
         set_numbers([self.scenario], values)

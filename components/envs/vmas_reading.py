@@ -53,8 +53,8 @@ class GroupedSimulator:
             results["reward", group] = reward.to(torch.get_default_dtype())
             for position, agent in enumerate(members):
                 for name, value in infos[agent].items():
-                    if value.numel() == len(reward) and name != "active":
-                        results["info", group, position, name] = value.reshape(-1)
+                    if name != "active":
+                        results["info", group, position, name] = value.reshape(len(reward), -1)
         return results
 
     def read(self, observations: list[Any], infos: list[dict[str, Tensor]]) -> dict[str, Any]:

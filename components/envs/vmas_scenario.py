@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from truestep.components.envs.attributes import find_number
+from truestep.components.envs.info import LONGEST_VECTOR
 from truestep.components.errors import SetupError, suggest
 from truestep.components.references import load_reference
 from truestep.components.user_code import split_reference
@@ -45,11 +46,16 @@ class BadResult(Exception):
 
 
 class CheckedScenario:
-    """Stands between VMAS and a scenario, and checks the results before VMAS stumbles over them."""
+    """Stands between VMAS and a scenario, and checks the results before VMAS stumbles over them.
+
+    Attributes:
+        unlogged: The agent's name and the key of each info entry that is no number or short vector.
+    """
 
     def __init__(self, scenario: Any, num_worlds: int) -> None:
         self._scenario, self._worlds = scenario, num_worlds
         self._first_shapes: dict[int, Any] = {}
+        self.unlogged: tuple[tuple[str, str], ...] = ()
 
     def __getattr__(self, name: str) -> Any:
         if name == "_scenario":  # Asked for while a copy is being made.
@@ -77,21 +83,30 @@ class CheckedScenario:
         return observation
 
     def info(self, agent: Any) -> dict[str, Tensor]:
-        """Its numeric entries, as tensors. A single number stands for all worlds."""
+        """Its numbers and short vectors, as tensors. A single number stands for all worlds."""
         info = self._scenario.info(agent)
         if not isinstance(info, Mapping):
             raise BadResult(f"info({agent.name}) must return a dict, but gave {_show(info)}")
         numeric = {}
-        for key, value in info.items():
+        for key, value in _flat(info).items():
             if isinstance(value, _NUMBERS) and np.asarray(value).dtype.kind in "biuf":
                 value = torch.tensor(np.asarray(value), device="cpu")
                 value = value.to(self._scenario.world.device, torch.get_default_dtype())
-            if isinstance(value, Tensor):
-                numeric[key] = value if value.dim() else value.expand(self._worlds)
+            if isinstance(value, Tensor) and not value.dim():
+                value = value.expand(self._worlds)
+            if key == "active" or self._can_be_logged(value):
+                numeric[key] = value
+            elif (agent.name, key) not in self.unlogged:
+                self.unlogged += ((agent.name, key),)
         if "active" in info:
-            active = numeric.get("active", info["active"])
-            self._one_per_world(active, f"info({agent.name})['active']")
+            self._one_per_world(numeric.get("active"), f"info({agent.name})['active']")
         return numeric
+
+    def _can_be_logged(self, value: Any) -> bool:
+        if not isinstance(value, Tensor):
+            return False
+        is_vector = len(value) == self._worlds and 0 < value.shape[1:].numel() <= LONGEST_VECTOR
+        return is_vector or value.numel() == self._worlds
 
     def _one_per_world(self, value: Any, source: str) -> Tensor:
         if not isinstance(value, Tensor) or value.numel() != self._worlds:
@@ -111,6 +126,16 @@ class CheckedScenario:
                 f"one row for each world, but is {_show(observation)}{hint}"
             )
         return tuple(observation.shape)
+
+
+def _flat(info: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    entries: dict[str, Any] = {}
+    for key, value in info.items():
+        if isinstance(value, Mapping):
+            entries |= _flat(value, f"{prefix}{key}/")
+        else:
+            entries[f"{prefix}{key}"] = value
+    return entries
 
 
 def _show(value: Any) -> str:

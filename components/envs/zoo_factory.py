@@ -1,12 +1,11 @@
 """From an `env` setting to one PettingZoo environment that Gymnasium's machinery can run."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from gymnasium import wrappers
 
-from truestep.components.envs.gym_factory import Env
+from truestep.components.envs.gym_factory import Env, call_factory
 from truestep.components.envs.zoo_adapter import ParallelAsGym
 from truestep.components.errors import SetupError
 from truestep.components.references import load_reference
@@ -22,7 +21,7 @@ def make_zoo_env(
 ) -> Env:
     factory = load_reference(source) if isinstance(source, str) else source
     name = source if isinstance(source, str) else getattr(source, "__name__", repr(source))
-    parallel = call_factory(factory, kwargs, name)
+    parallel = call_factory(factory, dict(kwargs))
     try:
         require_parallel(parallel, name)
         env: Env = ParallelAsGym(parallel, action_masks, state)
@@ -31,18 +30,6 @@ def make_zoo_env(
     except Exception as error:
         raise user_code_failed(f"the first reset of {name}", error) from error
     return env if max_episode_steps is None else wrappers.TimeLimit(env, max_episode_steps)
-
-
-def call_factory(factory: Callable[..., Any], kwargs: Mapping[str, Any], name: str) -> Any:
-    try:
-        inspect.signature(factory).bind(**kwargs)
-    except TypeError as error:
-        raise SetupError(f"env_kwargs do not fit {name}: {error}") from None
-    try:
-        return factory(**kwargs)
-    except Exception as error:
-        given = f" with env_kwargs {dict(kwargs)}" if kwargs else ""
-        raise user_code_failed(f"making {name}{given}", error) from error
 
 
 def require_parallel(env: Any, name: str) -> None:

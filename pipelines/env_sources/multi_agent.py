@@ -17,7 +17,9 @@ from truestep.components.envs.stacked_frames import StackedFrames
 from truestep.components.envs.team_kinds import EnvKind, kind_of_env
 from truestep.components.envs.zoo_envs import PettingZooEnvs
 from truestep.components.errors import SetupError
+from truestep.components.references import load_reference
 from truestep.pipelines.capacity import require_memory
+from truestep.pipelines.env_sources.ready_made import torchrl_envs
 from truestep.pipelines.env_sources.source import EnvSource, evaluating
 from truestep.pipelines.settings.envs import TeamEnvSettings
 
@@ -45,6 +47,8 @@ def _source_of_kind(config: TeamEnvSettings, env: Callable[..., Any] | None) -> 
         return vmas_source(config, env)
     if kind in (EnvKind.PETTINGZOO, EnvKind.FARAMA):
         return _pettingzoo_source(config, env or config.env, replays=kind is EnvKind.FARAMA)
+    if kind is EnvKind.TORCHRL:
+        return _torchrl_source(config, env or load_reference(config.env))
     raise SetupError(
         f"env is {kind.value}, but this recipe needs a VMAS scenario, a PettingZoo parallel "
         "environment, or a TorchRL environment with agent groups"
@@ -111,16 +115,25 @@ def _pettingzoo_source(
     return make
 
 
+def _torchrl_source(config: TeamEnvSettings, factory: Callable[..., Any]) -> EnvSource[BatchedEnv]:
+    if (config.frame_stack or 1) > 1:
+        raise SetupError("frame_stack: give a TorchRL environment the transform CatFrames instead")
+
+    def make(members: range, seed: int, device: torch.device, render: bool = False) -> BatchedEnv:
+        options = {"workers": config.env_workers, "action_masks": config.action_masks}
+        return torchrl_envs(config, factory, members, seed, device, render, None, **options)
+
+    return make
+
+
 def _stacked(envs: BatchedEnv, frames: int | None) -> BatchedEnv:
     return StackedFrames(envs, frames) if frames is not None and frames > 1 else envs
 
 
 def groups_of(envs: EnvBase) -> dict[str, Spaces]:
     """The spaces of each agent group, as they are after the environment's transforms."""
-    if isinstance(envs, BatchedEnv):
-        return dict(envs.groups)
     groups = spaces_of(envs, envs.full_action_spec.keys())
-    if not groups:
+    if not groups or "" in groups:
         raise SetupError(
             'the environment has no agent group, which is an entry with an "observation" and an '
             f'"action" of shape [agents, ...]. Its actions are {envs.action_keys}'
@@ -132,9 +145,9 @@ def groups_of(envs: EnvBase) -> dict[str, Spaces]:
                 f'the group {name!r} has a "mask", but absent agents must be marked by "active", '
                 "of shape [agents, 1]. A PettingZoo environment can be given as it is."
             )
-    if "state" not in seen:
-        return groups
-    state = space_from_spec(seen["state"])
-    if not isinstance(state, Box) or len(state.shape) != 1:
-        raise SetupError(f'the environment\'s "state" must be a vector, but is {state}')
-    return {name: replace(group, state=state) for name, group in groups.items()}
+    if "state" in seen and all(group.state is None for group in groups.values()):
+        state = space_from_spec(seen["state"])
+        if not isinstance(state, Box) or len(state.shape) != 1:
+            raise SetupError(f'the environment\'s "state" must be a vector, but is {state}')
+        return {name: replace(group, state=state) for name, group in groups.items()}
+    return groups

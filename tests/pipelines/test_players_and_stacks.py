@@ -1,9 +1,10 @@
-"""Groups that a fixed function plays, and stacks of frames in VMAS."""
+"""Groups that a fixed function plays, stacks of frames, and what else a team's source gives."""
 
 from contextlib import closing
 
 import pytest
 import torch
+from torchrl.envs import RewardScaling, VmasEnv
 from vmas.scenarios.balance import HeuristicPolicy
 
 from truestep.components import SetupError, VmasWorlds
@@ -113,3 +114,36 @@ def test_stacks_and_players_resume_exactly(compile, without_inductor, caplog):
         next(second), next(whole)
         assert torch.equal(weights(second), weights(whole))
     assert "without compilation" not in caplog.text
+
+
+def test_a_torchrl_environment_with_groups_is_trained_and_evaluated_with_its_transforms():
+    def make(num_envs):
+        env = VmasEnv(scenarios.Gather(), num_envs=num_envs, constant_reward=1.0)
+        return env.append_transform(RewardScaling(0, 0.5, in_keys=[env.reward_key]))
+
+    sizes = {"num_envs": 2, "frames_per_batch": 8, "max_episode_steps": 4, "eval_episodes": 0}
+    with closing(mappo.build(mappo.Config(**sizes, epochs=1), env=make)) as pipeline:
+        assert next(pipeline)["agents/train/return"] == 2
+        assert pipeline.evaluate(2)["agents"].tolist() == [2, 2]
+    with pytest.raises(SetupError, match="CatFrames"):
+        mappo.build(mappo.Config(**sizes, frame_stack=2), env=make)
+
+
+@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_scenario_s_vector_and_nested_info_is_logged_and_the_rest_is_named(compile):
+    class Talkative(scenarios.Gather):
+        def info(self, agent):
+            pair = torch.stack([self.time, -self.time], -1)
+            return {
+                "pair": pair,
+                "deep": {"one": 1},
+                "text": "a",
+                "map": self.time[:, None].repeat(1, 17),
+            }
+
+    worlds = VmasWorlds(Talkative, 2, compile=compile)
+    worlds.rollout(3)
+    info = {key.removeprefix("agents/info/"): sums for key, sums in worlds.pop_info().items()}
+    logged = {"pair/0": (36, 18), "pair/1": (-36, 18), "deep/one": (18, 18)}
+    assert info == logged | {"text": (0, 0), "map": (0, 0)}
+    assert not compile or worlds.compiled_step.compiled_steps == 2
