@@ -57,7 +57,7 @@ class Pairings:
         """A heat map of each group's mean return, as .png, .pdf or .svg."""
         margin = 0.5 + _INCHES_PER_LETTER * min(max(map(len, self.names)), _LETTERS_PER_LINE)
         side = max(COLUMN_INCHES / 2, _INCHES_PER_CELL * len(self.names))
-        size = (side * len(self.returns) + margin, side + margin + 0.2)
+        size = (side * len(self.returns) + margin, side + margin)
         with paper_style():
             figure = Figure(size, layout="constrained")
             maps = figure.subplots(1, len(self.returns), squeeze=False)[0]
@@ -68,7 +68,9 @@ class Pairings:
 
     def _draw(self, axes: Axes, group: str) -> None:
         means = self.returns[group].mean(-1)
-        lines = [textwrap.wrap(name, _LETTERS_PER_LINE) for name in self.names]
+        lines = [
+            textwrap.wrap(name, _LETTERS_PER_LINE, break_long_words=False) for name in self.names
+        ]
         names = ["\n".join(map(as_text, own)) for own in lines]
         axes.imshow(means, cmap="viridis")
         for (row, column), mean in np.ndenumerate(means):
