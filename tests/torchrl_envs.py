@@ -64,6 +64,16 @@ def running_over_a_batch(num_envs):
     return envs.TransformedEnv(batch, envs.VecNormV2(OBSERVATION, decay=1.0, eps=0.1))
 
 
+def watched():
+    """Keeps the observation as it was under "raw", and after `init_stats` under "fixed"."""
+    env = transformed(
+        envs.ObservationNorm(0.0, 1.0, OBSERVATION, ["raw"]),
+        envs.ObservationNorm(in_keys=OBSERVATION, out_keys=["fixed"]),
+    )
+    env.transform[1].init_stats(num_iter=5)
+    return env.append_transform(envs.VecNormV2(OBSERVATION, decay=1.0, eps=0.1))
+
+
 class Smoothed(envs.Transform):
     def __init__(self):
         super().__init__(OBSERVATION, OBSERVATION)

@@ -2,10 +2,14 @@
 
 from contextlib import closing
 
+import gymnasium
 import pytest
 import torch
 import torchrl_envs
+from tensordict.nn import NormalParamExtractor, TensorDictModule
+from torch import nn
 from torchrl import envs
+from torchrl.modules import ProbabilisticActor, TanhNormal
 from torchrl_envs import OBSERVATION, Far, path, transformed
 
 from truestep.components import SetupError
@@ -104,3 +108,35 @@ def test_a_transform_that_cannot_be_exported_is_named(make, message):
     pipeline = ppo.build(ppo.Config(**SMALL), env=lambda: transformed(make()))
     with closing(pipeline), pytest.raises(SetupError, match=message):
         on_raw_observations(pipeline.policy, pipeline.collector.env.transforms)
+
+
+@pytest.mark.slow
+def test_the_env_and_the_actor_of_torchrl_s_ppo_tutorial_go_in():
+    def make_env():
+        norm = envs.ObservationNorm(in_keys=OBSERVATION)
+        chain = envs.Compose(norm, envs.DoubleToFloat(), envs.StepCounter())
+        env = envs.TransformedEnv(envs.GymEnv("InvertedDoublePendulum-v4"), chain)
+        norm.init_stats(num_iter=20, reduce_dim=0, cat_dim=0)
+        return env
+
+    spec = make_env().action_spec
+    network = nn.Sequential(nn.LazyLinear(4), nn.Tanh(), nn.LazyLinear(2), NormalParamExtractor())
+    actor = ProbabilisticActor(
+        TensorDictModule(network, OBSERVATION, ["loc", "scale"]),
+        spec=spec,
+        in_keys=["loc", "scale"],
+        distribution_class=TanhNormal,
+        distribution_kwargs={"low": spec.space.low, "high": spec.space.high},
+        return_log_prob=True,
+    )
+    settings = {name: value for name, value in SMALL.items() if name != "normalize_observations"}
+    pipeline = ppo.build(ppo.Config(**settings, run_dir="run"), env=make_env, actor=actor)
+    row = pipeline.run()
+
+    policy, env = load_policy("run"), gymnasium.make("InvertedDoublePendulum-v4")
+    env.reset(seed=Run(pipeline.config).seed("evaluation"))
+    observation, total, over = env.reset()[0], 0.0, False
+    while not over:
+        observation, reward, over, _, _ = env.step(policy(observation))
+        total += reward
+    assert row["eval/return"] == pytest.approx(total, rel=1e-4)
