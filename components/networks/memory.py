@@ -10,6 +10,7 @@ from torchrl.modules import GRUModule, LSTMModule
 from truestep.components.envs.spaces import Tree
 from truestep.components.errors import SetupError
 from truestep.components.networks.constants import Constants
+from truestep.components.networks.network_call import like_weights
 from truestep.components.networks.scan import can_scan, scan
 
 ACTOR_MEMORY = "memory"
@@ -192,10 +193,9 @@ def _make_cell(cell: Cell, in_features: int, fresh: bool) -> nn.Module:
 
 
 def _try_cell(cell: nn.Module, in_features: int) -> State:
-    like = next(cell.parameters(), torch.zeros(0))
     try:
         with torch.no_grad():
-            state: State = cell(like.new_zeros(2, in_features), None)
+            state: State = cell(like_weights(cell).new_zeros(2, in_features), None)
     except (AttributeError, RuntimeError, TypeError) as error:
         raise SetupError(
             f"memory: the cell must take [batch, {in_features}] features and a state, or None for "

@@ -42,8 +42,9 @@ class NetworkCall:
         self._path, self._entry_dims, self._batch_dims = first.path, len(first.shape), len(batch)
 
         def trial(inputs: Tree) -> Tensor:
-            like = next(network.parameters(), torch.zeros(0))
-            positions = like.new_zeros(*batch, position_size) if position_size else None
+            positions = (
+                like_weights(network).new_zeros(*batch, position_size) if position_size else None
+            )
             return self(network, inputs, None, positions)
 
         self.out_features = output_size(network, space, batch, trial)
@@ -74,7 +75,7 @@ def output_size(
     call: Callable[[Tree], Tensor] | None = None,
 ) -> int:
     """How many features the network gives for an input from `space`, or `call` does with it."""
-    like = next(network.parameters(), torch.zeros(0))
+    like = like_weights(network)
     parts = leaves(space)
     zeros = [
         like.new_zeros(*batch, *leaf.shape, dtype=input_dtype(leaf, like.dtype)) for leaf in parts
@@ -93,3 +94,9 @@ def output_size(
         found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
         raise SetupError(f"the network must give {(*batch, 'features')} here, but gave {found}")
     return output.shape[-1]
+
+
+def like_weights(network: nn.Module) -> Tensor:
+    """An empty tensor of its weights' dtype and device. A lazy weight can make no tensor."""
+    weight = next(network.parameters(), torch.zeros(0))
+    return torch.zeros(0, dtype=weight.dtype, device=weight.device)
