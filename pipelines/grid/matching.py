@@ -1,6 +1,6 @@
 """Finding out which of a grid's runs are in its folder already."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from truestep.pipelines.grid.plan import PlannedRun
 from truestep.pipelines.records.origin import load_recipe, source_of
 from truestep.pipelines.records.run_folder import refuse_existing_run
 from truestep.pipelines.records.stored_run import INCIDENTAL, StoredRun, runs_under
+from truestep.pipelines.records.wording import shortest
 from truestep.pipelines.settings.base import RunSettings
 
 
@@ -67,15 +68,7 @@ def match(
     wanted = [_checked(run, config_class_of) for run in runs]
     _refuse_repeats(runs, wanted)
     unclaimed = {run.path: run for run in runs_under(folder)}
-    found: dict[int, StoredRun] = {}
-    for index, run in enumerate(runs):
-        own = unclaimed.get((folder / run.name).resolve())
-        if own is not None and not wanted[index].differences_from(own):
-            found[index] = unclaimed.pop(own.path)
-    for index in sorted(set(range(len(runs))) - found.keys()):
-        if (stored := _nearest(wanted[index], list(unclaimed.values()))) is not None:
-            found[index] = unclaimed.pop(stored.path)
-
+    found = _claim(wanted, [(folder / run.name).resolve() for run in runs], unclaimed)
     matched = Matched([], {}, len(unclaimed))
     taken = {str(run.path).casefold() for run in found.values()}
     for index, (run, want) in enumerate(zip(runs, wanted, strict=True)):
@@ -140,25 +133,56 @@ def _refuse_repeats(runs: Sequence[PlannedRun], wanted: Sequence[Wanted]) -> Non
         names[identity] = run.name
 
 
-def _nearest(wanted: Wanted, runs: Sequence[StoredRun]) -> StoredRun | None:
-    """The run with these settings, or else one that differs only in how it is carried out."""
-    candidates = []
-    for run in runs:
-        if run.settings["seed"] == wanted.config.seed:
-            differences = wanted.differences_from(run)
-            if differences.keys() <= INCIDENTAL:
-                candidates.append((len(differences), run))
-    return min(candidates, key=lambda pair: pair[0])[1] if candidates else None
+def _claim(
+    wanted: Sequence[Wanted], paths: Sequence[Path], unclaimed: dict[Path, StoredRun]
+) -> dict[int, StoredRun]:
+    """Take out of `unclaimed` the stored run of each wanted one that has any, by its index.
+
+    Exact matches go first. Then a run may differ in how it is carried out, unless that is just
+    what the grid compares.
+    """
+    found: dict[int, StoredRun] = {}
+
+    def claim(index: int, candidates: Iterable[StoredRun], may_differ: Set[str]) -> None:
+        want = wanted[index]
+        for run in candidates:
+            is_same_seed = run.settings["seed"] == want.config.seed
+            if is_same_seed and want.differences_from(run).keys() <= may_differ:
+                found[index] = unclaimed.pop(run.path)
+                return
+
+    for may_differ in (frozenset[str](), INCIDENTAL - _compared(wanted)):
+        for index, path in enumerate(paths):
+            if index not in found and path in unclaimed:
+                claim(index, [unclaimed[path]], may_differ)
+        for index in range(len(wanted)):
+            if index not in found:
+                claim(index, list(unclaimed.values()), may_differ)
+    return found
+
+
+def _compared(wanted: Sequence[Wanted]) -> set[str]:
+    """The incidental settings, but for labels, that are all the difference between some runs."""
+    first: dict[str, Wanted] = {}
+    names = set()
+    for want in wanted:
+        essence = {name: v for name, v in want.settings.items() if name not in INCIDENTAL}
+        twin = first.setdefault(repr((want.source, essence)), want)
+        names |= {name for name, value in want.settings.items() if twin.settings[name] != value}
+    return names - {"label"}
 
 
 def _refuse_another_run(path: Path, wanted: Wanted, stored: StoredRun | None) -> None:
-    if stored is None:
+    try:
         refuse_existing_run(path)
-        return
-    differences = wanted.differences_from(stored)
-    name = next(name for name in differences if name not in INCIDENTAL)
-    before, now = differences[name]
-    raise SetupError(
-        f"{path} holds a run whose {name} is {before}, and not {now}. Choose another --run-dir, "
-        "or delete that run. To change the runs that are there, use `truestep resume`."
-    )
+    except SetupError:
+        if stored is None:
+            raise
+        differences = wanted.differences_from(stored)
+        name = min(differences, key=lambda name: name in INCIDENTAL)
+        before, now = differences[name]
+        raise SetupError(
+            f"{shortest(path)} holds a run whose {name} is {before}, and not {now}. Choose another "
+            "--run-dir, or delete that run. To change the runs that are there, use `truestep "
+            "resume`."
+        ) from None

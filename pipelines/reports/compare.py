@@ -13,6 +13,7 @@ from truestep.components.errors import SetupError, suggest
 from truestep.pipelines.records import metrics_log
 from truestep.pipelines.records.stored_run import StoredRun, runs_under
 from truestep.pipelines.records.wording import counted, shortest
+from truestep.pipelines.reports.caveats import caveats
 from truestep.pipelines.reports.comparison import Comparison, Task
 from truestep.pipelines.reports.naming import method_names, task_names, unsaid_differences
 from truestep.pipelines.reports.series import Series, is_metric, read_series
@@ -74,9 +75,10 @@ def compare_runs(
         raise SetupError(f"no run has a value of {metric} at {format_number(point)} {against}")
 
     present = [names[m] for m in methods if any(names[m] in t.series for t in found.values())]
-    notes = {names[method]: words for method, words in unsaid_differences(runs, methods).items()}
+    notes = {names[m]: words for m, words in unsaid_differences(runs, methods, tasks).items()}
     comparison = Comparison(metric, against, list(dict.fromkeys(present)), found, notes)
-    _warn_of_mixtures(comparison, runs, [names[method] for method in methods])
+    for caveat in caveats(comparison, runs):
+        _logger.warning(caveat)
     return comparison
 
 
@@ -204,17 +206,3 @@ def _returns(key: str, series: _ByMethod, logs: _Logs, point: float) -> dict[str
             if len(others) == len(runs) and all(other.covers(point) for other in others):
                 returns[name][method] = np.array([other.at(point) for other in others])
     return dict(returns)
-
-
-def _warn_of_mixtures(
-    comparison: Comparison, runs: Sequence[SortedRun], methods: Sequence[str]
-) -> None:
-    for same in grouped(zip(methods, runs, strict=True), lambda pair: pair[0]):
-        if len({run.settings["release"] for _, run in same}) > 1:
-            _logger.warning(
-                f"The runs of {same[0][0]} were begun by different releases, whose arithmetic "
-                "may differ. They are taken together all the same."
-            )
-    for name, task in comparison.tasks.items():
-        if lacking := [method for method in comparison.methods if method not in task.series]:
-            _logger.warning(f"{name} is left out of the aggregates: it has no run of {lacking[0]}.")

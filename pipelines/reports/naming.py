@@ -1,14 +1,15 @@
 """Short names for methods, tasks and runs."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from truestep.pipelines.records.run_folder import RunFolder
-from truestep.pipelines.records.stored_run import INCIDENTAL, StoredRun
+from truestep.pipelines.records.stored_run import StoredRun
 from truestep.pipelines.records.wording import short_env_name
 from truestep.pipelines.reports.sorting import (
+    MINOR,
     USUAL,
     Settings,
     SortedRun,
@@ -65,18 +66,33 @@ def short_labels(folders: Sequence[RunFolder]) -> list[str]:
     )
 
 
-def unsaid_differences(runs: Sequence[SortedRun], names: Sequence[str]) -> dict[str, list[str]]:
-    """By method, the settings that were chosen otherwise for another, and that its name omits."""
-    unsaid: dict[str, dict[str, None]] = {name: {} for name in names}
-    for on_task in grouped(zip(runs, names, strict=True), lambda pair: identity(pair[0].task)):
-        methods = {name: run for run, name in on_task}
-        for name, run in methods.items():
-            for key, value in run.settings.items():
-                is_chosen = key in run.usual and value != run.usual[key] and key not in INCIDENTAL
-                differs = any(other.settings.get(key, value) != value for other in methods.values())
-                if is_chosen and differs and _word(key, value) not in name:
-                    unsaid[name][_word(key, value)] = None
-    return {name: list(words) for name, words in unsaid.items() if words}
+def unsaid_differences(
+    runs: Sequence[SortedRun], methods: Sequence[str], tasks: Sequence[str]
+) -> dict[str, list[str]]:
+    """By method, the settings that its name omits, and that its rivals or its other tasks lack."""
+    examples = dict(zip(zip(methods, tasks, strict=True), runs, strict=True))
+    unsaid: dict[str, dict[str, None]] = defaultdict(dict)
+    for (method, task), run in examples.items():
+        rivals = [other for (_, on), other in examples.items() if on == task]
+        on_all_tasks = [other for (of, _), other in examples.items() if of == method]
+        for name, value in _chosen(run).items():
+            word = _word(name, value)
+            sets_it_apart = any(other.settings.get(name, value) != value for other in rivals)
+            if any(other.settings.get(name) != value for other in on_all_tasks):
+                unsaid[method][f"{word} on {task}"] = None
+            elif sets_it_apart and word not in method:
+                unsaid[method][word] = None
+    return {method: list(words) for method, words in unsaid.items()}
+
+
+def _chosen(run: SortedRun) -> Settings:
+    """The settings that bear on learning and are known not to be the recipe's usual ones."""
+    return {
+        name: value
+        for name, value in run.settings.items()
+        if name in run.usual and value != run.usual[name]
+        if name not in MINOR and not name.endswith(".duration")
+    }
 
 
 def _recipe_name(run: SortedRun, recipes: set[str]) -> str:

@@ -21,8 +21,8 @@ Settings = dict[str, Any]
 
 _OF_THE_TASK = ("env", "env_kwargs", "max_episode_steps")
 # Runs that differ only in these are seeds of one method, unless they have the same seed.
-_MINOR = INCIDENTAL | {"total_frames", "total_episodes", "stop_at_return", "release"}
-_MINOR |= {"eval_every", "eval_episodes", "micro_batch_size", "allow_unused"}
+MINOR = INCIDENTAL | {"total_frames", "total_episodes", "stop_at_return", "release"}
+MINOR |= {"eval_every", "eval_episodes", "micro_batch_size", "allow_unused"}
 USUAL = "default"
 """Stands for a setting's value where that is the preset's, and so differs from task to task."""
 
@@ -156,7 +156,7 @@ def _usual_settings(recipe: str | None, env: str, preset: bool) -> Settings:
 
 def _varied(runs: Sequence[SortedRun]) -> list[str]:
     """The settings that tell apart the methods of one family on one task."""
-    major = [name for name in differing([run.settings for run in runs]) if name not in _MINOR]
+    major = [name for name in differing([run.settings for run in runs]) if name not in MINOR]
     twins = grouped(runs, lambda run: identity([run.seed, *map(run.settings.get, major)]))
     minor = [name for same in twins for name in differing([run.settings for run in same])]
 

@@ -150,4 +150,7 @@ def with_path(value: Any, path: list[str], leaf: Any) -> Any:
     if isinstance(value, list | tuple) and head.isdigit() and int(head) < len(value):
         return [with_path(v, rest, leaf) if i == int(head) else v for i, v in enumerate(value)]
     entries = dict(value) if isinstance(value, Mapping) else {}
+    for length in range(2, len(path) + 1):  # A key may have dots itself, as in a curriculum.
+        if ".".join(path[:length]) in entries:
+            head, rest = ".".join(path[:length]), path[length:]
     return entries | {head: with_path(entries.get(head), rest, leaf)}

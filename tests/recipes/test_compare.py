@@ -209,6 +209,31 @@ def test_what_a_name_leaves_out_is_said(capsys):
     assert "ippo also has lr=0.1\n" in capsys.readouterr().out
 
 
+def test_what_was_tuned_for_one_task_is_said():
+    stored("mappo", env="balance", gamma=0.5)
+    stored("mappo", env="navigation", total_frames=6000)
+    assert compare_runs("runs").notes == {"mappo": ["gamma=0.5 on balance"]}
+
+
+TWO_GROUPS = {"recipe": "mappo", "keys": ("prey/train/return", "hunter/train/return")}
+
+
+@pytest.mark.parametrize(
+    ("runs", "caveat"),
+    [
+        ([{"lr": 0.1}, {"lr": 0.2}], None),
+        ([TWO_GROUPS | {"lr": lr} for lr in (0.1, 0.2)], "count as separate tasks"),
+        ([{}, {"curriculum": {"length": 9}}], "have different curricula"),
+        ([{"returns": [1, None, None]}], "runs/0 last logged train/return at 100 frames"),
+    ],
+)
+def test_what_would_mislead_is_warned_of(runs, caveat, caplog):
+    for settings in runs:
+        stored(**settings)
+    compare_runs("runs")
+    assert [caveat in message for message in caplog.messages] == ([True] if caveat else [])
+
+
 def test_a_copy_is_no_further_seed_and_a_task_that_one_method_lacks_is_not_aggregated(caplog):
     two_methods_on_two_tasks()
     shutil.copytree("runs/0", "runs/copy")

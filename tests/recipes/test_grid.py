@@ -147,6 +147,28 @@ def test_a_grid_s_runs_are_ordinary_and_it_can_grow(capsys, no_export):
     assert "holds a run whose gamma is 0.9, and not 0.7" in capsys.readouterr().err
 
 
+def test_a_stored_run_does_not_stand_in_for_the_setting_that_is_compared(capsys, no_export):
+    list(ppo.build(ppo.Config(**SHORT, run_dir="runs/seed-0")))
+    for values, actions in (
+        ([2, None], ["start", "skip"]),
+        ([2, 3], ["start"] * 2),
+        ([2], ["skip"]),
+    ):
+        write_grid({"threads": values})
+        grid("--dry-run")
+        lines = [line for line in capsys.readouterr().out.splitlines() if "seed-0" in line]
+        assert [line.split()[0] for line in lines] == actions
+
+
+def test_an_axis_reaches_into_a_key_that_has_dots():
+    runs = planned("""
+        recipe: mappo
+        curriculum: {package.mass: {kind: linear, start: 1, end: 2}}
+        grid: {curriculum.package.mass.end: [3, 4]}
+    """)
+    assert [run.curriculum["package.mass"].end for run in runs.values()] == [3, 4]
+
+
 def test_no_value_leads_outside_the_folder_or_into_another_run_s(capsys):
     write_grid({"label": ["../../x", "a b", "a/b", "A-B", "é" * 300]})
     grid("--dry-run")
