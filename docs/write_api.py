@@ -16,6 +16,12 @@ MODULES = [
     "recipes.settings",
 ]
 
+# Types have no docstring of their own.
+ALIASES = {
+    "Scheduled": "The type of a setting that takes a number of at least 0, or a schedule.",
+    "ScheduledFraction": "The same, for values from 0 to 1.",
+}
+
 INTRODUCTION = """# API reference
 
 <!-- Written by write_api.py. Edit the docstrings instead. -->
@@ -75,6 +81,8 @@ def members(cls) -> str:
 
 
 def entry(name: str, thing) -> str:
+    if name in ALIASES:
+        return f"\n### {name}\n\n{ALIASES[name]}\n"
     assert thing.__doc__, f"{name} has no docstring"
     if inspect.isclass(thing) and issubclass(thing, BaseModel | Exception):
         title = f"class {name}({', '.join(base.__name__ for base in thing.__bases__)})"

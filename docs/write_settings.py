@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from pathlib import Path
 
+from truestep.components.optim.schedules import schedule_to_dict
 from truestep.recipes.catalog import RECIPES, settings_of
 
 _RECIPES = {name: settings_of(name) for name in RECIPES}
@@ -21,7 +22,7 @@ def defaults(name: str, recipes: tuple[str, ...]) -> str:
     users = defaultdict(list)
     for recipe in recipes:
         value = _RECIPES[recipe].model_fields[name].get_default(call_default_factory=True)
-        users[json.dumps(value).strip('"')].append(recipe)
+        users[json.dumps(value, default=schedule_to_dict).strip('"')].append(recipe)
     usual, *others = users
     return "<br>".join([f"`{usual}`", *(f"`{x}`: {', '.join(users[x])}" for x in others)])
 
