@@ -24,7 +24,7 @@ from truestep.components import (
 )
 from truestep.pipelines import Learner, OffPolicyPipeline, Run, main, recipe
 from truestep.pipelines.env_sources import fixed_player, groups_of, team_source
-from truestep.pipelines.groups import by_group, state_space
+from truestep.pipelines.groups import JointState, by_group
 from truestep.recipes import parts
 from truestep.recipes.settings import PRESETS, OffPolicyTeamSettings, QLearningSettings
 
@@ -87,7 +87,7 @@ def build(
                 continue
             seed = run.seed("exploration", name, run.ranks.rank)
             explorers[name] = EpsilonGreedy(q_actor, seed=seed)
-            team = _mixer(own, spaces, state_space(groups), swapped["mixer"])
+            team = _mixer(own, spaces, JointState(groups).space, swapped["mixer"])
             learners[name] = _learner(run, own, explorers[name], team, swapped, buffer)
 
         policy = GroupPolicy({name: one.actor for name, one in learners.items()} | explorers)

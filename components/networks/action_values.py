@@ -93,7 +93,7 @@ class ModuleQActor(GreedyActor):
 
     def __init__(self, module: Any, spaces: Spaces) -> None:
         super().__init__(spaces)
-        self.module = module
+        self.module, self._leaves = module, leaves(spaces.observation)
         choosers = [inner for inner in module.modules() if isinstance(inner, QValueModule)]
         self._key = choosers[0].action_value_key if choosers else "action_value"
         if self._key not in getattr(module, "out_keys", ()):
@@ -128,6 +128,9 @@ class ModuleQActor(GreedyActor):
 
     def action_values(self, inputs: Tree) -> Tensor:
         read = TensorDict({key: inputs[key] for key in self.in_keys if key in inputs})
+        # A TorchRL environment may have other names for its observation, such as "pixels".
+        for key, leaf in zip(self.spaces.observed_as, self._leaves, strict=False):
+            read.set(key, lookup(inputs["observation"], leaf.key))
         values: Tensor = self.module(read).get(self._key)
         return values
 

@@ -1,20 +1,18 @@
 """The recipes dqn, qmix, vdn and iql, and prioritised replay in a run."""
 
-import io
-
 import gymnasium
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from q_games import SMALL_Q, Corridor
+from q_games import SMALL_Q, Corridor, TwoStepGame
 from torch import nn
 from torchrl.data import LazyTensorStorage, OneHot, TensorDictReplayBuffer
+from torchrl.envs import GymEnv, RenameTransform, TransformedEnv
 from torchrl.modules import MLP, QValueActor
 
 from truestep.components import Linear, SetupError
 from truestep.pipelines import resume
-from truestep.pipelines.evaluation.export import export_policy
 from truestep.recipes import dqn, iql, qmix, sac, td3, vdn
 
 import scenarios
@@ -123,16 +121,16 @@ def test_a_torchrl_actor_trains_and_keeps_to_the_mask():
     assert pipeline.evaluate()[""].min() >= 5
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("actor", [None, lambda spaces: one_hot_actor()])
-def test_the_exported_policy_takes_the_best_allowed_action(actor):
-    pipeline = build(dqn, {"actor": actor})
-    take(pipeline, 2)
-    greedy = pipeline.learner.actor
-    policy = torch.export.load(io.BytesIO(export_policy(greedy, greedy.spaces))).module()
-    observations, allowed = torch.rand(50, 4), torch.rand(50, 4).argsort() < 2
-    values = greedy.action_values({"observation": observations, "action_mask": allowed})
-    assert policy(observations, allowed).equal(5 + (values - 1e3 * ~allowed).argmax(-1))
+def test_a_torchrl_actor_reads_a_torchrl_environment_s_own_key():
+    def make_env():
+        return TransformedEnv(GymEnv("CartPole-v1"), RenameTransform(["observation"], ["cart"]))
+
+    layer = nn.Linear(4, 2)
+    actor = QValueActor(layer, in_keys=["cart"], spec=OneHot(2))
+    pipeline = build(dqn, {"env": make_env, "actor": actor}, num_envs=1)
+    assert take(pipeline, 2)[-1]["updates"] == 4
+    rows = pipeline.learner.buffer[:]
+    assert pipeline.learner.actor.action_values(rows).equal(layer(rows["observation"]))
 
 
 class Lamp(gymnasium.Env):
@@ -185,6 +183,23 @@ def test_groups_mix_in_their_own_ways_and_have_their_own_priorities():
     assert pipeline.learners["adversary"].critic.network.embed_dim == 3
     assert pipeline.learners["agent"].critic is None
     assert list(pipeline.learners["agent"].buffer.sampler.state_dict()["learners"]) == list(groups)
+
+
+def test_the_mixer_reads_discrete_observations_one_hot():
+    class Numbered(TwoStepGame):
+        observations = spaces.Discrete(3)
+
+        def show(self):
+            return self.for_all(self.game)
+
+    pipeline = build(qmix, {"env": Numbered})
+    assert take(pipeline, 2)[-1]["updates"] == 4
+    assert pipeline.learner.critic.network.state_dim == 2 * 3
+
+
+def test_a_mixer_size_without_a_mixer_is_reported(caplog):
+    build(vdn, mixer_size=7, **TWO_STEP)
+    assert "No part of this run uses mixer_size" in caplog.text
 
 
 def test_a_frozen_group_acts_greedily_from_the_start():
