@@ -33,12 +33,13 @@ class Wanted:
         stored, wanted = self.config.earlier_values | run.settings, self.settings
         if stored["env"].startswith("<"):  # The recipe gave it an environment in Python.
             wanted = self.config.for_own_env(stored["env"]).resolved().to_data()
-        predated = {*(stored.keys() - run.settings.keys()), *run.predated}
+        # These count only if chosen. A run that was extended has its first length's eval_every.
+        implied = {*(stored.keys() - run.settings.keys()), *run.predated, "eval_every"}
         return {
             name: (stored.get(name), wanted.get(name))
             for name in stored | wanted
             if stored.get(name) != wanted.get(name)
-            if name not in predated or name in self._chosen
+            if name not in implied or name in self._chosen
         }
 
 
@@ -179,10 +180,22 @@ def _refuse_another_run(path: Path, wanted: Wanted, stored: StoredRun | None) ->
         if stored is None:
             raise
         differences = wanted.differences_from(stored)
-        name = min(differences, key=lambda name: name in INCIDENTAL)
+        name = min(differences, key=lambda name: (name in INCIDENTAL, name != "total_frames"))
         before, now = differences[name]
+        if _differ_only_in_duration(before, now):
+            raise SetupError(
+                f"{shortest(path)} holds a run whose {name} schedule lasts {before['duration']:,} "
+                f"{before['clock']}, and not {now['duration']:,}. A run that is extended keeps its "
+                "schedules: give that duration in the file, or choose another --run-dir."
+            ) from None
         raise SetupError(
             f"{shortest(path)} holds a run whose {name} is {before}, and not {now}. Choose another "
             "--run-dir, or delete that run. To change the runs that are there, use `truestep "
             "resume`."
         ) from None
+
+
+def _differ_only_in_duration(before: Any, now: Any) -> bool:
+    if not (isinstance(before, dict) and isinstance(now, dict) and before.get("duration")):
+        return False
+    return bool(now.get("duration")) and before | {"duration": now["duration"]} == now

@@ -160,6 +160,20 @@ def test_a_stored_run_does_not_stand_in_for_the_setting_that_is_compared(capsys,
         assert [line.split()[0] for line in lines] == actions
 
 
+def test_a_grid_that_was_extended_can_take_another_seed(capsys, no_export):
+    lr = {"kind": "linear", "start": 0.1, "end": 0.01}
+    write_grid({"seed": [0]}, lr=lr, total_frames=64)
+    grid()
+    main(["resume", "runs", "--total-frames=128"])
+    write_grid({"seed": [0, 1]}, lr=lr)
+    with pytest.raises(SystemExit, match="2"):
+        grid("--dry-run")
+    assert "lr schedule lasts 64 frames, and not 128" in capsys.readouterr().err
+    write_grid({"seed": [0, 1]}, lr=lr | {"duration": 64})
+    grid("--dry-run")
+    assert "1 finished, 0 to resume, 1 to start" in capsys.readouterr().out
+
+
 def test_an_axis_reaches_into_a_key_that_has_dots():
     runs = planned("""
         recipe: mappo
