@@ -58,8 +58,9 @@ def cost() -> None:
     subprocess.run([*command, "--plot=a.pdf", "--table=a.tex"], check=True, capture_output=True)
     used = resource.getrusage(resource.RUSAGE_CHILDREN)
     print(
-        f"100 runs of 10,000 rows: {time.monotonic() - began:.1f} s, of which "
-        f"{used.ru_utime + used.ru_stime:.1f} s on a core, and {used.ru_maxrss / 1024:.0f} MiB"
+        f"100 runs of 10,000 rows: {time.monotonic() - began:.1f} s, with "
+        f"{used.ru_utime + used.ru_stime:.1f} s over all cores, and "
+        f"{used.ru_maxrss / 1024:.0f} MiB in the largest process"
     )
 
 

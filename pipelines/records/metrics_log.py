@@ -59,16 +59,15 @@ def partial_rows(log: Path, endings: Sequence[str], always: str) -> Iterator[lis
             yield rows
 
 
-def _heads(lines: list[bytes], markers: set[bytes]) -> Iterator[bytes]:
+def _heads(lines: list[bytes], markers: set[bytes]) -> list[bytes]:
     """Each line that has a marker, cut off after the entry with the last one."""
-    for line in lines:
-        last = -1
-        for marker in markers:
-            found = line.rfind(marker)
-            last = found if found > last else last
-        if last >= 0:
-            comma = line.find(b",", last)
-            yield line if comma < 0 else line[:comma] + b"}"
+    found = [[line.rfind(marker) for line in lines] for marker in markers]
+    lasts = found[0] if len(found) == 1 else map(max, *found)
+    return [
+        line if (comma := line.find(b",", last)) < 0 else line[:comma] + b"}"
+        for line, last in zip(lines, lasts, strict=True)
+        if last >= 0
+    ]
 
 
 def sampled_rows(log: Path, most: int, rare: str) -> list[Row]:

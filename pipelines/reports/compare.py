@@ -4,6 +4,8 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -24,6 +26,7 @@ from truestep.pipelines.reports.tables import format_number
 _logger = logging.getLogger("truestep")
 
 _RETURNS = ("train/return", "eval/return")
+_RUNS_PER_PROCESS = 8  # For fewer, starting a process does not pay.
 
 _Logs = dict[Path, dict[str, Series]]
 _ByMethod = dict[str, list[Series]]
@@ -38,6 +41,7 @@ def compare_runs(
     minimize: bool = False,
     ranges: Mapping[str, tuple[float, float]] | None = None,
     labels: Mapping[str, str] | None = None,
+    processes: int = 1,
 ) -> Comparison:
     """Sort runs into tasks and methods, and compare the methods. It does not import torch.
 
@@ -51,13 +55,14 @@ def compare_runs(
         ranges: By task, the worst and the best value, which are normalised to 0 and 1. By default
             they are the extremes that any run has logged up to the point of comparison.
         labels: New names for methods and tasks, by the names that they would have.
+        processes: The most that may read the logs, which is what takes the time.
     """
     if against not in ("frames", "seconds"):
         raise SetupError(f"runs are compared against frames or seconds, and not {against!r}")
     if at is not None and not 0 < at < math.inf:
         raise SetupError(f"the point of comparison must be a positive number, but is {at}")
     stored = _find_runs([paths] if isinstance(paths, str | Path) else paths)
-    logs = {run.path: read_series(run, [metric, *_RETURNS], against) for run in stored}
+    logs = _read_logs(stored, metric, against, processes)
     runs = without_repeats(sort_runs(_having(metric, stored, logs)))
     methods, tasks = method_names(runs), task_names(runs)
     panels = _by_task_and_method(runs, tasks, methods, logs, metric)
@@ -92,6 +97,15 @@ def _find_runs(paths: Iterable[str | Path]) -> list[StoredRun]:
     if not found:
         raise SetupError("there is no run to compare")
     return list(found.values())
+
+
+def _read_logs(runs: Sequence[StoredRun], metric: str, against: str, processes: int) -> _Logs:
+    read = partial(read_series, metrics=[metric, *_RETURNS], against=against)
+    paths, workers = [run.path for run in runs], min(processes, len(runs) // _RUNS_PER_PROCESS)
+    if workers < 2:
+        return dict(zip(paths, map(read, runs), strict=True))
+    with ProcessPoolExecutor(workers) as pool:
+        return dict(zip(paths, pool.map(read, runs), strict=True))
 
 
 def _having(metric: str, runs: Sequence[StoredRun], logs: _Logs) -> list[StoredRun]:

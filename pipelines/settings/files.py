@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import json
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -109,10 +110,18 @@ def _read(path: str | Path, limited: bool) -> dict[str, Any]:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
     if limited and len(text) > _MOST_BYTES:
         raise SetupError(f"{path}: a settings file may have at most {_MOST_BYTES:,} bytes")
-    data = _parse(text, str(path), limited)
+    is_own_json = not limited and Path(path).suffix == ".json"  # YAML's parser is far slower.
+    data = _parse_json(text, str(path)) if is_own_json else _parse(text, str(path), limited)
     if not isinstance(data, dict | None):
         raise SetupError(f"{path} must hold lines of `name: value`, but holds {data!r:.60}")
     return {str(name): value for name, value in (data or {}).items()}
+
+
+def _parse_json(text: bytes, source: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise SetupError(f"{source}: {error}") from None
 
 
 class _Representer(SafeRepresenter):

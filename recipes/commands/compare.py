@@ -1,5 +1,6 @@
 """`truestep compare`."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -39,6 +40,7 @@ def main(argv: Sequence[str]) -> None:
         minimize=options.minimize,
         ranges={task: (_number(worst), _number(best)) for task, worst, best in options.range},
         labels=dict(options.label),
+        processes=os.cpu_count() or 1,
     )
     figures = draw(comparison, options.width)
     written = [path for file in plots for path in save_figures(figures, file)]

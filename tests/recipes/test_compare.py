@@ -147,6 +147,12 @@ def test_a_long_log_is_averaged_and_not_sampled():
     assert compare_runs("runs").curves["CartPole-v1"]["ppo"].value == pytest.approx(1, abs=0.21)
 
 
+def test_several_processes_read_each_run_s_own_log():
+    for seed in range(16):
+        stored(returns=[seed], seed=seed)
+    assert compare_runs("runs", processes=2).scores["ppo"]["CartPole-v1"].tolist() == [*range(16)]
+
+
 def test_a_log_is_read_however_it_was_written():
     log = stored(returns=[1, 2]).path / "metrics.jsonl"
     rows = [{"a,b/return": 0} | json.loads(line) for line in log.read_text().splitlines()]
