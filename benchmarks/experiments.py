@@ -124,7 +124,7 @@ EXPERIMENTS = {
     **{f"{r}-pendulum": Experiment(r, _PENDULUM, 3, -200, True) for r in ("td3", "ddpg")},
     "sac-pendulum-16-envs": Experiment("sac", _PENDULUM | {"num_envs": 16}, 3, -200, True),
     "sac-pendulum-2-ranks": Experiment("sac", _PENDULUM, 3, -200, True, ranks=2),
-    "dqn-cartpole": Experiment("dqn", {"eval_every": 5000} | _DQN, 3, 475, True),
+    "dqn-cartpole": Experiment("dqn", {"eval_every": 2500} | _DQN, 3, 475, True),
     "dqn-acrobot": Experiment("dqn", {"env": "Acrobot-v1"} | _DQN, 3, -90, True),
     "dqn-lunarlander": Experiment("dqn", {"env": "LunarLander-v3"} | _DQN, 3, 150, True),
     "ppo-no-velocities-lstm": Experiment("ppo", _NO_VELOCITIES | {"memory": "lstm"}, 5, 475, True),

@@ -3,16 +3,16 @@
 import re
 from contextlib import closing
 
-import mistakes
 import numpy as np
 import pytest
 import torch
-import zoo_envs
 
 from truestep.components.checking.suites import check_env
 from truestep.recipes import mappo
 from truestep.recipes.commands import check
 
+import mistakes
+import zoo_envs
 from helpers import quick_only, weights
 
 MISTAKES = {

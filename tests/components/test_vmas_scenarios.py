@@ -86,7 +86,9 @@ def test_info_may_hold_plain_values():
     envs = VmasWorlds(changed("info", lambda _: info), 4)
     envs.restart()
     play(envs, 1)
-    assert envs.pop_info() == {"agents/info/rate": (6, 12), "agents/info/rows": (18, 12)}
+    logged = {"agents/info/rate": (6, 12), "agents/info/rows": (18, 12)}
+    left_out = {"agents/info/name": (0, 0), "agents/info/nothing": (0, 0)}
+    assert envs.pop_info() == logged | left_out
 
 
 @pytest.mark.parametrize(
