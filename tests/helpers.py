@@ -120,7 +120,7 @@ def run_examples(page, request):
         result = run_process(*prefix, sys.executable, "example.py", timeout=400)
         assert result.returncode == 0, result.stderr
     else:
-        if "export.load" not in script:
+        if "export.load" not in script and "load_policy" not in script:
             request.getfixturevalue("no_export")
         exec(compile(script, page.name, "exec"), {"__name__": "__main__"})
 

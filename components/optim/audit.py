@@ -113,7 +113,7 @@ class GradientAudit:
         self._norms = seen
 
     def _check_all_reached(self, reached: set[Tensor], inspected: Set[str]) -> None:
-        unreached = self._not_exempt(p for p in self._held if p not in reached)
+        unreached = self._not_exempt(p for p in self._held if p.requires_grad and p not in reached)
         for name in self._terms:
             owned = self._owned_by(name)
             exempt = owned.keys() - set(self._not_exempt(owned, name, owned))
