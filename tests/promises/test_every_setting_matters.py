@@ -61,6 +61,7 @@ SMALL = {
     "frames_per_batch": 8,
     "epochs": 2,
     "frames_per_iteration": 8,
+    "buffer_size": 100,
     "warmup_frames": 6,
     "updates_per_frame": 0.5,
     "lr": 0.1,
@@ -206,6 +207,8 @@ def test_changing_a_setting_changes_the_run(recipe, name, no_export):
         value = {"agent": {"played_by": f"{__file__}:{player}"}}
     elif name == "init_from":
         own = {k: v for k, v in base.items() if k in fields}
+        if recipe == "dqn":
+            own["env_kwargs"] = {"choices": True}
         load_recipe(recipe).build(config_class(**own, run_dir="other")).run()
         value = "other"
     elif name == "preset":
