@@ -42,10 +42,16 @@ OWN_BUILDS = [name for name in RECIPES if source_to_copy(name).count("class Base
 NOTHING_TO_APPLY_TO = {
     # Continuous actions have no masks, and Atari lacks them.
     "td3": {"action_masks", "atari"},
-    "maddpg": {"action_masks", "continuous_actions", "multidiscrete_actions"},
+    "maddpg": {
+        "action_masks",
+        "env_state",
+        "memory",
+        "continuous_actions",
+        "multidiscrete_actions",
+    },
     "dqn": {"critic_observations", "behavior_version"},
-    "masac": {"multidiscrete_actions"},
-    "qmix": {"continuous_actions", "multidiscrete_actions", "behavior_version"},
+    "masac": {"memory", "multidiscrete_actions"},
+    "qmix": {"memory", "continuous_actions", "multidiscrete_actions", "behavior_version"},
 }
 
 SMALL = {
