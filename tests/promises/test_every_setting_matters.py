@@ -13,6 +13,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
+from truestep.components import EnvError
 from truestep.pipelines.records.origin import load_recipe
 from truestep.pipelines.settings.fields import mentioned_types
 from truestep.pipelines.settings.files import read_settings
@@ -142,7 +143,7 @@ def special_cases(is_team):
         "hidden_sizes": ({}, [5]),
         "actor_observations": ({}, ["x"]),
         "critic_observations": ({}, ["x"]),
-        "action_masks": (DOORS if is_team else {"env_kwargs": {"choices": True}}, False),
+        "action_masks": ({"env_kwargs": {"choices": True}}, False),
         "env_state": (DOORS, False),
         "curriculum": ({}, {"world.agents.0.mass": 3} if is_team else {"gain": 3}),
         "memory": ({}, "gru"),
@@ -202,6 +203,11 @@ def test_changing_a_setting_changes_the_run(recipe, name, no_export):
     fields = config_class.model_fields
     is_team = "groups" in fields
     base = SMALL | {"env": GATHER if is_team else DIAL}
+    if name == "action_masks" and is_team:
+        outcome(recipe, json.dumps(base | DOORS))
+        with pytest.raises(EnvError, match="a locked door was tried"):
+            outcome(recipe, json.dumps(base | DOORS | {name: False}))
+        return
     if name in special_cases(is_team):
         needs, value = special_cases(is_team)[name]
         base |= needs
