@@ -30,7 +30,8 @@ NOT_LEARNT_FROM = (
 _STATES = (ACTOR_MEMORY, CRITIC_MEMORY)
 
 
-def _episode_ends(batch: TensorDictBase) -> Tensor:
+def episode_ends(batch: TensorDictBase) -> Tensor:
+    """`[envs, steps]` flags for the frames with which the environment's episode ends."""
     ends: Tensor = batch.get(EPISODE_END, batch.get(("next", "done")))
     return ends.flatten(2).any(-1)
 
@@ -67,7 +68,7 @@ class CriticMemory:
         span = max(1, self._chunk_size // envs) if self._chunk_size else steps
         inputs = batch.select(*critic.in_keys, strict=False)
         features = torch.cat([critic.features(chunk) for chunk in inputs.split(span, 1)], 1)
-        active, ends = critic.active_in(batch), _episode_ends(batch)
+        active, ends = critic.active_in(batch), episode_ends(batch)
         before, after = [], []
         for step in range(steps):
             before.append(state)
@@ -106,7 +107,7 @@ class Sequences:
         return math.ceil(steps / self.length)
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
-        ends = _episode_ends(batch)
+        ends = episode_ends(batch)
         starts = torch.cat([torch.zeros_like(ends[:, :1]), ends[:, :-1]], 1)
         first_states = batch.select(*_STATES, strict=False)[:, :: self.length]
         frames = batch.exclude(*_STATES, *NOT_LEARNT_FROM)

@@ -150,8 +150,12 @@ class Actor(Policy):
 def features_of(encoder: Any, batch: Tree) -> Tensor:
     """The encoder's output, unless `run_shared_encoder_once` has computed it for this pass."""
     features: Tensor | None = batch.get(SHARED_FEATURES, None)
-    if features is None:
-        features = encoder(batch[encoder.preprocessor.key], batch.get("active", None))
+    return encode(encoder, batch) if features is None else features
+
+
+def encode(encoder: Any, batch: Tree) -> Tensor:
+    """The encoder's output for the entries of the batch that it reads."""
+    features: Tensor = encoder(batch[encoder.preprocessor.key], batch.get("active", None))
     return features
 
 

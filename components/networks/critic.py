@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from truestep.components.envs.spaces import Tree
 from truestep.components.errors import SetupError
-from truestep.components.networks.actor import SHARED_FEATURES, features_of
+from truestep.components.networks.actor import SHARED_FEATURES, encode, features_of
 from truestep.components.networks.agent_inputs import AllAgents
 from truestep.components.networks.encoder import (
     Encoder,
@@ -103,7 +103,9 @@ class Critic(TensorDictModuleBase):
     def features(self, batch: TensorDictBase) -> Tensor:
         """What the encoder gives, before any memory."""
         if not self._central:
-            return features_of(self.encoder, batch)
+            # The actor's features may be there for another loss, and are not this encoder's.
+            is_shared = SHARED_FEATURES in self.in_keys
+            return features_of(self.encoder, batch) if is_shared else encode(self.encoder, batch)
         state = batch.get("state")
         if not self._one_for_all:
             state = state.unsqueeze(-2).expand(*state.shape[:-1], self._agents, -1)
