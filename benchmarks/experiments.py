@@ -53,6 +53,7 @@ _NO_VELOCITIES = {
 }
 _QUICK = {"total_frames": 60_000, "minibatch_size": 256, "epochs": 4, "lr": 3e-3}
 _GLIMPSE = _QUICK | {
+    "total_frames": 200_000,
     "env": f"{_MEMORY_TASKS}:GlimpsedGoals",
     "max_episode_steps": 16,
     "num_envs": 64,

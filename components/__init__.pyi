@@ -16,6 +16,10 @@ from .errors import NonFiniteGradientError as NonFiniteGradientError
 from .errors import SetupError as SetupError
 from .errors import TruestepError as TruestepError
 from .losses.advantages import Advantages as Advantages
+from .losses.curiosity import E3B as E3B
+from .losses.curiosity import ICM as ICM
+from .losses.curiosity import Curiosity as Curiosity
+from .losses.forward_dynamics import ICMLoss as ICMLoss
 from .losses.inactive_values import InactiveValueLoss as InactiveValueLoss
 from .losses.inverse_dynamics import InverseDynamicsLoss as InverseDynamicsLoss
 from .losses.lean_copies import LeanSoftUpdate as LeanSoftUpdate

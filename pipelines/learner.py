@@ -79,8 +79,9 @@ class Learner:
         return named
 
     def preprocessors(self) -> list[Preprocessor]:
-        """Those of the actor and the critic, each once."""
-        modules = (m for network in self._networks().values() for m in network.modules())
+        """Those of the actor, the critic and the stages' networks, each once."""
+        of_stages = [network for stage in self.stages for network in getattr(stage, "networks", ())]
+        modules = (m for one in (*self._networks().values(), *of_stages) for m in one.modules())
         return [module for module in dict.fromkeys(modules) if isinstance(module, Preprocessor)]
 
     def update_normalizers(self, rows: TensorDictBase, ranks: Ranks | None = None) -> None:

@@ -5,6 +5,7 @@ A stage is any callable from a TensorDict to a TensorDict. It may also have:
 - `state_dict()` and `load_state_dict(state)`, to be checkpointed, under its `name` if it has one;
 - `forget_open_episodes()`, called when a resumed run has to begin fresh episodes;
 - `metrics`, a dict of numbers about its latest batch, which are logged;
+- `networks`, whose normalisers are then kept up to date, like the actor's;
 - `in_keys`, the entries that it reads, which the off-policy loop then keeps for it;
 - `single(rows)`, which demonstrations go through instead, if it joins steps or should skip them.
 """

@@ -97,6 +97,7 @@ def build(
             stepper=stepper,
             minibatch_size=sizes.minibatch,
         )
+        parts.add_curiosity(run, config, envs.spaces, learner)
         return OnPolicyPipeline(run, collector, learner)
 
 

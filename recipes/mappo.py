@@ -145,7 +145,7 @@ def _learner(
     if config.target_kl is not None:
         stepper.add_hook("kl_limit", KLLimit(ppo, config.target_kl))
 
-    return Learner(
+    learner = Learner(
         actor=actor,
         critic=value,
         stages=[view, *stages],
@@ -155,6 +155,8 @@ def _learner(
         epochs=config.epochs,
         init_from=config.init_from,
     )
+    parts.add_curiosity(run, config, spaces, learner)
+    return learner
 
 
 if __name__ == "__main__":

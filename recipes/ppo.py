@@ -84,6 +84,7 @@ def build(
             minibatch_size=sizes.minibatch,
             epochs=config.epochs,
         )
+        parts.add_curiosity(run, config, envs.spaces, learner)
         return OnPolicyPipeline(run, collector, learner)
 
 

@@ -68,7 +68,7 @@ class InverseDynamicsLoss(LossModule):
         if isinstance(encoder, TensorDictModuleBase):
             self.set_keys(observation=encoder.in_keys[0])
 
-        feature_size = feature_size or getattr(encoder, "out_features", None)
+        self.feature_size = feature_size = feature_size or getattr(encoder, "out_features", None)
         first, *others = *hidden_sizes, self.layout.continuous + sum(self.layout.choices)
         self.head = nn.Sequential(
             nn.Linear(2 * feature_size, first) if feature_size else nn.LazyLinear(first)
@@ -93,13 +93,25 @@ class InverseDynamicsLoss(LossModule):
         return ["loss_inverse_dynamics", *discrete, *continuous]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        observation, following, action = (tensordict[key] for key in self.in_keys)
-        if self._one_hot_spec is not None:
-            action = self._one_hot_spec.to_categorical(action.long())
-        before = self._encode(observation, tensordict.get("active", None))
-        after = self._encode(following, tensordict.get(("next", "active"), None))
+        return TensorDict(self._outputs(tensordict, *self.features(tensordict)))
+
+    def features(self, tensordict: TensorDictBase) -> tuple[Tensor, Tensor]:
+        """The encodings of the observations and of their successors."""
+        observation, following, _ = self.in_keys
+        before = self._encode(tensordict[observation], tensordict.get("active", None))
+        return before, self._encode(tensordict[following], tensordict.get(("next", "active"), None))
+
+    def _action_in(self, tensordict: TensorDictBase) -> Any:
+        action = tensordict[self.tensor_keys.action]
+        if self._one_hot_spec is None:
+            return action
+        return self._one_hot_spec.to_categorical(action.long())
+
+    def _outputs(
+        self, tensordict: TensorDictBase, before: Tensor, after: Tensor
+    ) -> dict[str, Tensor]:
+        action, layout = self._action_in(tensordict), self.layout
         features = torch.cat([before, after], -1)
-        layout = self.layout
         values, logits = self.head(features).split([layout.continuous, sum(layout.choices)], -1)
 
         def mean(per_row: Tensor) -> Tensor:
@@ -122,7 +134,7 @@ class InverseDynamicsLoss(LossModule):
             outputs[VARIANCE_MOMENTS] = moments.view(3, -1)
             outputs["explained_variance"] = explained_variance(moments.view(3, -1))
         loss = reduce_like(self, sum(terms[1:], terms[0]), tensordict)
-        return TensorDict({"loss_inverse_dynamics": loss, **outputs})
+        return {"loss_inverse_dynamics": loss, **outputs}
 
     def _encode(self, observation: Any, active: Tensor | None) -> Tensor:
         if isinstance(self.encoder, TensorDictModuleBase):

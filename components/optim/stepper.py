@@ -127,13 +127,16 @@ class Stepper:
         self._window_size = 0
         self._skipped_in_a_row = 0
 
+        self._new_audit = partial(
+            GradientAudit, self.terms, self.optimizers.values(), listed(allow_unused)
+        )
+        self._take_on_terms(audit, compile)
+
+    def _take_on_terms(self, audit: bool, compile: bool) -> None:
         for name, term in self.terms.items():
             check_splittable(name, term.loss)
         if all(term.every > 1 or term.metrics_only for term in self.terms.values()):
             raise SetupError("at least one loss must take part in every update (every=1)")
-        self._new_audit = partial(
-            GradientAudit, self.terms, self.optimizers.values(), listed(allow_unused)
-        )
         self.audit = self._new_audit() if audit else None
         self.compiled = CompiledLosses(self) if compile else None
         self.ranks.synchronize((term.loss for term in self.terms.values()), self._parameters())
@@ -147,6 +150,16 @@ class Stepper:
     def hooks(self) -> dict[str, Any]:
         """Every hook by its name, in the order in which they run."""
         return hooks_by_name([*self.before_update, *self.after_update], self._hook_names)
+
+    def add_loss(self, name: str, loss: nn.Module | Term, optimizer: Optimizer) -> None:
+        """Before the first update, add a loss whose layers have an optimizer of their own."""
+        if name in (*self.terms, *self.optimizers):
+            raise SetupError(f"the stepper has a loss or an optimizer named {name!r} already")
+        if self.updates or self.window:
+            raise SetupError("add_loss must be called before the stepper's first minibatch")
+        self.terms[name] = loss if isinstance(loss, Term) else Term(loss)
+        self.optimizers[name] = optimizer
+        self._take_on_terms(self.audit is not None, self.compiled is not None)
 
     def add_hook(self, name: str, hook: Any, *, before: bool = False) -> None:
         """Run `hook` after each update, or `before` its passes, and save its state under `name`.

@@ -2,6 +2,7 @@
 
 from truestep.components.networks.encoder import Network as Network
 from truestep.components.networks.memory import Cell as Cell
+from truestep.recipes.parts.curiosity import add_curiosity as add_curiosity
 from truestep.recipes.parts.losses import PPO_OPTIONS as PPO_OPTIONS
 from truestep.recipes.parts.losses import ExtraLosses as ExtraLosses
 from truestep.recipes.parts.losses import (

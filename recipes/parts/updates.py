@@ -24,7 +24,7 @@ from truestep.pipelines.settings.loops import LearningSettings
 MakeOptimizer = Callable[..., torch.optim.Optimizer]
 """Called as `optimizer(parameters, lr=...)`, like the classes of `torch.optim`."""
 
-_OPTIMIZERS: dict[str, MakeOptimizer] = {
+OPTIMIZERS: dict[str, MakeOptimizer] = {
     "adam": partial(torch.optim.Adam, eps=1e-5, fused=True),
     "adamw": partial(torch.optim.AdamW, eps=1e-5, fused=True),
     "rmsprop": partial(torch.optim.RMSprop, eps=1e-5, foreach=True),
@@ -43,7 +43,7 @@ def make_optimizer(
         )
     if make is not None and "optimizer" in config.chosen() and not Run.resuming.get():
         raise SetupError("optimizer was given both as a setting and to build; keep only one")
-    optimizer = (make or _OPTIMIZERS[config.optimizer])(list(parameters), lr=rate)
+    optimizer = (make or OPTIMIZERS[config.optimizer])(list(parameters), lr=rate)
     rates = [
         getattr(make, "keywords", {}).get("lr", rate),
         *(g["lr"] for g in optimizer.param_groups),

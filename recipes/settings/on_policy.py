@@ -15,6 +15,7 @@ from truestep.pipelines.settings.loops import (
     EpochSettings,
     OnPolicyLoopSettings,
 )
+from truestep.recipes.settings.curiosity import CuriositySettings
 from truestep.recipes.settings.shared import GymnasiumSettings, Settings, TeamSettings
 
 
@@ -37,7 +38,7 @@ class RowSizes:
         return math.ceil(self.batch / self.minibatch)
 
 
-class OnPolicySettings(OnPolicyLoopSettings, CriticSettings, Settings):
+class OnPolicySettings(OnPolicyLoopSettings, CuriositySettings, CriticSettings, Settings):
     """For a policy gradient with a critic."""
 
     fixed_settings = frozenset({"squash_actions", "initial_std", "memory", "memory_size"})
