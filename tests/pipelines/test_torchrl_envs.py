@@ -66,7 +66,8 @@ def test_copies_share_one_mean_of_all_they_saw_which_evaluation_leaves_alone():
 
     def make():
         def note(entries):
-            seen.append(entries["observation"].clone())
+            if entries["observation"].dim() == 1:  # Otherwise this is the trial of the export.
+                seen.append(entries["observation"].clone())
             return entries
 
         watcher = envs.Transform()

@@ -179,7 +179,7 @@ def test_the_crossplay_command_writes_a_table_and_a_heat_map(no_export):
     assert len(Path("t.csv").read_text().splitlines()) == 5
     assert Path("p.pdf").read_bytes().startswith(b"%PDF")
     trained(mappo, "other", total_frames=64)
-    with pytest.raises(SetupError, match="plays simple_tag, but other plays navigation"):
+    with pytest.raises(SetupError, match=r"plays simple_tag, but .*other plays navigation"):
         crossplay(["runs/0", "other"])
     with pytest.raises(SetupError, match="has only one"):
         crossplay(["other", "other"])

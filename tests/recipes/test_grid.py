@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from truestep.components.compiling.simulator.kernel import load_kernel
 from truestep.pipelines.grid.plan import expand
 from truestep.pipelines.records.run_folder import RunFolder
 from truestep.pipelines.settings.files import parse, to_yaml
@@ -284,6 +285,7 @@ def test_a_grid_that_is_killed_again_and_again_ends_like_an_unbroken_one(no_expo
 @pytest.mark.slow
 def test_compiled_code_is_shared_between_runs(monkeypatch, tmp_path, no_export, without_inductor):
     monkeypatch.setenv("TRUESTEP_CACHE", str(tmp_path / "cache"))
+    load_kernel.cache_clear()  # Or the workers would inherit one from an earlier test.
     write_grid({"seed": [0, 1]}, recipe="mappo", compile=True, max_episode_steps=10)
     grid("--parallel=2")
     assert len(list(Path("cache").glob("*/*.so"))) == 1
