@@ -7,6 +7,7 @@ from typing import ClassVar, Literal, Self
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from truestep.components.errors import SetupError
+from truestep.pipelines.settings import usage
 from truestep.pipelines.settings.base import RunSettings
 from truestep.pipelines.settings.envs import GymnasiumEnvSettings
 from truestep.pipelines.settings.fields import Scheduled
@@ -121,7 +122,9 @@ class GroupNetworkSettings(GroupSettings, Settings):
 
     @model_validator(mode="after")
     def _check_radius(self) -> Self:
-        if self.attention_radius is not None and self.agent_positions is None:
+        with usage.recording_reads():  # Checking a setting is not using it.
+            lacks_positions = self.attention_radius is not None and self.agent_positions is None
+        if lacks_positions:
             raise SetupError(
                 "attention_radius needs agent_positions, which says where an agent's position is "
                 "in its observation, as in agent_positions: [0, 1]"
