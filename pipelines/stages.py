@@ -70,8 +70,9 @@ class GroupView:
             self._warn_if_paid(batch.get(("next", self.group, "reward"))[~active])
         view = group_view(batch, self.group, self.state_of, self.count_inactive)
         for name in self.agents_of:
-            for when in ((), ("next",)):
-                seen = batch.get((*when, name)).select("observation", "active", strict=False)
+            other = group_view(batch, name)
+            for when, agents in (((), other), (("next",), other.get("next"))):
+                seen = agents.select("observation", "active", strict=False)
                 view.set((*when, ALL_GROUPS, name), seen.to_dict())
         return view.set(EPISODE_END, batch.get(("next", "done")))
 
