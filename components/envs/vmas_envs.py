@@ -204,10 +204,15 @@ class VmasWorlds(BatchedEnv):
         # Where there are joints, VMAS's reset of one world moves bodies in the others.
         bodies = [entity.state for entity in simulator.world.entities]
         before = WorldRows({"bodies": bodies}, len(finished))
+        # It also works out anew, for all worlds, the angle that a stiff joint holds.
+        angles = [(joint, joint.fixed_rotation) for joint in simulator.world.joints]
         with self._running_scenario():
             for world in finished.nonzero()[:, 0].tolist():
                 simulator.reset_at(world, return_observations=False)
             before.put_back(~finished)
+            for joint, angle in angles:
+                if isinstance(angle, Tensor):
+                    joint.fixed_rotation = choose_rows(finished, joint.fixed_rotation, angle)
             return self._grouped.read(*simulator.get_from_scenario(True, False, True, False))
 
     def pop_info(self) -> dict[str, tuple[float, float]]:
