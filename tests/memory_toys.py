@@ -93,6 +93,25 @@ class Recall(gymnasium.Env):
         return np.zeros(1, np.float32), float(done and action == self.bit), done, False, {}
 
 
+class Filmed(gymnasium.Env):
+    """Always shows the same, and pays the action, so only memory can change a reward."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 25}  # noqa: RUF012
+    observation_space = action_space = gymnasium.spaces.Box(-1, 1, (1,))
+
+    def __init__(self, render_mode=None):
+        self.render_mode = render_mode
+
+    def reset(self, *, seed=None, options=None):
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        return np.ones(1, np.float32), float(action[0]), False, False, {}
+
+    def render(self):
+        return np.zeros((4, 4, 3), np.uint8)
+
+
 def built(recipe, settings, **parts):
     return contextlib.closing(recipe.build(recipe.Config(**settings), **parts))
 

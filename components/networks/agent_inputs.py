@@ -21,6 +21,8 @@ ALL_GROUPS = "all_groups"
 
 def requests_of(network: nn.Module) -> dict[str, bool]:
     """Which of "active" and "positions" its `forward` takes, and whether each is required."""
+    if isinstance(network, torch.jit.ScriptModule):  # It has no signature to inspect.
+        return {}
     parameters = inspect.signature(network.forward).parameters
     return {
         name: parameters[name].default is inspect.Parameter.empty
@@ -34,13 +36,18 @@ class Positions(Constants):
 
     Args:
         space: One agent's observation space.
-        where: The name of an entry of a Dict, or indices into a vector. Of stacked frames, the
+        where: The name of an entry of a Dict, or indices into a vector. In a Dict, that vector
+            is the entry "observation", as PettingZoo has it beside a mask. Of stacked frames, the
             newest is read.
     """
 
     def __init__(self, space: Space[Any], where: str | Sequence[int]) -> None:
         super().__init__()
-        path = (where,) if isinstance(where, str) else ()
+        path: tuple[str, ...] = ()
+        if isinstance(where, str):
+            path = (where,)
+        elif isinstance(space, spaces.Dict):
+            path = ("observation",)
         parts = {leaf.path: leaf for leaf in leaves(space) if len(leaf.shape) in (1, 2)}
         if path not in parts:
             entries = [found[0] for found in parts if len(found) == 1]
@@ -72,7 +79,7 @@ class AllAgents(nn.Module):
     Args:
         groups: The spaces of each group.
         normalize: Whether each group's observations are standardised.
-        positions: Where they are in every group's observation. See `Positions`.
+        positions: Where they are in each group's observation, by its name. See `Positions`.
 
     Attributes:
         space: Of one agent's features.
@@ -87,7 +94,7 @@ class AllAgents(nn.Module):
         groups: Mapping[str, Spaces],
         *,
         normalize: bool = False,
-        positions: str | Sequence[int] | None = None,
+        positions: Mapping[str, str | Sequence[int]] | None = None,
     ) -> None:
         super().__init__()
         self._names = list(groups)
@@ -106,7 +113,12 @@ class AllAgents(nn.Module):
         self.agents = [group.agents or 1 for group in groups.values()]
         readers = []
         if positions is not None:
-            readers = [Positions(group.observation, positions) for group in groups.values()]
+            readers = [Positions(groups[name].observation, positions[name]) for name in groups]
+        if len({reader.size for reader in readers}) > 1:
+            raise SetupError(
+                "agent_positions: a critic over several groups needs equally many numbers from "
+                f"each, but got {positions}"
+            )
         self._positions = nn.ModuleList(readers)
         self.position_size = readers[0].size if readers else None
 

@@ -1,27 +1,21 @@
 """A recurrent cell between an encoder and a head."""
 
-import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torchrl.modules import GRUModule, LSTMModule
 
 from truestep.components.envs.spaces import Tree
 from truestep.components.errors import SetupError
+from truestep.components.networks.cells import Cell as Cell
+from truestep.components.networks.cells import make_cell, parts_of, try_cell
 from truestep.components.networks.constants import Constants
-from truestep.components.networks.network_call import like_weights
 from truestep.components.networks.scan import can_scan, scan
 
 ACTOR_MEMORY = "memory"
 CRITIC_MEMORY = "critic_memory"
 EPISODE_START = "episode_start"
 """`[rows, steps]` flags. A batch that has them holds sequences, and each one's first state."""
-
-Cell = nn.Module | Callable[[int], nn.Module]
-"""A recurrent module, or a function that makes one from the number of its input features."""
-
-State = Tensor | tuple[Tensor, ...]
 
 
 class Memory(Constants):
@@ -32,7 +26,7 @@ class Memory(Constants):
     Args:
         cell: Called like `torch.nn.GRUCell`: from `[batch, features]` and a state to the next
             state. That is a `[batch, size]` tensor, or a tuple of them whose first is the output.
-            It is tried once with None for the state. Torch's `GRU`, `LSTM` and `RNN`, and TorchRL's
+            It must take None for a state of zeros. Torch's `GRU`, `LSTM` and `RNN`, and TorchRL's
             `GRUModule` and `LSTMModule`, serve too.
         in_features: The size of the cell's input.
         agents: The size of the group, if each agent has a state.
@@ -54,15 +48,15 @@ class Memory(Constants):
         super().__init__()
         self._agent_shape = () if agents is None else (agents,)
         self._one_cell = share_parameters or agents is None
+        count = 1 if share_parameters or agents is None else agents
         self.cells = nn.ModuleList(
-            _make_cell(cell, in_features, fresh=not self._one_cell)
-            for _ in range(1 if self._one_cell else agents or 1)
+            make_cell(cell, in_features, fresh=not self._one_cell) for _ in range(count)
         )
-        state = _try_cell(self.cells[0], in_features)
+        state = try_cell(self.cells[0], in_features)
         # Decided once: a hook that comes and goes, as the audit's do, must not change rounding.
         self._can_scan = all(map(can_scan, self.cells))
         self._is_tuple = isinstance(state, tuple)
-        self._sizes = [part.shape[1] for part in _parts(state)]
+        self._sizes = [part.shape[1] for part in parts_of(state)]
         self.out_features, self.size = self._sizes[0], sum(self._sizes)
         self._like = torch.zeros(0)  # Its dtype and device follow the module's.
 
@@ -159,75 +153,3 @@ def _unmerged(values: Tensor, like: Tensor) -> Tensor:
 def cleared(state: Tensor, where: Tensor) -> Tensor:
     """`state`, with zeros in the rows that are flagged. No gradient passes through those."""
     return state.masked_fill(where.view(-1, *[1] * (state.dim() - 1)), 0.0)
-
-
-def default_cell(kind: str, size: int) -> Cell:
-    """Makes a "gru" or an "lstm" cell, initialised like the other layers."""
-
-    def make(in_features: int) -> nn.Module:
-        cell = {"gru": nn.GRUCell, "lstm": nn.LSTMCell}[kind](in_features, size)
-        for weight in (*cell.weight_ih.split(size), *cell.weight_hh.split(size)):
-            nn.init.orthogonal_(weight.detach())
-        nn.init.zeros_(cell.bias_ih)
-        nn.init.zeros_(cell.bias_hh)
-        return cell
-
-    return make
-
-
-def _make_cell(cell: Cell, in_features: int, fresh: bool) -> nn.Module:
-    if isinstance(cell, nn.Module):
-        made = copy.deepcopy(cell) if fresh else cell
-    else:
-        made = cell(in_features) if callable(cell) else cell
-    if not isinstance(made, nn.Module):
-        raise SetupError(
-            f"memory: pass a recurrent module or a function that makes one, not {made!r}. The "
-            "names 'gru' and 'lstm' go in the Config."
-        )
-    if isinstance(made, GRUModule):
-        made = made.gru
-    elif isinstance(made, LSTMModule):
-        made = made.lstm
-    return _LayersAsCell(made) if isinstance(made, nn.RNNBase) else made
-
-
-def _try_cell(cell: nn.Module, in_features: int) -> State:
-    try:
-        with torch.no_grad():
-            state: State = cell(like_weights(cell).new_zeros(2, in_features), None)
-    except (AttributeError, RuntimeError, TypeError) as error:
-        raise SetupError(
-            f"memory: the cell must take [batch, {in_features}] features and a state, or None for "
-            f"a state of zeros, as torch.nn.GRUCell does. It failed with: {error}"
-        ) from error
-    if not all(isinstance(x, Tensor) and x.shape[:-1] == (2,) for x in _parts(state)):
-        raise SetupError(
-            "memory: the cell must return its next state, as a [batch, size] tensor or a tuple of "
-            "them whose first is the output"
-        )
-    return state
-
-
-def _parts(state: State) -> tuple[Tensor, ...]:
-    return state if isinstance(state, tuple) else (state,)
-
-
-class _LayersAsCell(nn.Module):
-    """One step of a stack of recurrent layers. The state lists each layer's, from the top down."""
-
-    def __init__(self, layers: nn.RNNBase) -> None:
-        super().__init__()
-        if layers.bidirectional:
-            raise SetupError("memory: a bidirectional network would have to see the future")
-        if layers.dropout:
-            raise SetupError("memory: with dropout, training would not see the states of acting")
-        self.layers = layers
-
-    def forward(self, features: Tensor, state: tuple[Tensor, ...] | None) -> tuple[Tensor, ...]:
-        count, stacked = self.layers.num_layers, None
-        if state is not None:
-            kinds = [torch.stack(state[n : n + count][::-1]) for n in range(0, len(state), count)]
-            stacked = tuple(kinds) if len(kinds) > 1 else kinds[0]
-        _, following = self.layers(features.unsqueeze(int(self.layers.batch_first)), stacked)
-        return tuple(layer for kind in _parts(following) for layer in kind.unbind(0)[::-1])

@@ -1,17 +1,22 @@
 """Calling a network that may be a user's, and finding out what it gives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
+from torchrl.modules import GRUModule, LSTMModule
 
 from truestep.components.envs.spaces import Tree, leaves, lookup, nest, unnest
 from truestep.components.errors import SetupError
 from truestep.components.networks.agent_inputs import requests_of
 from truestep.components.networks.structured import input_dtype
+from truestep.components.notices import notice
+
+_RECURRENT = (nn.RNNBase, nn.RNNCellBase, GRUModule, LSTMModule)
 
 
 class NetworkCall:
@@ -27,7 +32,10 @@ class NetworkCall:
     def __init__(
         self, network: nn.Module, space: Space[Any], agents: int | None, position_size: int | None
     ) -> None:
+        _refuse_layers_that_need_state(network)
         self.requests = requests_of(network)
+        if agents is not None and "active" not in self.requests:
+            _warn_of_layers_that_need_active(network)
         if agents is None and any(self.requests.values()):
             raise SetupError(
                 f"the network asks for {' and '.join(self.requests)}, but its input has no agents. "
@@ -45,7 +53,13 @@ class NetworkCall:
             positions = (
                 like_weights(network).new_zeros(*batch, position_size) if position_size else None
             )
-            return self(network, inputs, None, positions)
+            try:
+                return self(network, inputs, None, positions)
+            except TypeError as error:
+                raise SetupError(
+                    "the network is called with its input, and in a team with `active` and "
+                    f"`positions` if its forward has these names. It failed with: {error}"
+                ) from error
 
         self.out_features = output_size(network, space, batch, trial)
 
@@ -68,6 +82,25 @@ class NetworkCall:
         return features.unflatten(0, batch[: surplus + 1]) if surplus > 0 else features
 
 
+def _refuse_layers_that_need_state(network: nn.Module) -> None:
+    """Nothing would hand these a state, so a cell would run and remember nothing."""
+    for layer in network if isinstance(network, nn.Sequential) else [network]:
+        if isinstance(layer, _RECURRENT):
+            raise SetupError(
+                f"the network's {type(layer).__name__} would get no state from step to step. Pass "
+                "it as memory=, which ppo, a2c, mappo and ippo take."
+            )
+
+
+def _warn_of_layers_that_need_active(network: nn.Module) -> None:
+    names = [type(layer).__name__ for layer in network.modules() if "active" in requests_of(layer)]
+    if names:
+        notice(
+            f"The network's {names[0]} is not told who is active, so it would hear inactive "
+            "agents. Give the network's own forward a parameter `active`, and pass that on."
+        )
+
+
 def output_size(
     network: nn.Module,
     space: Space[Any],
@@ -80,20 +113,28 @@ def output_size(
     zeros = [
         like.new_zeros(*batch, *leaf.shape, dtype=input_dtype(leaf, like.dtype)) for leaf in parts
     ]
-    modes = {module: module.training for module in network.modules()}
     try:
-        with torch.no_grad():
-            network.eval()
+        with on_trial(network):
             output = (call or network)(unnest(space, nest(parts, zeros)))
     except RuntimeError as error:
         raise SetupError(f"the network cannot read inputs from {space}: {error}") from error
-    finally:
-        for module, training in modes.items():
-            module.training = training
     if not isinstance(output, Tensor) or output.shape[:-1] != batch:
         found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
         raise SetupError(f"the network must give {(*batch, 'features')} here, but gave {found}")
     return output.shape[-1]
+
+
+@contextmanager
+def on_trial(network: nn.Module) -> Iterator[None]:
+    """Calls inside the block record no graph, and leave statistics such as BatchNorm's alone."""
+    modes = {module: module.training for module in network.modules()}
+    network.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
 
 
 def like_weights(network: nn.Module) -> Tensor:

@@ -1,9 +1,8 @@
 """Encoders, actors and critics, from the settings."""
 
-import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -21,10 +20,11 @@ from truestep.components.networks.agent_inputs import AllAgents
 from truestep.components.networks.attention import AttentionNetwork
 from truestep.components.networks.critic import AllGroupsEncoder
 from truestep.components.networks.encoder import Network, default_network
-from truestep.components.networks.memory import Cell, default_cell
+from truestep.components.networks.memory import Cell
 from truestep.components.networks.structured import KeepStructure, StructuredPreprocessor
 from truestep.pipelines import Run
 from truestep.pipelines.groups import state_space
+from truestep.recipes.parts.memory import actor_cell, critic_cell
 from truestep.recipes.parts.own_actor import OwnActor, make_own_actor
 from truestep.recipes.settings import (
     NetworkSettings,
@@ -57,6 +57,14 @@ def _positions_for(
     if network is None and config.radius_of(role) is None:
         return None
     return config.where_positions_are
+
+
+def _positions_by_group(run: Run, groups: Iterable[str]) -> dict[str, str | tuple[int, ...]] | None:
+    """Where each group's own settings say that its positions are, if all of them say."""
+    config = cast(NetworkSettings, run.config)
+    given = {name: config.for_group(name).where_positions_are for name in groups}
+    known = {name: where for name, where in given.items() if where is not None}
+    return known if known == given else None
 
 
 def usual_network(config: NetworkSettings, role: str) -> Network:
@@ -95,13 +103,6 @@ def make_preprocessor(
     return preprocessor
 
 
-def _cell_for(config: OnPolicySettings, cell: Cell | None, role: str) -> Cell | None:
-    """The user's recurrent cell, or else the one that the settings name, if any."""
-    if cell is None:
-        return None if config.memory is None else default_cell(config.memory, config.memory_size)
-    return copy.deepcopy(cell) if isinstance(cell, nn.Module) and role == "critic" else cell
-
-
 def make_actor(
     run: Run,
     config: OnPolicySettings,
@@ -111,7 +112,7 @@ def make_actor(
 ) -> Actor:
     """A stochastic actor, for a policy gradient."""
     options: dict[str, Any] = {"share_parameters": config.one_network_per_group}
-    options["memory"] = _cell_for(config, memory, "actor")
+    options["memory"] = actor_cell(config, memory)
     if ActionLayout(spaces.action).continuous:
         options |= {"initial_std": config.initial_std, "squash": config.squash_actions}
         options["entropy_before_squash"] = config.behavior_version == 1
@@ -169,7 +170,7 @@ def make_critic(
         share = same_inputs and has_encoder and actor.encoder.preprocessor.has_images
     encoder = actor.encoder if share else make_encoder(run, config, actor.spaces, network, "critic")
     critic = Critic(
-        encoder, always_head=needs_head(config, network), memory=_cell_for(config, memory, "critic")
+        encoder, always_head=needs_head(config, network), memory=critic_cell(config, memory)
     )
     critic.to(run.device)
     return critic
@@ -190,7 +191,7 @@ def make_group_critic(
         share_parameters=config.share_parameters,
         always_head=needs_head(config, network),
         gives_each_value=config.behavior_version > 1,
-        memory=_cell_for(config, memory, "critic"),
+        memory=critic_cell(config, memory),
     )
     critic.to(run.device)
     return critic
@@ -206,7 +207,7 @@ def _group_critic_encoder(
         return make_encoder(run, config, groups[name], network, "critic")
     normalize = config.normalize_observations
     if over_agents:
-        positions = _positions_for(config, "critic", network)
+        positions = None if network is None else _positions_by_group(run, groups)
         agents = AllAgents({name: groups[name], **groups}, normalize=normalize, positions=positions)
         return AllGroupsEncoder(agents, network or usual_network(config, "critic"))
     return Encoder(

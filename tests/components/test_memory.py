@@ -92,10 +92,26 @@ def test_a_hook_on_a_cell_is_called_in_training_too():
     assert not memory.unroll(torch.randn(2, 5, 3), memory.blank(2), starts).any()
 
 
+class OutputAndState(nn.GRUCell):
+    """Returns what `nn.GRU` does, and takes only the second part back."""
+
+    def forward(self, features, state):
+        state = super().forward(features, state)
+        return 2 * state, state
+
+
+class BeginsAtOne(nn.GRUCell):
+    def forward(self, features, state):
+        return super().forward(features, features.new_ones(2, 4) if state is None else state)
+
+
 @pytest.mark.parametrize(
     ("cell", "message"),
     [
         ("gru", "go in the Config"),
+        (nn.GRUCell, "lambda features: nn.GRUCell.*hidden_size"),
+        (OutputAndState(3, 4), "must take all that it returns as its next state"),
+        (BeginsAtOne(3, 4), "begin with a state of zeros"),
         (nn.Linear(3, 4), "as torch.nn.GRUCell does"),
         (nn.GRUCell(7, 4), r"must take \[batch, 3\] features"),
         (nn.GRU(3, 4, bidirectional=True), "see the future"),

@@ -119,11 +119,12 @@ def test_padding_counts_in_no_loss_and_no_statistic(case, float64):
     for length in (10, 13):
         with built(recipe, settings | {"sequence_length": 10, "epochs": 2}) as pipeline:
             pipeline.learner.stages[-1].length = length
-            take(pipeline, 1)
+            row = take(pipeline, 1)[0]
+            metrics = {key: row[key] for key in row if re.search("loss|kl|ratio|clip|entropy", key)}
             moments = [
                 one.normalizer.moments.state_dict() for one in pipeline.learner.preprocessors()
             ]
-            results.append([weights(pipeline), *moments])
+            results.append([weights(pipeline), metrics, *moments])
     torch.testing.assert_close(*results, rtol=0, atol=1e-10)
 
 
@@ -157,6 +158,36 @@ def test_a_schedule_in_updates_lasts_as_long_as_the_run():
         assert take(pipeline, 1)[0]["updates"] == pipeline.config.lr.duration == 10
 
 
+@pytest.mark.parametrize(("duration", "is_told"), [(None, True), (10, False)])
+def test_a_schedule_that_a_user_s_cell_makes_too_short_is_reported(duration, is_told, caplog):
+    falling = {"kind": "linear", "start": 1e-3, "end": 0, "clock": "updates", "duration": duration}
+    settings = RAGGED | {"minibatch_size": 9, "epochs": 2, "total_frames": 30, "lr": falling}
+    with built(ppo, settings | {"memory": None}, memory=nn.GRUCell(8, 5)) as pipeline:
+        assert take(pipeline, 1)[0]["updates"] == 10
+    assert ("lr lasts 8 updates, but with memory= the run makes 10" in caplog.text) == is_told
+
+
+@pytest.mark.parametrize(("length", "is_told"), [(10, False), (11, True), (16, False)])
+def test_a_chosen_length_that_no_rollout_has_is_reported(length, is_told, caplog):
+    ppo.build(ppo.Config(**RAGGED | {"sequence_length": length})).close()
+    assert ("a rollout has only 10 steps" in caplog.text) == is_told
+
+
+def test_a_video_shows_the_episode_that_evaluation_plays():
+    """It is collected one step at a time, so the state has to outlive each batch."""
+    settings = RAGGED | {"env": memory_toys.path("Filmed"), "max_episode_steps": 6}
+    with built(ppo, settings) as pipeline, pipeline.make_evaluator(1, render=True) as evaluator:
+        pictures = []
+        filmed = evaluator(pipeline.policy, 1, on_frame=pictures.append)[""]
+    actor, expected = pipeline.learner.actor, 0.0
+    inputs = {"observation": torch.ones(1, 1), **actor.initial_state(1)}
+    for _ in range(6):
+        acted = actor.act(inputs, deterministic=True)
+        inputs, expected = inputs | acted["next"], expected + acted["action"].item()
+    assert len(pictures) == 5
+    assert filmed[0] == pytest.approx(expected, rel=1e-5)
+
+
 def test_a_user_s_module_is_the_actor_s_memory_and_a_copy_is_the_critic_s():
     module = GRUModule(input_size=8, hidden_size=6, in_key="features", out_key="output")
     before = module.gru.weight_hh_l0.clone()
@@ -181,6 +212,8 @@ def test_a_user_s_encoder_gets_one_batch_dimension():
     ("parts", "message"),
     [
         ({"critic": lambda space: nn.Linear(3, 1)}, "gives the value itself"),
+        ({"encoder": nn.GRUCell(3, 4)}, "GRUCell would get no state.*memory="),
+        ({"critic": nn.Sequential(nn.Linear(3, 4), nn.LSTM(4, 4))}, "LSTM would get no state"),
         ({"actor": lambda spaces: None}, "memory cannot be added to an actor of your own"),
     ],
 )

@@ -15,6 +15,7 @@ from truestep.components.networks.structured import KeepStructure
 from truestep.pipelines import evaluate
 from truestep.recipes import ippo, mappo, ppo, sac
 
+import zoo_envs
 from helpers import SMALL_PPO, SMALL_VMAS, take
 
 pytestmark = pytest.mark.usefixtures("no_export")
@@ -78,6 +79,13 @@ def test_the_critic_sees_all_groups_and_is_equivariant_to_the_order_of_agents(fl
     assert (learner.critic(rows)["state_value"] != values).all()
 
 
+def test_a_stack_is_filled_when_an_agent_joins_and_goes_on_to_its_final_observation():
+    settings = {"num_envs": 1, "frames_per_batch": 4, "eval_episodes": 0, "frame_stack": 3}
+    with built(mappo, settings, env=zoo_envs.Script) as pipeline:
+        stacks = pipeline.collector.rollout()["next", "blue", "observation"][0, :, 0, :, 0]
+    assert stacks.tolist() == [[13, 13, 13], [13, 13, 23], [13, 23, 33], [23, 33, 43]]
+
+
 def test_a_run_with_three_agents_is_evaluated_and_trained_on_with_eight(caplog):
     settings = NAVIGATION | ATTENTION | {"memory": "gru", "memory_size": 4}
     with built(mappo, settings | {"run_dir": "three"}) as three:
@@ -120,6 +128,32 @@ def test_a_user_s_critic_gets_the_mask_and_positions_and_its_values_stand(recipe
     assert torch.equal(positions, rows["observation"][..., [1, 0]])
 
 
+@pytest.mark.slow
+def test_a_critic_over_groups_finds_each_group_s_positions_where_that_group_has_them():
+    settings = SMALL_VMAS | {"env": "simple_tag", "critic_network": "attention"}
+    settings |= {"agent_positions": [0, 1], "groups": {"agent": {"agent_positions": [2, 3]}}}
+    with built(mappo, settings, critic=Neighbours) as pipeline:
+        batch, learner = pipeline.collector.rollout(), pipeline.learners["adversary"]
+    learner.critic(staged(learner, batch))
+    own, other = batch["adversary", "observation"][..., :2], batch["agent", "observation"][..., 2:4]
+    positions = learner.critic.encoder.network.given[2]
+    assert torch.equal(positions, torch.cat([own, other], -2).flatten(0, 1))
+
+
+def test_what_a_user_s_network_leaves_unused_is_reported(caplog):
+    settings = GATHER | {"attention_radius": 1, "agent_positions": [0]}
+    encoder = nn.Sequential(nn.Linear(3, 4), AgentAttention(4))
+    mappo.build(mappo.Config(**settings), encoder=encoder).close()
+    assert "AgentAttention is not told who is active" in caplog.text
+    assert "No part of this run uses attention_radius" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_network_asks_for_nothing():
+    with built(mappo, GATHER, encoder=torch.jit.script(nn.Linear(3, 4))) as pipeline:
+        assert take(pipeline, 1)[0]["updates"] == 1
+
+
 def test_a_user_s_encoder_gets_a_mask_also_where_all_agents_are_always_active():
     settings = TEAM | {"env_kwargs": {}, "agent_positions": [0, 1], "epochs": 1}
     with built(mappo, settings, encoder=lambda space: Neighbours(space, 4)) as pipeline:
@@ -146,6 +180,17 @@ def test_positions_are_read_from_an_entry_and_from_the_newest_frame():
         Positions(stacked, [0, 1])
 
 
+def test_indices_of_positions_count_within_the_observation_beside_a_mask():
+    space = spaces.Dict(observation=spaces.Box(-1, 1, (5,)), action_mask=spaces.MultiBinary(4))
+    seen = torch.randn(2, 3, 5)
+    assert torch.equal(Positions(space, [3, 4])({"observation": seen}), seen[..., 3:])
+
+
+class Misnamed(Neighbours):
+    def forward(self, features, mask):
+        return self.layer(features)
+
+
 @pytest.mark.parametrize(
     ("settings", "parts", "message"),
     [
@@ -155,6 +200,7 @@ def test_positions_are_read_from_an_entry_and_from_the_newest_frame():
         ({"attention_radius": 1, "agent_positions": [0]}, {}, "needs actor_network: attention"),
         (ATTENTION | {"attention_radius": 1, "agent_positions": [3]}, {}, "from 0 to 2"),
         ({}, {"encoder": Neighbours}, "say where they are in agent_positions"),
+        ({}, {"encoder": Misnamed}, "`active` and `positions`.*'mask'"),
         ({}, {"critic": Neighbours}, "with critic_network: attention"),
         ({"share_parameters": False}, {"encoder": Neighbours}, "needs share_parameters"),
         ({}, {"critic": KeepStructure(Neighbours)}, "not for a Q network or a centralised critic"),
