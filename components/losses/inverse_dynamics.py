@@ -15,9 +15,12 @@ from torchrl.objectives import LossModule
 from truestep.components.envs.specs import space_from_spec
 from truestep.components.errors import SetupError
 from truestep.components.networks.actions import ActionLayout
+from truestep.components.networks.actor import SHARED_FEATURES
 from truestep.components.networks.encoder import Encoder, mlp
 from truestep.components.optim.metrics import VARIANCE_MOMENTS, explained_variance
 from truestep.components.torchrl_internals import reduce_like
+
+_NEXT_FEATURES = "next_shared_features"
 
 
 class InverseDynamicsLoss(LossModule):
@@ -95,8 +98,23 @@ class InverseDynamicsLoss(LossModule):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         return TensorDict(self._outputs(tensordict, *self.features(tensordict)))
 
+    def add_features(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Encode observations and successors in one call, for this loss and for an `Actor`.
+
+        The actor must have this loss's encoder. Give the method as `shared` to both their terms.
+        """
+        observation, following, _ = self.in_keys
+        both = torch.cat([tensordict.get(observation), tensordict.get(following)])
+        active = tensordict.get("active", None)
+        if active is not None:
+            active = torch.cat([active, tensordict.get(("next", "active"))])
+        before, after = self._encode(both, active).chunk(2)
+        return tensordict.set(SHARED_FEATURES, before).set(_NEXT_FEATURES, after)
+
     def features(self, tensordict: TensorDictBase) -> tuple[Tensor, Tensor]:
         """The encodings of the observations and of their successors."""
+        if (after := tensordict.get(_NEXT_FEATURES, None)) is not None:
+            return tensordict.get(SHARED_FEATURES), after
         observation, following, _ = self.in_keys
         before = self._encode(tensordict[observation], tensordict.get("active", None))
         return before, self._encode(tensordict[following], tensordict.get(("next", "active"), None))
@@ -111,8 +129,9 @@ class InverseDynamicsLoss(LossModule):
         self, tensordict: TensorDictBase, before: Tensor, after: Tensor
     ) -> dict[str, Tensor]:
         action, layout = self._action_in(tensordict), self.layout
-        features = torch.cat([before, after], -1)
-        values, logits = self.head(features).split([layout.continuous, sum(layout.choices)], -1)
+        values = logits = self.head(torch.cat([before, after], -1))
+        if layout.continuous and layout.choices:
+            values, logits = values.split([layout.continuous, sum(layout.choices)], -1)
 
         def mean(per_row: Tensor) -> Tensor:
             return reduce_like(self, per_row.detach(), tensordict, "mean")

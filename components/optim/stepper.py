@@ -32,6 +32,7 @@ from truestep.components.optim.hook_state import (
     schedule_hooks,
 )
 from truestep.components.optim.hooks import ScheduleHook, run_hook
+from truestep.components.optim.joint_passes import backward_together, join_passes
 from truestep.components.optim.metrics import WindowMetrics, settings_used, with_totals
 from truestep.components.optim.passes import (
     Pass,
@@ -270,10 +271,10 @@ class Stepper:
         """Run the passes, and step the optimizers unless the gradient is not finite."""
         outputs = WindowMetrics()
         self._clear_gradients()
-        for name in totals:
-            for part in passes[name]:
-                entries = self._backward(name, part, weights[name] * part.count / totals[name])
-                outputs.add(name, entries, part.count)
+        for parts in join_passes(self.terms, {name: passes[name] for name in totals}):
+            scales = {n: weights[n] * part.count / totals[n] for n, part in parts.items()}
+            for name, entries in self._backward_all(parts, scales).items():
+                outputs.add(name, entries, parts[name].count)
         self.ranks.sum_gradients(self._parameters())
 
         norms = {name: gradient_norm(held_by(one)) for name, one in self.optimizers.items()}
@@ -294,6 +295,15 @@ class Stepper:
             for minibatch in self.window
             for part in plan_passes(term, minibatch, share(len(minibatch)), self.micro_batch_size)
         ]
+
+    def _backward_all(
+        self, parts: Mapping[str, Pass], scales: Mapping[str, float]
+    ) -> dict[str, dict[str, Tensor]]:
+        if len(parts) == 1 or self.compiled is not None:
+            return {name: self._backward(name, part, scales[name]) for name, part in parts.items()}
+        for name, part in parts.items():
+            self._audit_aside(name, part.batch)
+        return backward_together(self.terms, parts, scales)
 
     def _backward(self, name: str, part: Pass, scale: float) -> dict[str, Tensor]:
         term, batch = self.terms[name], part.batch()

@@ -35,6 +35,8 @@ class Term:
         allow_unused: Modules, parameters or name patterns that the loss need not reach.
         every: The loss takes part in every n-th update only, as TD3's actor does.
         metrics_only: The module is measured over the window, but nothing in it is optimised.
+        shared: Adds entries to a batch that the loss would otherwise compute, such as features.
+            Losses that have the same function and the same rows call it once for all of them.
     """
 
     loss: nn.Module
@@ -45,6 +47,7 @@ class Term:
     allow_unused: Exemptions = ()
     every: int = 1
     metrics_only: bool = False
+    shared: Callable[[TensorDictBase], TensorDictBase] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.loss, nn.Module):

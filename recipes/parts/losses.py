@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from truestep.components import (
+    Actor,
     InverseDynamicsLoss,
     SetupError,
     Term,
@@ -54,6 +55,10 @@ def with_auxiliary_losses(
         if isinstance(config, OffPolicyLoopSettings) and config.n_step > 1:
             inverse.set_keys(next_observation="successor")
         terms["inverse_dynamics"] = Term(inverse, config.inverse_dynamics_weight, every=actor_every)
+        if isinstance(actor, Actor) and config.behavior_version > 1:  # It rounds differently.
+            losses = {n: x if isinstance(x, Term) else Term(x) for n, x in losses.items()}
+            for term in (*losses.values(), *terms.values()):
+                term.shared = inverse.add_features
     for name, loss in _extra_losses(extra, actor).items():
         if name in (*losses, *terms):
             raise SetupError(f"extra_losses: the name {name!r} is taken by one of the recipe's")
