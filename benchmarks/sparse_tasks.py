@@ -9,7 +9,7 @@ from vmas.simulator.utils import ScenarioUtils
 
 
 class EmptyLake(gymnasium.Wrapper):
-    """A 12x12 FrozenLake without holes or slipping, with just the 22 steps that the goal is away."""
+    """A 12x12 FrozenLake without holes or slipping. An episode has just enough steps, 22."""
 
     def __init__(self, size: int = 12) -> None:
         cells = "S" + "F" * (size**2 - 2) + "G"

@@ -1,0 +1,113 @@
+"""The bonuses against plain arithmetic, on batches made by hand."""
+
+import pytest
+import torch
+from gymnasium import spaces
+from tensordict import TensorDict
+from torch import nn
+
+from truestep.components import E3B, ICM, ICMLoss, InverseDynamicsLoss, Linear, SetupError
+from truestep.components.optim.clocks import Clocks
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+ENVS, STEPS = 2, 12
+
+
+def episodes(agents=()):
+    """Episodes of unequal lengths. Of a team, agents are at times inactive and then see NaN."""
+    shape = (ENVS, STEPS, *agents)
+    done = torch.zeros(ENVS, STEPS, 1, dtype=torch.bool)
+    done[0, [2, 9]] = done[1, 5] = True
+    valid = torch.rand(shape) > (0.3 if agents else -1)
+    before, after = (torch.randn(*shape, 3).where(valid[..., None], torch.nan) for _ in range(2))
+    following = {"observation": after, "reward": torch.randn(*shape, 1), "done": done}
+    entries = {"observation": before, "action": torch.randint(2, shape), "next": following}
+    return TensorDict(entries | {"collector": {"mask": valid}}, (ENVS, STEPS))
+
+
+def inverse(kind=InverseDynamicsLoss, actions=None):
+    return kind(nn.Linear(3, 4), actions or spaces.Discrete(2))
+
+
+def by_inverting(encoder, batch, env, agent):
+    bonuses, seen = [], []
+    for frame in batch[env]:
+        bonus = 0.0
+        if frame["collector", "mask"][agent]:
+            seen.append(encoder(frame["observation"][agent]))
+            matrix = 0.3 * torch.eye(4) + torch.stack(seen).T @ torch.stack(seen)
+            after = encoder(frame["next", "observation"][agent])
+            bonus = float(after @ torch.linalg.inv(matrix) @ after)
+        bonuses.append(bonus)
+        if frame["next", "done"]:
+            seen = []
+    return torch.tensor(bonuses)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("team", [(), (3,)])
+def test_e3b_equals_the_inverted_matrix_within_episodes_and_across_batches(team):
+    batch, loss = episodes(team), inverse()
+    stage = E3B(loss, ridge=0.3, chunk_size=5)
+    parts = [stage.bonus(part, part["collector", "mask"]) for part in batch.split([4, 2, 6], 1)]
+    found = torch.cat(parts, 1)
+    for env in range(ENVS):
+        for agent in range(3) if team else [...]:
+            expected = by_inverting(loss.encoder, batch, env, agent)
+            assert (found[env, :, agent] - expected).abs().max() < 1e-10
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("kind", [E3B, ICM])
+def test_the_reward_gains_the_standardised_bonus_of_active_agents(kind):
+    batch, loss = episodes((3,)), inverse(ICMLoss)
+    valid, rewards = batch["collector", "mask"], batch["next", "reward"].clone()
+    bonus = kind(loss).bonus(batch, valid)[valid]
+    stage = kind(loss, Linear(1.0, 0.0, duration=100), clocks=Clocks(frames=75))
+    gain = (stage(batch)["next", "reward"] - rewards)[..., 0]
+    expected = 0.25 * (bonus - bonus.mean()) / bonus.std(correction=0)
+    torch.testing.assert_close(gain[valid], expected, atol=1e-6, rtol=0)
+    assert not gain[~valid].any()
+    assert torch.equal(batch["next", "reward"], rewards)
+    assert stage.metrics == {
+        "curiosity/bonus": pytest.approx(bonus.mean()),
+        "curiosity_weight": 0.25,
+    }
+
+
+def test_the_steps_of_a_single_environment_serve_too():
+    batch, loss = episodes(), inverse()
+    assert torch.equal(
+        E3B(loss)(batch[0])["next", "reward"], E3B(loss)(batch[:1])[0]["next", "reward"]
+    )
+
+
+def test_icm_s_bonus_is_its_model_s_error_which_does_not_train_the_encoder():
+    actions = spaces.Dict(push=spaces.Box(0, 4, (1,)), gear=spaces.Discrete(3, start=1))
+    batch, loss = episodes(), inverse(ICMLoss, actions)
+    push, gear = 4 * torch.rand(ENVS, STEPS, 1), torch.randint(1, 4, (ENVS, STEPS))
+    batch["action"] = {"push": push, "gear": gear}
+    before, after = loss.encoder(batch["observation"]), loss.encoder(batch["next", "observation"])
+    inputs = torch.cat([before, push / 2 - 1, torch.eye(3)[gear - 1]], -1)
+    expected = (before + loss.model(inputs) - after).square().mean(-1)
+    torch.testing.assert_close(ICM(loss, chunk_size=7).bonus(batch, gear > 0), expected)
+    error = loss(batch)["loss_forward_dynamics"]
+    torch.testing.assert_close(error, expected.mean())
+    error.backward()
+    assert loss.encoder.weight.grad is None
+    assert loss.model[0].weight.grad.any()
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: ICM(inverse()), "needs an ICMLoss"),
+        (lambda: ICMLoss(nn.Identity(), spaces.Discrete(2)), "needs feature_size"),
+        (lambda: E3B(inverse(), ridge=0), "ridge must be positive"),
+        (lambda: E3B(inverse(), Linear(1, 0, duration=9)), "needs clocks"),
+    ],
+)
+def test_what_cannot_work_is_refused(make, message):
+    with pytest.raises(SetupError, match=message):
+        make()
