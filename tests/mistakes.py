@@ -10,6 +10,8 @@ from vmas.simulator.core import Agent, World
 from vmas.simulator.scenario import BaseScenario
 from vmas.simulator.utils import ScenarioUtils
 
+import zoo_envs
+
 
 class Sound(BaseScenario):
     """An agent is paid for being near a goal, and more so as time passes."""
@@ -76,6 +78,81 @@ class KeepsTimeInOneWorld(KeepsTime):
 class MeanOverWorlds(Sound):
     def reward(self, agent):
         return super().reward(agent) - agent.state.vel.abs().mean()
+
+
+class ReadsWorld0(Sound):
+    def reward(self, agent):
+        return -(self.goal - agent.state.pos[0]).norm(dim=-1)
+
+
+class ReadsTheGoalOfWorld0(Sound):
+    """No action shows this one, since the goals stand still."""
+
+    def observation(self, agent):
+        return self.goal[0] - agent.state.pos
+
+
+class ResetReadsWorld0(Sound):
+    def reset_world_at(self, env_index=None):
+        super().reset_world_at(env_index)
+        self.time[slice(None) if env_index is None else env_index] = self.time[0].clone()
+
+
+class CountsInObservation(Sound):
+    def post_step(self):
+        pass
+
+    def observation(self, agent):
+        self.time += 1
+        return super().observation(agent)
+
+
+class CountsInBatches(CountsInObservation):
+    batched_reset = True
+
+
+class EditsInObservation(Sound):
+    def observation(self, agent):
+        position = agent.state.pos
+        position -= self.goal
+        return position
+
+
+class CountsInInfo(Sound):
+    def info(self, agent):
+        self.time += 1
+        return {}
+
+
+class GrowsAHistory(Sound):
+    def make_world(self, batch_dim, device, **kwargs):
+        self.history = []
+        return super().make_world(batch_dim, device, **kwargs)
+
+    def observation(self, agent):
+        self.history.append(agent.state.pos.clone())
+        return sum(self.history[-5:])
+
+
+class NoisySensor(Sound):
+    """No mistake: its observation keeps a reading that nothing else depends on."""
+
+    def observation(self, agent):
+        self.reading = super().observation(agent) + torch.rand_like(self.goal)
+        return self.reading
+
+
+class OneStartForAll(Sound):
+    def start(self, rows):
+        super().start(rows)
+        self.goal[rows] = torch.rand(2)
+
+
+class OneGoalForAll(OneStartForAll):
+    def start(self, rows):
+        super().start(rows)
+        position = self.world.agents[0].state.pos
+        position[rows] = torch.rand_like(position[rows])
 
 
 class NormWithoutDim(Sound):
@@ -188,4 +265,26 @@ class DrawsGlobally(Walk):
 
 class ReadsTheClock(Walk):
     def draw(self):
-        return time.perf_counter_ns() % 9973 / 100
+        return time.perf_counter_ns() % 9973 / 200
+
+
+class KeepsItsClock(Walk):
+    """Every episode but the first lasts one step."""
+
+    time = 0
+
+    def step(self, action):
+        self.time += 1
+        observation, reward, *_ = super().step(action)
+        return observation, reward, False, self.time >= 3, {}
+
+
+class OneSeedForAll(Walk):
+    def reset(self, seed=None, options=None):
+        return super().reset(seed=None if seed is None else 0)
+
+
+class KeepsItsPrize(zoo_envs.Doors):
+    def step(self, actions):
+        self.prize *= 0.9
+        return super().step(actions)

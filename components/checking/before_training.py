@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from truestep.components.checking import general, scenarios
+from truestep.components.checking import general, scenario_resets, twins
 from truestep.components.checking.findings import Finding, Verdict
 from truestep.components.compiling.simulator.places import is_library
 from truestep.components.envs import packing
@@ -43,16 +43,16 @@ def warn_about_scenario(
 def _quick_checks(
     factory: Callable[[], Any], kwargs: Mapping[str, Any], continuous_actions: bool
 ) -> Iterator[Finding]:
-    make = partial(scenarios.make_worlds, factory, kwargs, continuous_actions)
+    make = partial(twins.make_worlds, factory, kwargs, continuous_actions)
     first, second = make(), make()
     if first.scenario is second.scenario:
         return  # There can be no twins.
     seed = list(general.check_seed(make, _STEPS))
     yield from seed
     if seed[0].verdict is Verdict.OK:  # Otherwise twins differ by themselves.
-        yield from scenarios.check_reset_of_one(make, _STEPS)
+        yield from scenario_resets.check_reset_of_one(make, _STEPS)
         if first.batched_reset:
-            yield from scenarios.check_batched_reset(make, _STEPS)
+            yield from scenario_resets.check_batched_reset(make, _STEPS)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Checks for any environment: its results, its seed, and its way through a checkpoint."""
+"""Checks for any environment: its results, its seed, its resets, and its way through a resume."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -7,12 +7,15 @@ import torch
 from gymnasium import spaces
 
 from truestep.components.checking.findings import Finding, listed, note, ok, problem
-from truestep.components.checking.player import Play, Player, first_difference
+from truestep.components.checking.player import Play, Player, all_copies_agree, first_difference
 from truestep.components.envs.batched import BatchedEnv, NotRestored
 from truestep.components.envs.gym_state import NO_WAY
 from truestep.components.envs.spaces import Spaces, leaves, lookup
 
 Make = Callable[[], BatchedEnv]
+
+RESETS = 8
+"""So many that starts which are drawn independently are hardly ever alike by chance."""
 
 
 def check_results(make: Make, steps: int) -> Iterator[Finding]:
@@ -76,13 +79,40 @@ def check_seed(make: Make, steps: int) -> Iterator[Finding]:
 def check_starts(make: Make, steps: int) -> Iterator[Finding]:
     with Player(make) as player:
         starts = []
-        for _ in range(5):
+        for _ in range(RESETS):
             player.restart()
-            starts.append([copy.deepcopy(player.seen)])
-    if not any(first_difference(starts[0], start) for start in starts):
+            starts.append(copy.deepcopy(player.seen))
+    if not any(first_difference(starts[:1], [start]) for start in starts):
         yield note(
             "Every episode began with the same observations. If starts are meant to be random, "
             "see that the reset does not seed a generator with a constant."
+        )
+    elif all(map(all_copies_agree, starts)):
+        yield problem(
+            "Starts are random, but all copies get the same one. Draw a row for each world of a "
+            "scenario, and let any other environment draw from a generator that its reset seeds."
+        )
+
+
+def check_reset_is_whole(make: Make, steps: int) -> Iterator[Finding]:
+    """A copy that has played must be like a new one after both are reset with one seed."""
+    with Player(make) as used, Player(make) as new:
+        used.play(steps, seed=1)
+        used.restart()
+        for one in (used, new):
+            one.reseed()
+            one.restart()
+        if first_difference([used.seen], [new.seen]):
+            difference: str | None = "its first observation"
+        else:
+            difference = first_difference(used.play(steps), new.play(steps))
+    if difference is None:
+        yield ok("After a reset, nothing is left of the episode before it.")
+    else:
+        yield problem(
+            f"After a reset with a seed, an episode depends on what came before ({difference}). "
+            "Set all of an episode's state in reset, and seed its generator there, as "
+            "super().reset(seed=seed) does in Gymnasium."
         )
 
 

@@ -42,6 +42,12 @@ class Player(Generic[Envs]):
         with self.random.active():
             self.seen = self.envs.restart(finished)
 
+    def reseed(self) -> None:
+        """From here on, any two players get the same random numbers."""
+        self.random = RandomStream(1)
+        with self.random.active():
+            self.envs.set_seed(1)
+
     def play(
         self, steps: int, seed: int = 0, *, restarts: bool = True, astray: Tensor | None = None
     ) -> Play:
@@ -97,6 +103,10 @@ def first_difference(
             if not agree(a[rows], b[rows]):
                 return f"{name} at step {step}"
     return None
+
+
+def all_copies_agree(seen: Mapping[str, Any]) -> bool:
+    return all(agree(value, value[:1].expand_as(value)) for _, value in _entries(seen))
 
 
 def _entries(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:

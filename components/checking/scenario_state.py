@@ -1,11 +1,15 @@
 """Copies of what a VMAS scenario holds, to name what differs between two moments or two twins."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from truestep.components.checking.player import agree
-from truestep.components.envs.vmas_state import state_roots
+from truestep.components.checksums import checksum
+from truestep.components.envs.rows import choose_rows
+from truestep.components.envs.vmas_state import state_roots, world_tensors
 from truestep.components.envs.walk import Kind, walk
 
 
@@ -15,6 +19,7 @@ class Holdings:
     Attributes:
         by_world: The tensors that have a row for each world.
         shared: All other tensors, numbers and text, and which entity each reference leads to.
+        generators: A checksum for each random generator of the scenario's own.
     """
 
     def __init__(self, scenario: Any) -> None:
@@ -23,6 +28,7 @@ class Holdings:
         known = {id(entity): entity.name for entity in entities}
         self.by_world: dict[str, Tensor] = {}
         self.shared: dict[str, Any] = {}
+        self.generators: dict[str, int | None] = {}
         for place in walk(state_roots(scenario)):
             value = place.value
             if isinstance(value, Tensor):
@@ -30,27 +36,53 @@ class Holdings:
                 (self.by_world if has_rows else self.shared)[place.path] = value.detach().clone()
             elif place.kind is Kind.ARRAY:
                 self.shared[place.path] = value.tobytes()
+            elif place.kind is Kind.GENERATOR:
+                self.generators[place.path] = checksum(value)
             elif place.kind is Kind.PLAIN or id(value) in known:
                 self.shared[place.path] = known.get(id(value), repr(value))
 
-    def rows_unlike(self, other: "Holdings", worlds: Tensor) -> list[str]:
+    def copy_into(self, scenario: Any, worlds: Tensor) -> None:
+        """Give these worlds of another batch the rows that they have here."""
+        for place in world_tensors(state_roots(scenario), len(worlds)):
+            own = self.by_world.get(place.path)
+            if own is not None and own.shape == place.value.shape:
+                place.set(choose_rows(worlds, own.to(place.value.dtype), place.value))
+
+    def unlike(self, other: "Holdings") -> list[str]:
+        return self.rows_unlike(other, slice(None)) + self.shared_unlike(other)
+
+    def rows_unlike(self, other: "Holdings", worlds: Tensor | slice) -> list[str]:
         """The tensors that both have, and that differ in these worlds."""
         return [
-            self._readable(path)
+            self.readable(path)
             for path, tensor in self.by_world.items()
             if path in other.by_world and not agree(tensor[worlds], other.by_world[path][worlds])
         ]
 
     def shared_unlike(self, other: "Holdings") -> list[str]:
         return [
-            self._readable(path)
+            self.readable(path)
             for path, value in self.shared.items()
             if path in other.shared and not _same(value, other.shared[path])
         ]
 
-    def _readable(self, path: str) -> str:
+    def readable(self, path: str) -> str:
         first, dot, rest = path.partition(".")
         return f"{self._names.get(first, first)}{dot}{rest}".replace("._", ".")
+
+
+def shared_draws(starts: Sequence[Holdings]) -> list[str]:
+    """The tensors with an element that differs between the starts, but never between worlds."""
+    names = []
+    for path, first in starts[0].by_world.items():
+        tensors = [start.by_world.get(path, first) for start in starts]
+        if all(tensor.shape == first.shape for tensor in tensors):
+            values = torch.stack(tensors).double().nan_to_num()  # [starts, worlds, ...]
+            is_shared = (values == values[:, :1]).all(1).all(0)
+            varies = (values != values[:1]).any(1).any(0)
+            if (is_shared & varies).any():
+                names.append(starts[0].readable(path))
+    return names
 
 
 def _same(first: Any, second: Any) -> bool:

@@ -7,7 +7,7 @@ from functools import partial
 
 from truestep.components.checking.findings import Finding, note, ok, problem
 from truestep.components.checking.player import Player
-from truestep.components.checking.scenarios import Make
+from truestep.components.checking.twins import Make
 from truestep.components.compiling.cache import has_compiler
 from truestep.components.errors import SetupError, TruestepError
 

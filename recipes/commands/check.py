@@ -18,6 +18,7 @@ def main(argv: Sequence[str]) -> None:
     )
     parser.add_argument("--steps", type=int, default=50, help="the length of each trial [50]")
     parser.add_argument("--discrete", action="store_true", help="give a scenario discrete actions")
+    parser.add_argument("--no-compile", action="store_true", help="do not try to compile its step")
     options = parser.parse_args(argv)
     kwargs = parse(options.env_kwargs, "--env-kwargs")
     if not isinstance(kwargs, dict):
@@ -26,10 +27,15 @@ def main(argv: Sequence[str]) -> None:
     from truestep.components.checking.findings import Verdict
     from truestep.components.checking.suites import check_env
 
-    problems, is_continuous = 0, not options.discrete
-    for found in check_env(
-        options.env, kwargs, steps=options.steps, continuous_actions=is_continuous
-    ):
+    findings = check_env(
+        options.env,
+        kwargs,
+        steps=options.steps,
+        continuous_actions=not options.discrete,
+        compile=not options.no_compile,
+    )
+    problems = 0
+    for found in findings:
         problems += found.verdict is Verdict.PROBLEM
         # Paths stay whole, so that a terminal can open them.
         lines = textwrap.wrap(found.text, 90, break_long_words=False, break_on_hyphens=False)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from truestep.components.checking.suites import check_env
+from truestep.components.errors import SetupError
 from truestep.recipes import mappo
 from truestep.recipes.commands import check
 
@@ -21,7 +22,17 @@ MISTAKES = {
     "SharedClock": "problem Resetting world 1 changes scenario.clock, which all worlds share",
     "KeepsTime": "problem After a reset of all worlds, .* keeps scenario.time",
     "KeepsTimeInOneWorld": "problem After a reset of world 0, .* keeps scenario.time",
-    "MeanOverWorlds": r"problem .* actions in others \(agents/reward at step 1\)",
+    "ResetReadsWorld0": "problem After a reset of world 3, .* keeps scenario.time",
+    "MeanOverWorlds": r"problem .* on the other worlds \(agents/reward at step 1\)",
+    "ReadsWorld0": r"problem The results of world 3 depend .*agents/reward .* pos\[0\]",
+    "ReadsTheGoalOfWorld0": "problem The results of world 3 depend .*agents/observation",
+    "CountsInObservation": r"problem .* observation\(\) changes scenario.time\.",
+    "CountsInBatches": r"note .* observation\(\) changes scenario.time\. With batched_reset",
+    "EditsInObservation": r"problem .* observation\(\) changes agent_0.state.pos\.",
+    "CountsInInfo": r"problem .* all, and info\(\) changes scenario.time\.",
+    "GrowsAHistory": r"problem .* observation\(\) or info\(\) changes what later steps give",
+    "OneStartForAll": "problem Starts are random, but all copies get the same one",
+    "OneGoalForAll": "note A reset of all worlds draws scenario.goal once for all",
     "NormWithoutDim": r"problem .* reward\(agent_0\) must be a tensor of shape \(7,\)",
     "JoinsAlongWorlds": "problem .* join its parts with dim=-1",
     "DividesByZero": "problem .* observation of group 'agents' contains NaN",
@@ -36,11 +47,14 @@ MISTAKES = {
     "WalksOut": r"problem .* outside its space: element \[1\] was .* bounds are -1 and 1",
     "DrawsGlobally": "problem .* draws from the global generator",
     "ReadsTheClock": "problem The same seed .* do not give the same episodes",
+    "KeepsItsClock": r"problem After a reset with a seed, .* \(done at step 1\)",
+    "OneSeedForAll": "problem Starts are random, but all copies get the same one",
+    "KeepsItsPrize": r"problem After a reset with a seed, .* \(walker/reward at step",
 }
 
 
-def report(env, steps=4):
-    return (f"{found.verdict} {found.text}" for found in check_env(env, steps=steps))
+def report(env, steps=4, **options):
+    return (f"{found.verdict} {found.text}" for found in check_env(env, steps=steps, **options))
 
 
 @pytest.mark.parametrize("name", quick_only(MISTAKES, "FalsyIndex", "NormWithoutDim", "WalksOut"))
@@ -70,6 +84,44 @@ def test_a_sound_environment_passes(env, notes):
     assert all(re.match(f"note .*{text}", line) for text, line in zip(notes, lines, strict=True))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "wrong"),
+    [
+        ("CountsInObservation", "ok Resetting one world leaves"),
+        ("OneStartForAll", "set batched_reset"),
+        ("OneGoalForAll", "set batched_reset"),
+        ("NoisySensor", "problem|observation"),
+        ("UnseededGenerator", "problem (?!The same seed)"),
+    ],
+)
+def test_nothing_is_said_that_would_mislead(name, wrong):
+    lines = report(getattr(mistakes, name), compile=False)
+    assert not [line for line in lines if re.search(wrong, line)]
+
+
+@pytest.mark.parametrize(
+    ("env", "kwargs", "message"),
+    [
+        ("balanc", {}, "did you mean 'balance'"),
+        ("Cartpole-v1", {}, "did you mean 'CartPole-v1'"),
+        ("cartpole", {}, "not a Gymnasium environment.*CartPole"),
+        ("Pendulum-v1", {"gravty": 1}, "do not fit"),
+        (f"{mistakes.__file__}:Sound", {"n_agent": 1}, "does not use the env_kwargs"),
+        (f"{mistakes.__file__}:Walk", {"length": 1}, "do not fit"),
+    ],
+)
+def test_a_misspelt_name_is_no_problem_of_the_environment(env, kwargs, message):
+    with pytest.raises(SetupError, match=message):
+        next(check_env(env, kwargs))
+
+
+def test_checking_leaves_the_global_generator_alone():
+    before = torch.get_rng_state()
+    list(check_env(mistakes.Walk, steps=2))
+    assert torch.equal(torch.get_rng_state(), before)
+
+
 def test_the_command_fails_only_for_a_problem(capsys):
     check.main([f"{mistakes.__file__}:Walk", "--steps", "4"])
     assert "No problem was found" in capsys.readouterr().out
@@ -80,7 +132,11 @@ def test_the_command_fails_only_for_a_problem(capsys):
 
 @pytest.mark.parametrize(
     ("scenario", "warning"),
-    [(mistakes.FalsyIndex, "`if not env_index`"), (mistakes.UsesGlobals, "The same seed")],
+    [
+        (mistakes.FalsyIndex, "`if not env_index`"),
+        (mistakes.UsesGlobals, "The same seed"),
+        pytest.param(mistakes.CountsInObservation, "observation() changes", marks=pytest.mark.slow),
+    ],
 )
 def test_training_warns_and_is_the_same_as_without_the_check(
     scenario, warning, monkeypatch, caplog
