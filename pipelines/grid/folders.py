@@ -9,7 +9,7 @@ from typing import Any
 from truestep.components.errors import SetupError
 from truestep.pipelines.grid.jobs import Job, Recipe, State, limits_in
 from truestep.pipelines.grid.matching import match, new_job
-from truestep.pipelines.grid.plan import PlannedRun
+from truestep.pipelines.grid.plan import ConfigClassOf, PlannedRun
 from truestep.pipelines.grid.runner import Options, carry_out, is_first_rank
 from truestep.pipelines.grid.view import say
 from truestep.pipelines.records.formats import FORMAT, require_known_format
@@ -24,7 +24,8 @@ from truestep.pipelines.settings.stored import as_stored, changed_on_resume
 PLAN = "planned-runs.yaml"
 """The runs that had not begun when the grid last started, so that `resume` can start them."""
 
-ConfigClassOf = Callable[[str], type[RunSettings]]
+ChangesFor = Callable[[type[RunSettings]], dict[str, Any]]
+"""Gives the settings to change in the runs of a recipe's `Config`."""
 
 
 def train_grid(
@@ -74,17 +75,10 @@ def holds_runs(folder: Path) -> bool:
 def resume_all(
     folder: Path,
     config_class_of: ConfigClassOf,
-    changes_for: Callable[[type[RunSettings]], dict[str, Any]] | None,
+    changes_for: ChangesFor | None,
     options: Options,
 ) -> None:
-    """Go on with every run under a folder, and start those that a grid there had planned.
-
-    Args:
-        folder: Of runs, or of several grids.
-        config_class_of: By a recipe's name or file.
-        changes_for: Gives the settings to change, if there are any, for a recipe's `Config`.
-        options: How.
-    """
+    """Go on with every run under a folder, and start those that a grid there had planned."""
     folder = folder.expanduser().resolve()
     if sweep := next(folder.rglob("sweep.yaml"), None):
         raise SetupError(
@@ -114,10 +108,7 @@ def _going_on(run: StoredRun, folder: Path) -> Job:
 
 
 def _with_changes(
-    job: Job,
-    run: StoredRun,
-    config_class_of: ConfigClassOf,
-    changes_for: Callable[[type[RunSettings]], dict[str, Any]],
+    job: Job, run: StoredRun, config_class_of: ConfigClassOf, changes_for: ChangesFor
 ) -> Job:
     if run.origin.recipe is None:
         raise SetupError(f"{job.name}: no recipe file made it, so only Python can resume it")
@@ -135,7 +126,7 @@ def _planned(
     folder: Path,
     begun: set[Path],
     config_class_of: ConfigClassOf,
-    changes_for: Callable[[type[RunSettings]], dict[str, Any]] | None,
+    changes_for: ChangesFor | None,
 ) -> list[Job]:
     plan = read_own_file(file)
     require_known_format(plan.get("format"), file)

@@ -1,6 +1,6 @@
 """Finding out which of a grid's runs are in its folder already."""
 
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from truestep.components.errors import SetupError
 from truestep.pipelines.grid.folder_names import made_distinct
 from truestep.pipelines.grid.jobs import Job, Recipe, State, limits_in
-from truestep.pipelines.grid.plan import PlannedRun
+from truestep.pipelines.grid.plan import ConfigClassOf, PlannedRun
 from truestep.pipelines.records.origin import load_recipe, source_of
 from truestep.pipelines.records.run_folder import refuse_existing_run
 from truestep.pipelines.records.stored_run import INCIDENTAL, StoredRun, runs_under
@@ -59,7 +59,7 @@ class Matched:
 def match(
     runs: Sequence[PlannedRun],
     folder: Path,
-    config_class_of: Callable[[str], type[RunSettings]] | Recipe,
+    config_class_of: ConfigClassOf | Recipe,
 ) -> Matched:
     """Check every run's settings, and make a job of it.
 
@@ -91,9 +91,7 @@ def match(
     return matched
 
 
-def new_job(
-    run: PlannedRun, folder: Path, config_class_of: Callable[[str], type[RunSettings]]
-) -> Job:
+def new_job(run: PlannedRun, folder: Path, config_class_of: ConfigClassOf) -> Job:
     """For a run that is known not to have begun."""
     wanted = _checked(run, config_class_of)
     limits = limits_in(wanted.settings)
@@ -107,9 +105,7 @@ def _source(recipe: str) -> str:
     return recipe.replace("-", "_")
 
 
-def _checked(
-    run: PlannedRun, config_class_of: Callable[[str], type[RunSettings]] | Recipe
-) -> Wanted:
+def _checked(run: PlannedRun, config_class_of: ConfigClassOf | Recipe) -> Wanted:
     try:
         if isinstance(config_class_of, Recipe):
             source, config_class = run.recipe, config_class_of.config_class

@@ -13,6 +13,9 @@ from truestep.pipelines.settings.files import overlay
 
 MOST_RUNS = 10_000
 
+ConfigClassOf = Callable[[str], type[RunSettings]]
+"""By a recipe's name or file."""
+
 # How many levels of these mappings are merged with what other axes and the shared settings give.
 _MERGED_LEVELS = {"env_kwargs": 1, "groups": 2}
 
@@ -33,7 +36,7 @@ class PlannedRun:
 
 def expand(
     entries: Mapping[str, Any],
-    config_class_of: Callable[[str], type[RunSettings]],
+    config_class_of: ConfigClassOf,
     flags_for: Callable[[str], Mapping[str, Any]],
 ) -> list[PlannedRun]:
     """The runs that a grid file asks for, with the settings from flags on top, by recipe.

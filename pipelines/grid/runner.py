@@ -79,9 +79,8 @@ def carry_out(
 
     Args:
         jobs: All of the grid's, also those that have finished.
-        folder: The grid's.
-        options: How.
-        prepare: Called once nothing can be refused any more. It gives a file in the folder.
+        prepare: Called once nothing can be refused any more. It gives a file in the folder,
+            which every machine of a cluster must see.
     """
     warned: set[str] = set()
     if options.address is None and not has_ranks():  # A cluster may have envs that are not here.

@@ -51,9 +51,13 @@ class StoredRun:
 
 def runs_under(folder: str | Path) -> list[StoredRun]:
     """The runs in or under a folder, in the order of their paths."""
+    return [StoredRun.read(path) for path in run_paths_under(folder)]
+
+
+def run_paths_under(folder: str | Path) -> list[Path]:
     records = sorted(Path(folder).expanduser().rglob("run.json"), key=_with_numbers_in_order)
     # A run that was killed in its first moment has a record and nothing else.
-    return [StoredRun.read(r.parent) for r in records if r.with_name("config.yaml").exists()]
+    return [r.parent for r in records if r.with_name("config.yaml").exists()]
 
 
 def _with_numbers_in_order(path: Path) -> list[str | float]:

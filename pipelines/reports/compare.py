@@ -13,7 +13,7 @@ import numpy as np
 
 from truestep.components.errors import SetupError, suggest
 from truestep.pipelines.records import metrics_log
-from truestep.pipelines.records.stored_run import StoredRun, runs_under
+from truestep.pipelines.records.stored_run import StoredRun, run_paths_under
 from truestep.pipelines.records.wording import counted, shortest
 from truestep.pipelines.reports.caveats import caveats
 from truestep.pipelines.reports.comparison import Comparison, Task
@@ -55,14 +55,14 @@ def compare_runs(
         ranges: By task, the worst and the best value, which are normalised to 0 and 1. By default
             they are the extremes that any run has logged up to the point of comparison.
         labels: New names for methods and tasks, by the names that they would have.
-        processes: The most that may read the logs, which is what takes the time.
+        processes: The most that may read the runs, which is what takes the time.
     """
     if against not in ("frames", "seconds"):
         raise SetupError(f"runs are compared against frames or seconds, and not {against!r}")
     if at is not None and not 0 < at < math.inf:
         raise SetupError(f"the point of comparison must be a positive number, but is {at}")
-    stored = _find_runs([paths] if isinstance(paths, str | Path) else paths)
-    logs = _read_logs(stored, metric, against, processes)
+    folders = _find_runs([paths] if isinstance(paths, str | Path) else paths)
+    stored, logs = _read_runs(folders, metric, against, processes)
     runs = without_repeats(sort_runs(_having(metric, stored, logs)))
     methods, tasks = method_names(runs), task_names(runs)
     panels = _by_task_and_method(runs, tasks, methods, logs, metric)
@@ -87,25 +87,36 @@ def compare_runs(
     return comparison
 
 
-def _find_runs(paths: Iterable[str | Path]) -> list[StoredRun]:
-    found: dict[Path, StoredRun] = {}
+def _find_runs(paths: Iterable[str | Path]) -> list[Path]:
+    found: dict[Path, Path] = {}
     for path in paths:
-        runs = runs_under(path)
-        if not runs:
+        folders = run_paths_under(path)
+        if not folders:
             raise SetupError(f"there is no run in or under {path}")
-        found |= {run.path: run for run in runs}
+        found |= {folder.resolve(): folder for folder in folders}
     if not found:
         raise SetupError("there is no run to compare")
     return list(found.values())
 
 
-def _read_logs(runs: Sequence[StoredRun], metric: str, against: str, processes: int) -> _Logs:
-    read = partial(read_series, metrics=[metric, *_RETURNS], against=against)
-    paths, workers = [run.path for run in runs], min(processes, len(runs) // _RUNS_PER_PROCESS)
+def _read_runs(
+    folders: Sequence[Path], metric: str, against: str, processes: int
+) -> tuple[list[StoredRun], _Logs]:
+    read = partial(_read_run, metrics=[metric, *_RETURNS], against=against)
+    workers = min(processes, len(folders) // _RUNS_PER_PROCESS)
     if workers < 2:
-        return dict(zip(paths, map(read, runs), strict=True))
-    with ProcessPoolExecutor(workers) as pool:
-        return dict(zip(paths, pool.map(read, runs), strict=True))
+        found = list(map(read, folders))
+    else:
+        with ProcessPoolExecutor(workers) as pool:
+            found = list(pool.map(read, folders))
+    return [run for run, _ in found], {run.path: series for run, series in found}
+
+
+def _read_run(
+    folder: Path, metrics: Sequence[str], against: str
+) -> tuple[StoredRun, dict[str, Series]]:
+    run = StoredRun.read(folder)
+    return run, read_series(run, metrics, against)
 
 
 def _having(metric: str, runs: Sequence[StoredRun], logs: _Logs) -> list[StoredRun]:

@@ -79,11 +79,10 @@ def sort_runs(stored: Sequence[StoredRun]) -> list[SortedRun]:
     A setting tells methods apart if it differs between two runs of one recipe on one task. One
     that differs only from task to task was tuned for the task, as presets are.
     """
-    runs = [
-        _split(run, same) for same in grouped(stored, lambda r: r.origin.recipe) for run in same
-    ]
-    order = {run.path: index for index, run in enumerate(stored)}
-    runs.sort(key=lambda run: order[run.stored.path])
+    defaults: dict[str | None, Settings] = defaultdict(dict)
+    for one in stored:
+        defaults[one.origin.recipe] |= {name: one.settings[name] for name in one.defaulted}
+    runs = [_split(one, defaults[one.origin.recipe]) for one in stored]
     for family in grouped(runs, lambda run: identity(run.family)):
         tasks = grouped(family, lambda run: identity(run.task))
         for run in family:
@@ -109,10 +108,9 @@ def without_repeats(runs: Sequence[SortedRun]) -> list[SortedRun]:
     return kept
 
 
-def _split(run: StoredRun, of_its_recipe: Sequence[StoredRun]) -> SortedRun:
+def _split(run: StoredRun, defaults: Settings) -> SortedRun:
+    """A run that is older than a setting belongs with the seeds that have it at its default."""
     own = {name: value for name, value in run.settings.items() if name not in run.predated}
-    # A run that is older than a setting belongs with the seeds that have its default.
-    defaults = {name: other.settings[name] for other in of_its_recipe for name in other.defaulted}
     is_older = bool(defaults.keys() - own.keys())
     settings = {**defaults, **own, "release": "earlier" if is_older else None}
     seed = settings.pop("seed")

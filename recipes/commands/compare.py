@@ -21,9 +21,8 @@ def main(argv: Sequence[str]) -> None:
     """Make a paper's figures and table from runs, with seeds taken together."""
     options = _parser().parse_args(argv)
 
-    from truestep.pipelines.reports.compare import (
-        compare_runs,  # NumPy and Matplotlib take a second.
-    )
+    # Not at the top, since NumPy and Matplotlib take a second.
+    from truestep.pipelines.reports.compare import compare_runs
     from truestep.pipelines.reports.figures import draw, save_figures
     from truestep.pipelines.reports.paper import require_figure_file
 
