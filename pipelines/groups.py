@@ -28,8 +28,11 @@ def group_view(
 
     Single-agent losses then serve unchanged. Inactive agents are ruled out by
     `("collector", "mask")`, and unless `count_inactive`, an agent's last active step is terminal
-    for it, unless it was truncated. With `state_of`, "state" is the environment's own, or else
-    joins the observations of all agents in those groups.
+    for it, unless it was truncated. Under "next", "active" marks the agents that the next value
+    includes, so also one that was truncated.
+
+    With `state_of`, "state" is the environment's own, or else joins the observations of all agents
+    in those groups.
     """
     if not group:
         return batch.copy()
@@ -39,6 +42,7 @@ def group_view(
     view.get("next").update(_flags_by_agent(batch.get("next"), group, count_inactive))
     if active is not None:
         view.set(("collector", "mask"), active[..., 0])
+        view.set(("next", "active"), _is_present(batch.get(("next", group))))
     if active is not None and not count_inactive:
         view.set(("next", "reward"), reward.where(active, 0.0))
     if names := list(state_of):
