@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from truestep.components.envs.batched import DONE_KEYS
 from truestep.components.envs.spaces import Spaces, leaves
 from truestep.components.errors import SetupError, suggest
+from truestep.components.networks.pixels import pixel_range
 from truestep.components.networks.preprocessor import Preprocessor
 
 
@@ -21,8 +22,22 @@ def prefixed(group: str, key: str) -> str:
     return f"{group}/{key}" if group else key
 
 
+def pixel_ranges(groups: Mapping[str, Spaces]) -> dict[tuple[str, ...], float]:
+    """What each image among the observations is divided by, under its key in a batch."""
+    return {
+        (name, "observation", *leaf.key): pixel_range(leaf.space)
+        for name, group in groups.items()
+        for leaf in leaves(group.observation)
+        if pixel_range(leaf.space) != 1
+    }
+
+
 def group_view(
-    batch: TensorDictBase, group: str, state_of: Iterable[str] = (), count_inactive: bool = False
+    batch: TensorDictBase,
+    group: str,
+    state_of: Iterable[str] = (),
+    count_inactive: bool = False,
+    pixels: Mapping[tuple[str, ...], float] | None = None,
 ) -> TensorDictBase:
     """A group's entries at the root, as `[envs, steps, agents, ...]` tensors.
 
@@ -32,7 +47,7 @@ def group_view(
     includes, so also one that was truncated.
 
     With `state_of`, "state" is the environment's own, or else joins the observations of all agents
-    in those groups.
+    in those groups, with images divided by their `pixels`.
     """
     if not group:
         return batch.copy()
@@ -46,8 +61,8 @@ def group_view(
     if active is not None and not count_inactive:
         view.set(("next", "reward"), reward.where(active, 0.0))
     if names := list(state_of):
-        view.set("state", _state(batch, names))
-        view.set(("next", "state"), _state(batch.get("next"), names, bootstraps=True))
+        view.set("state", _state(batch, names, pixels))
+        view.set(("next", "state"), _state(batch.get("next"), names, pixels, bootstraps=True))
     return view
 
 
@@ -76,9 +91,18 @@ def _is_present(agents: TensorDictBase) -> Tensor:
     return active | agents.get("truncated") if "truncated" in agents else active
 
 
-def _state(batch: TensorDictBase, groups: list[str], bootstraps: bool = False) -> Tensor:
+def _state(
+    batch: TensorDictBase,
+    groups: list[str],
+    pixels: Mapping[tuple[str, ...], float] | None,
+    bootstraps: bool = False,
+) -> Tensor:
     if isinstance(given := batch.get("state", None), Tensor):
         return given
+    if pixels:
+        batch = batch.copy()
+        for key, brightest in pixels.items():
+            batch.set(key, batch.get(key) / brightest)
     parts = []
     for own in map(batch.get, groups):
         observation, present = own.get("observation"), own.get("active", None)

@@ -11,7 +11,7 @@ A stage is any callable from a TensorDict to a TensorDict. It may also have:
 """
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Self
 
 from tensordict import TensorDictBase
@@ -34,6 +34,7 @@ class GroupView:
         state_of: The groups whose observations are joined into "state", for a centralised critic.
         count_inactive: Whether an agent's return goes on after it has become inactive.
         agents_of: The groups whose agents a critic attends over, which go under "all_groups".
+        pixels: What the images that go into "state" are divided by. See `pixel_ranges`.
     """
 
     def __init__(
@@ -42,9 +43,10 @@ class GroupView:
         state_of: Iterable[str] = (),
         count_inactive: bool = False,
         agents_of: Iterable[str] = (),
+        pixels: Mapping[tuple[str, ...], float] | None = None,
     ) -> None:
         self.group, self.state_of, self.count_inactive = group, list(state_of), count_inactive
-        self.agents_of = list(agents_of)
+        self.agents_of, self.pixels = list(agents_of), pixels
         self._warned = False
 
     @classmethod
@@ -54,6 +56,7 @@ class GroupView:
         group: str,
         groups: Iterable[str],
         count_inactive: bool = False,
+        pixels: Mapping[tuple[str, ...], float] | None = None,
     ) -> Self:
         """The view with as much of the other `groups` as the critic reads."""
         reads, names = getattr(critic, "in_keys", ()), list(groups)
@@ -62,13 +65,14 @@ class GroupView:
             state_of=names if "state" in reads else (),
             count_inactive=count_inactive,
             agents_of=names if ALL_GROUPS in reads else (),
+            pixels=pixels,
         )
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
         active = batch.get((self.group, "active"), None)
         if active is not None and not (self.count_inactive or self._warned):
             self._warn_if_paid(batch.get(("next", self.group, "reward"))[~active])
-        view = group_view(batch, self.group, self.state_of, self.count_inactive)
+        view = group_view(batch, self.group, self.state_of, self.count_inactive, self.pixels)
         for name in self.agents_of:
             other = group_view(batch, name)
             for when, agents in (((), other), (("next",), other.get("next"))):

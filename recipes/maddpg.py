@@ -4,7 +4,7 @@ With `num_critics: 2`, `policy_delay: 2` and `target_noise: 0.2`, it is the mult
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 from torchrl.data import ReplayBuffer
 from torchrl.objectives import TD3Loss
@@ -27,13 +27,9 @@ from truestep.components import (
 )
 from truestep.pipelines import Learner, OffPolicyPipeline, Run, main, recipe
 from truestep.pipelines.env_sources import groups_of, team_source
-from truestep.pipelines.groups import by_group
 from truestep.recipes import parts
+from truestep.recipes.parts.groups import PerGroup, swaps_by_group
 from truestep.recipes.settings import PRESETS, OffPolicyTeamSettings, TD3Settings, TeamSettings
-
-T = TypeVar("T")
-PerGroup: TypeAlias = T | dict[str, T] | None
-"""One part for all groups, or parts by group name."""
 
 
 class Config(
@@ -62,9 +58,12 @@ def build(
     with Run(config) as run:
         envs = run.open_envs(team_source(config, env))
         groups = groups_of(envs)
-        for_learning = {"critic": critic, "optimizer": optimizer, "extra_losses": extra_losses}
-        swaps = by_group(groups, groups=config.groups, actor=actor, encoder=encoder, **for_learning)
-        parts.refuse_parts_for_frozen_groups(config, **for_learning)
+        swaps = swaps_by_group(
+            config,
+            groups,
+            acting={"actor": actor, "encoder": encoder},
+            learning={"critic": critic, "optimizer": optimizer, "extra_losses": extra_losses},
+        )
         buffer = parts.make_buffer(config, buffer)
 
         actors = parts.make_off_policy_actors(run, config, groups, swaps, stochastic=False)

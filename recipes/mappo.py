@@ -1,7 +1,7 @@
 """Multi-agent PPO (Yu et al., 2022) on a VMAS scenario, with one learner for each agent group."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
+from typing import Any, ClassVar, Literal
 
 from torchrl.data import ReplayBuffer, SamplerWithoutReplacement
 from torchrl.objectives import ClipPPOLoss
@@ -25,13 +25,11 @@ from truestep.pipelines import (
     recipe,
 )
 from truestep.pipelines.env_sources import fixed_player, groups_of, team_source
-from truestep.pipelines.groups import by_group
+from truestep.pipelines.groups import pixel_ranges
+from truestep.pipelines.stages import Stage
 from truestep.recipes import parts
+from truestep.recipes.parts.groups import PerGroup, swaps_by_group
 from truestep.recipes.settings import PRESETS, PPOSettings, VmasSettings
-
-T = TypeVar("T")
-PerGroup: TypeAlias = T | dict[str, T] | None
-"""One part for all groups, or parts by group name."""
 
 
 class Config(
@@ -78,18 +76,11 @@ def build(
     with Run(config) as run:
         envs = run.open_envs(team_source(config, env))
         groups = groups_of(envs)
-        swaps = by_group(
+        swaps = swaps_by_group(
+            config,
             groups,
-            groups=config.groups,
-            actor=actor,
-            encoder=encoder,
-            critic=critic,
-            memory=memory,
-            optimizer=optimizer,
-            extra_losses=extra_losses,
-        )
-        parts.refuse_parts_for_frozen_groups(
-            config, critic=critic, optimizer=optimizer, extra_losses=extra_losses
+            acting={"actor": actor, "encoder": encoder, "memory": memory},
+            learning={"critic": critic, "optimizer": optimizer, "extra_losses": extra_losses},
         )
         learners = {
             name: _learner(run, config.for_group(name), groups, name, swaps[name])
@@ -106,17 +97,21 @@ def _learner(
     run: Run, config: Config, groups: Mapping[str, Spaces], name: str, swaps: Mapping[str, Any]
 ) -> Learner:
     spaces, memory = groups[name], swaps["memory"]
+    counts = config.inactive_rewards == "count"
+    # For a group that does not learn, the view only decides which return is logged.
+    only_watched: list[Stage] = [GroupView(name, count_inactive=counts)]
     if (player := fixed_player(config, spaces)) is not None:
-        return Learner(actor=player)
+        return Learner(actor=player, stages=only_watched)
     actor = parts.choose_actor(
         run, config, spaces, swaps["actor"], swaps["encoder"], memory, learns=not config.frozen
     )
     if config.frozen:
-        return Learner(actor=actor, init_from=config.init_from)
+        return Learner(actor=actor, stages=only_watched, init_from=config.init_from)
     value = parts.make_group_critic(run, config, groups, name, swaps["critic"], memory)
 
-    counts = config.inactive_rewards == "count"
-    view = GroupView.for_critic(value, name, groups, count_inactive=counts)
+    view = GroupView.for_critic(
+        value, name, groups, count_inactive=counts, pixels=pixel_ranges(groups)
+    )
     stages = parts.make_stages(run, config, value, count_masked=counts)
     sizes = config.row_sizes(sequences=value.memory is not None)
     buffer = ReplayBuffer(

@@ -1,7 +1,7 @@
 """Multi-agent soft actor-critic, with one learner for each agent group and one buffer for all."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 from torchrl.data import ReplayBuffer
 
@@ -19,13 +19,9 @@ from truestep.components import (
 from truestep.components.networks.off_policy import OffPolicyActor
 from truestep.pipelines import Learner, OffPolicyPipeline, Run, main, recipe
 from truestep.pipelines.env_sources import groups_of, team_source
-from truestep.pipelines.groups import by_group
 from truestep.recipes import parts
+from truestep.recipes.parts.groups import PerGroup, swaps_by_group
 from truestep.recipes.settings import PRESETS, OffPolicyTeamSettings, SACSettings, TeamSettings
-
-T = TypeVar("T")
-PerGroup: TypeAlias = T | dict[str, T] | None
-"""One part for all groups, or parts by group name."""
 
 
 class Config(OffPolicyTeamSettings, SACSettings, TeamSettings, defaults={"initial_alpha": 0.01}):
@@ -49,9 +45,12 @@ def build(
     with Run(config) as run:
         envs = run.open_envs(team_source(config, env))
         groups = groups_of(envs)
-        for_learning = {"critic": critic, "optimizer": optimizer, "extra_losses": extra_losses}
-        swaps = by_group(groups, groups=config.groups, actor=actor, encoder=encoder, **for_learning)
-        parts.refuse_parts_for_frozen_groups(config, **for_learning)
+        swaps = swaps_by_group(
+            config,
+            groups,
+            acting={"actor": actor, "encoder": encoder},
+            learning={"critic": critic, "optimizer": optimizer, "extra_losses": extra_losses},
+        )
         buffer = parts.make_buffer(config, buffer, squared_errors=False)
 
         actors = parts.make_off_policy_actors(run, config, groups, swaps, stochastic=True)

@@ -1,7 +1,7 @@
 """QMIX (Rashid et al., 2018), with one learner for each agent group and one buffer for all."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal
 
 from gymnasium.spaces import Box
 from pydantic import Field, PositiveInt
@@ -24,13 +24,10 @@ from truestep.components import (
 )
 from truestep.pipelines import Learner, OffPolicyPipeline, Run, main, recipe
 from truestep.pipelines.env_sources import fixed_player, groups_of, team_source
-from truestep.pipelines.groups import JointState, by_group
+from truestep.pipelines.groups import JointState
 from truestep.recipes import parts
+from truestep.recipes.parts.groups import PerGroup, swaps_by_group
 from truestep.recipes.settings import PRESETS, OffPolicyTeamSettings, QLearningSettings
-
-T = TypeVar("T")
-PerGroup: TypeAlias = T | dict[str, T] | None
-"""One part for all groups, or parts by group name."""
 
 MakeMixer = Callable[[int, int], nn.Module]
 """From the number of agents and the size of the state, makes a module like TorchRL's `QMixer`."""
@@ -70,9 +67,12 @@ def build(
     with Run(config) as run:
         envs = run.open_envs(team_source(config, env))
         groups = groups_of(envs)
-        for_learning = {"mixer": mixer, "optimizer": optimizer, "extra_losses": extra_losses}
-        swaps = by_group(groups, groups=config.groups, actor=actor, encoder=encoder, **for_learning)
-        parts.refuse_parts_for_frozen_groups(config, **for_learning)
+        swaps = swaps_by_group(
+            config,
+            groups,
+            acting={"actor": actor, "encoder": encoder},
+            learning={"mixer": mixer, "optimizer": optimizer, "extra_losses": extra_losses},
+        )
         buffer = parts.make_buffer(config, buffer)
 
         learners, explorers = {}, {}

@@ -12,6 +12,7 @@ from torch import Tensor
 from truestep.components.checksums import checksum
 from truestep.components.compiling.simulator.step import CompiledStep
 from truestep.components.compiling.simulator.tracing import Subject
+from truestep.components.envs.agent_groups import Members
 from truestep.components.envs.attributes import set_numbers
 from truestep.components.envs.batched import BatchedEnv, NotRestored
 from truestep.components.envs.rows import choose_rows
@@ -52,6 +53,7 @@ class VmasWorlds(BatchedEnv):
             "penalty" or "world.agents.0.mass". The compiled step takes them as inputs.
         spare_starts: Whether to keep the start states that a batched reset leaves over, for worlds
             that finish later. Starts have the same distribution, but are other draws.
+        members: Groups of your own, each with the names of its agents.
 
     Attributes:
         compiled_step: None without `compile`. Its `given_up` says why, if all steps are plain.
@@ -71,6 +73,7 @@ class VmasWorlds(BatchedEnv):
         compile: bool = False,
         variable_attributes: Iterable[str] = (),
         spare_starts: bool = False,
+        members: Members | None = None,
     ) -> None:
         self._name = getattr(scenario, "__name__", str(scenario))
         self._random = list(SHARED_RANDOM_STATE)
@@ -91,7 +94,7 @@ class VmasWorlds(BatchedEnv):
         bundled = isinstance(scenario, str) and scenario in BATCHED_RESET_SCENARIOS
         self.batched_reset: bool = getattr(loaded, "batched_reset", bundled)
         self._marks_active = any("active" in info for info in infos)
-        self._members, groups = find_groups(self._simulator)
+        self._members, groups = find_groups(self._simulator, members)
         super().__init__(groups, num_envs, device, max_episode_steps, self._marks_active)
         self.scenario = loaded
         self._dials = [find_attribute(loaded, path) for path in variable_attributes]

@@ -4,11 +4,13 @@ from typing import Any
 
 from gymnasium import Space, spaces
 
-from truestep.components.envs.agent_groups import group_agents
+from truestep.components.envs.agent_groups import Members, group_agents
 from truestep.components.envs.spaces import Spaces
 
 
-def find_groups(simulator: Any) -> tuple[dict[str, list[int]], dict[str, Spaces]]:
+def find_groups(
+    simulator: Any, chosen: Members | None = None
+) -> tuple[dict[str, list[int]], dict[str, Spaces]]:
     """The indices of each group's agents, and its spaces."""
     kinds = [
         (_space(observation), _space(action))
@@ -16,7 +18,7 @@ def find_groups(simulator: Any) -> tuple[dict[str, list[int]], dict[str, Spaces]
             simulator.observation_space, simulator.action_space, strict=True
         )
     ]
-    members = group_agents([agent.name for agent in simulator.agents], kinds)
+    members = group_agents([agent.name for agent in simulator.agents], kinds, chosen)
     groups = {name: Spaces(*kinds[own[0]], agents=len(own)) for name, own in members.items()}
     return members, groups
 

@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
-from truestep.components.envs.agent_groups import TAKEN, group_agents
+from truestep.components.envs.agent_groups import TAKEN, Members, group_agents
 from truestep.components.envs.spaces import Spaces
 from truestep.components.envs.zoo_groups import Array, Outcome, ParallelApiError, ZooGroup
 from truestep.components.envs.zoo_state import ParallelState
@@ -31,7 +31,13 @@ class ParallelAsGym(gymnasium.Env[Any, Any]):
         parallel: The PettingZoo environment.
     """
 
-    def __init__(self, parallel: Any, action_masks: bool = True, state: bool = True) -> None:
+    def __init__(
+        self,
+        parallel: Any,
+        action_masks: bool = True,
+        state: bool = True,
+        members: Members | None = None,
+    ) -> None:
         if id(parallel.unwrapped) in _IN_USE:
             raise SetupError(
                 "env: the factory returned an environment that is already in use, but must make a "
@@ -48,12 +54,12 @@ class ParallelAsGym(gymnasium.Env[Any, Any]):
         self._possible = frozenset(agents)
         first = self._reset(seed=0)  # Only a reset shows masks and the size of the state.
         kinds = [(parallel.observation_space(a), parallel.action_space(a)) for a in agents]
-        members = group_agents([str(agent) for agent in agents], kinds, TAKEN | {"state"})
+        indices = group_agents([str(agent) for agent in agents], kinds, members, TAKEN | {"state"})
         self._groups = {
             name: ZooGroup(
                 [agents[i] for i in own], *kinds[own[0]], first if action_masks else None
             )
-            for name, own in members.items()
+            for name, own in indices.items()
         }
         self._state_space = self._find_state_space() if state else None
         results: dict[str, Any] = {name: g.result_space for name, g in self._groups.items()}
@@ -74,6 +80,22 @@ class ParallelAsGym(gymnasium.Env[Any, Any]):
             return spaces.Box(-np.inf, np.inf, self._state().shape, np.float64)
         except NotImplementedError:
             return None
+        except AttributeError as error:
+            if error.name != "metadata":  # PettingZoo reads it to say that there is no state.
+                raise
+            return None
+
+    def unflattened_state_space(self) -> spaces.Space[Any]:
+        """The `state_space`, or one that fits the state. It tells which numbers are pixels."""
+        space = getattr(self.parallel, "state_space", None)
+        if isinstance(space, spaces.Space) and not isinstance(space, spaces.Box):
+            return space
+        state = np.asarray(self.parallel.state())
+        if isinstance(space, spaces.Box) and space.shape == state.shape:
+            return space
+        if state.dtype == np.uint8:
+            return spaces.Box(0, 255, state.shape, np.uint8)
+        return spaces.Box(-np.inf, np.inf, state.shape)
 
     def _state(self) -> Array:
         state, space = self.parallel.state(), getattr(self.parallel, "state_space", None)

@@ -10,10 +10,12 @@ from torch import Tensor
 from torchrl import data
 
 from truestep.components.envs import trees
+from truestep.components.envs.agent_groups import Members
 from truestep.components.envs.batched import DONE_KEYS, BatchedEnv
 from truestep.components.envs.gym_envs import GymEnvs
 from truestep.components.envs.spaces import Tree
 from truestep.components.envs.zoo_factory import make_zoo_env
+from truestep.components.networks.pixels import flat_ranges
 from truestep.components.notices import notice
 
 
@@ -32,6 +34,8 @@ class PettingZooEnvs(BatchedEnv):
         max_episode_steps: Truncates episodes that the environment has not ended by then.
         action_masks: Whether to pass on an `action_mask` from an agent's info or observation.
         state: Whether to give the environment's `state()`, if it has one, as the vector "state".
+            Pixels in it lie between 0 and 1.
+        members: Groups of your own, each with the names of its agents.
         options: Those of `GymEnvs`, such as `seed`, `workers` and `replay_episodes`.
 
     Attributes:
@@ -48,9 +52,12 @@ class PettingZooEnvs(BatchedEnv):
         max_episode_steps: int | None = None,
         action_masks: bool = True,
         state: bool = True,
+        members: Members | None = None,
         **options: Any,
     ) -> None:
-        make = partial(make_zoo_env, env, env_kwargs or {}, max_episode_steps, action_masks, state)
+        make = partial(
+            make_zoo_env, env, env_kwargs or {}, max_episode_steps, action_masks, state, members
+        )
         name = getattr(env, "__name__", str(env))
         copies = GymEnvs(make, num_envs, name=name, action_masks=False, **options)
         groups = copies.call("group_spaces")[0]
@@ -63,6 +70,8 @@ class PettingZooEnvs(BatchedEnv):
             if agent.state is not None:
                 specs["state"] = data.Unbounded((num_envs, *agent.state.shape), device=device)
         self.observation_spec = specs
+        if "state" in specs:
+            self._state_ranges = flat_ranges(copies.call("unflattened_state_space")[0])
 
     @property
     def steps_arrays(self) -> bool:
@@ -115,7 +124,9 @@ class PettingZooEnvs(BatchedEnv):
             }
             if agent.masked:
                 seen[name]["action_mask"] = results[name]["mask"] != 0
-        return seen | {"state": results["state"]} if "state" in results else seen
+        if "state" in results:
+            seen["state"] = results["state"] / self._state_ranges
+        return seen
 
     def _tensors(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
         return trees.mapped(lambda array: torch.from_numpy(array).to(self.device), arrays)

@@ -5,6 +5,7 @@ from typing import Any
 
 from gymnasium import wrappers
 
+from truestep.components.envs.agent_groups import Members
 from truestep.components.envs.gym_factory import Env, call_factory
 from truestep.components.envs.zoo_adapter import ParallelAsGym
 from truestep.components.errors import SetupError
@@ -18,13 +19,14 @@ def make_zoo_env(
     max_episode_steps: int | None,
     action_masks: bool,
     state: bool,
+    members: Members | None = None,
 ) -> Env:
     factory = load_reference(source) if isinstance(source, str) else source
     name = source if isinstance(source, str) else getattr(source, "__name__", repr(source))
     parallel = call_factory(factory, dict(kwargs))
     try:
         require_parallel(parallel, name)
-        env: Env = ParallelAsGym(parallel, action_masks, state)
+        env: Env = ParallelAsGym(parallel, action_masks, state, members)
     except SetupError:
         raise
     except Exception as error:

@@ -20,6 +20,9 @@ from truestep.components.seeding import derive_seed
 
 Acting = Callable[[TensorDictBase], TensorDictBase]
 
+OTHER_GROUPS = "other_groups"
+"""Where a learner's minibatch has the entries of the other groups, by their names."""
+
 
 class OtherActions:
     """A `Term`'s `prepare` that adds "other_actions", at the root and under "next".
@@ -28,7 +31,7 @@ class OtherActions:
 
     Args:
         own_noise: The term's own `prepare`, which runs first.
-        groups: The spaces of the other groups, whose entries are under their names.
+        groups: The spaces of the other groups, whose entries are under "other_groups".
         policies: By group, what writes its "action". A stochastic `OffPolicyActor` gets noise that
             is drawn per row.
     """
@@ -53,16 +56,19 @@ class OtherActions:
                 )
             if isinstance(policy, OffPolicyActor) and policy.is_stochastic:
                 self._noises[name] = RowNoise(
-                    policy.noise_shape, [(name, "next", ACTION_NOISE)], seed=derive_seed(seed, name)
+                    policy.noise_shape,
+                    [(OTHER_GROUPS, name, "next", ACTION_NOISE)],
+                    seed=derive_seed(seed, name),
                 )
 
     @torch.no_grad()
     def __call__(self, batch: TensorDictBase) -> None:
         for noise in self._noises.values():
             noise(batch)
+        others = batch.get(OTHER_GROUPS)
         with set_exploration_type(ExplorationType.RANDOM):
-            acted = {name: act(batch[name, "next"].copy()) for name, act in self._policies.items()}
-        batch.set(OTHER_ACTIONS, self._joined(batch))
+            acted = {name: act(others[name, "next"].copy()) for name, act in self._policies.items()}
+        batch.set(OTHER_ACTIONS, self._joined(others))
         batch.set(("next", OTHER_ACTIONS), self._joined(acted))
 
     def _joined(self, groups: Tree) -> Tensor:

@@ -5,19 +5,27 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import spaces
-from torch import Tensor
+from torch import Tensor, nn
 
 from truestep.components.envs.spaces import Leaf, Spaces, Tree, leaves, lookup, nest, unnest
 from truestep.components.envs.specs import action_dtype
 from truestep.components.errors import SetupError
+from truestep.components.networks.actions import ActionLayout
 from truestep.components.networks.actor import Policy
+from truestep.components.networks.constants import Constants
 from truestep.components.user_code import user_code_failed
+
+_ROUNDING = 1e-5  # An action that is this little out of bounds is clipped.
 
 
 class FixedPolicy(Policy):
     """Acts by a function, and has nothing to learn.
+
+    An active agent's action must lie in its space and keep to its mask. Where an inactive agent's
+    does not lie in the space, another is put in its place.
 
     Args:
         player: A function from observations to actions, both with one row for each agent of each
@@ -34,6 +42,8 @@ class FixedPolicy(Policy):
         self._function = _as_function(player, agent.action, self._name)
         self._wants_mask = "action_mask" in inspect.signature(self._function).parameters
         self._seen, self._done = leaves(agent.observation), leaves(agent.action)
+        self._limits: Any = nn.ModuleList(map(_Limits, self._done))
+        self._layout = ActionLayout(agent.action) if agent.masked else None
         self.in_keys = ["observation", *(["action_mask"] if agent.masked else [])]
         self.out_keys = ["action"]
 
@@ -53,9 +63,19 @@ class FixedPolicy(Policy):
             values = [torch.as_tensor(lookup(action, leaf.path)) for leaf in self._done]
         except Exception as error:
             raise user_code_failed(f"played_by: {self._name}", error) from error
-        pairs = zip(values, self._done, strict=True)
-        shaped = [self._shaped(x, leaf, batch).to(rows[0].device) for x, leaf in pairs]
-        return {"action": nest(self._done, shaped)}
+        active = inputs.get("active", None)
+        if active is None:
+            active = torch.ones((*batch, 1), dtype=torch.bool, device=rows[0].device)
+        checked = [
+            self._within_space(
+                self._shaped(x, limits.leaf, batch).to(active.device), limits, active
+            )
+            for x, limits in zip(values, self._limits, strict=True)
+        ]
+        action = nest(self._done, checked)
+        if self._layout is not None:
+            self._require_allowed(action, self._layout, inputs["action_mask"], active)
+        return {"action": action}
 
     def _shaped(self, action: Tensor, leaf: Leaf, batch: torch.Size) -> Tensor:
         if action.shape[1:].numel() != leaf.size or action.shape[:1] != (batch.numel(),):
@@ -64,7 +84,60 @@ class FixedPolicy(Policy):
                 f"{tuple(action.shape)}, but {batch.numel()} agents with the space {leaf.space} "
                 f"need {(batch.numel(), *leaf.shape)}"
             )
-        return action.reshape(*batch, *leaf.shape).to(action_dtype(leaf))
+        return action.reshape(*batch, leaf.size)
+
+    def _within_space(self, action: Tensor, limits: "_Limits", active: Tensor) -> Tensor:
+        leaf, (nearest, fits) = limits.leaf, limits.nearest_to(action)
+        wrong = (~fits & active).any(-1)
+        if wrong.any():
+            given = action[wrong][0].reshape(leaf.shape).tolist()
+            raise SetupError(
+                f"played_by: {self._name} gave {leaf.describe('the action')} {given}, which is not "
+                f"in the space {leaf.space}"
+            )
+        return nearest.reshape(*action.shape[:-1], *leaf.shape)
+
+    def _require_allowed(
+        self, action: Tree, layout: ActionLayout, mask: Tensor, active: Tensor
+    ) -> None:
+        indices = layout.indices_of(action)
+        allowed = layout.logits_by_choice(mask.to(layout.center.dtype))
+        wrong = ((allowed.gather(-1, indices.unsqueeze(-1))[..., 0] == 0) & active).any(-1)
+        if wrong.any():
+            raise SetupError(
+                f"played_by: {self._name} gave an action that the mask "
+                f"{mask[wrong][0].int().tolist()} forbids. To get the masks, give it an argument "
+                "action_mask."
+            )
+
+
+class _Limits(Constants):
+    """Those of one array of an action, flattened."""
+
+    def __init__(self, leaf: Leaf) -> None:
+        super().__init__()
+        self.leaf, self._dtype = leaf, action_dtype(leaf)
+        if isinstance(leaf.space, spaces.Box):
+            low, high = leaf.space.low, leaf.space.high
+        else:
+            sizes, low = map(np.array, leaf.choices())
+            high = low + sizes - 1
+        self._low, self._high = (
+            torch.tensor(x.ravel().tolist(), dtype=self._dtype) for x in (low, high)
+        )
+
+    def nearest_to(self, action: Tensor) -> tuple[Tensor, Tensor]:
+        """The nearest action in the space, and for each element whether it is the given one."""
+        if action.dtype == torch.bool:
+            action = action.long()
+        # Wide enough that a number out of range does not wrap around into it.
+        wide = self._dtype if self._dtype.is_floating_point else torch.int64
+        nearest = action.nan_to_num(0, 0, 0).to(wide).clamp(self._low, self._high)
+        if self._dtype.is_floating_point:
+            fits = (nearest - action).abs() <= _ROUNDING * (1 + nearest.abs())
+        else:
+            fits = nearest == action
+        return nearest.to(self._dtype), fits
 
 
 def _as_function(player: Any, action: spaces.Space[Any], name: str) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ import torch
 from gymnasium.spaces import Box
 from torchrl.envs import EnvBase
 
+from truestep.components.envs.agent_groups import Members
 from truestep.components.envs.any_env import spaces_of
 from truestep.components.envs.batched import BatchedEnv
 from truestep.components.envs.spaces import Spaces
@@ -22,6 +23,7 @@ from truestep.pipelines.capacity import require_memory
 from truestep.pipelines.env_sources.ready_made import torchrl_envs
 from truestep.pipelines.env_sources.source import EnvSource, evaluating
 from truestep.pipelines.settings.envs import TeamEnvSettings
+from truestep.pipelines.settings.groups import GroupSettings
 
 # Lower bounds: a VMAS world, a PettingZoo environment, and a process that has imported one.
 _BYTES_PER_WORLD, _BYTES_PER_ENV, _BYTES_PER_WORKER = 200, 5_000, 40_000_000
@@ -81,6 +83,7 @@ def vmas_source(
             compile=config.compile,
             variable_attributes=config.curriculum if config.compile else (),
             spare_starts=config.behavior_version > 1,
+            members=_members(config),
         )
         return _stacked(worlds, config.frame_stack)
 
@@ -103,6 +106,7 @@ def _pettingzoo_source(
             max_episode_steps=config.max_episode_steps,
             action_masks=config.action_masks,
             state=config.env_state,
+            members=_members(config),
             workers=config.env_workers,
             replay_episodes=replays if config.replay_episodes is None else config.replay_episodes,
         )
@@ -118,12 +122,18 @@ def _pettingzoo_source(
 def _torchrl_source(config: TeamEnvSettings, factory: Callable[..., Any]) -> EnvSource[BatchedEnv]:
     if (config.frame_stack or 1) > 1:
         raise SetupError("frame_stack: give a TorchRL environment the transform CatFrames instead")
+    if _members(config):
+        raise SetupError("members: a TorchRL environment has its own groups; give it a group_map")
 
     def make(members: range, seed: int, device: torch.device, render: bool = False) -> BatchedEnv:
         options = {"workers": config.env_workers, "action_masks": config.action_masks}
         return torchrl_envs(config, factory, members, seed, device, render, None, **options)
 
     return make
+
+
+def _members(config: TeamEnvSettings) -> Members:
+    return config.chosen_members if isinstance(config, GroupSettings) else {}
 
 
 def _stacked(envs: BatchedEnv, frames: int | None) -> BatchedEnv:
@@ -145,7 +155,8 @@ def groups_of(envs: EnvBase) -> dict[str, Spaces]:
                 f'the group {name!r} has a "mask", but absent agents must be marked by "active", '
                 "of shape [agents, 1]. A PettingZoo environment can be given as it is."
             )
-    if "state" in seen and all(group.state is None for group in groups.values()):
+    has_state = "state" in seen and "state" not in groups  # A VMAS group may have that name.
+    if has_state and all(group.state is None for group in groups.values()):
         state = space_from_spec(seen["state"])
         if not isinstance(state, Box) or len(state.shape) != 1:
             raise SetupError(f'the environment\'s "state" must be a vector, but is {state}')

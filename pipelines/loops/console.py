@@ -134,7 +134,7 @@ def _describe_files(status: RunStatus) -> str:
     kinds = ["policy"] if has_policy else []
     kinds += ["curves", "metrics"] if (folder / "curves.png").exists() else ["metrics"]
     text = f"The {', '.join(kinds)} and checkpoints are in {shortest(folder)}"
-    if has_policy:
+    if has_policy or not steppers_of(status.learners):
         return text
     written = ", ".join(sorted(file.name for file in folder.glob("policy*.pt2")))
     lack = (
@@ -147,7 +147,8 @@ def _introduce(status: RunStatus) -> None:
     config = status.config
     ranks = f" on {status.ranks} ranks" if status.ranks > 1 else ""
     env = "your environment" if "env" in status.origin.swapped else config.env
-    _say(f"Training {status.origin.name} on {env}{ranks}, in {shortest(status.run_dir)}")
+    doing = f"Training {status.origin.name}" if steppers_of(status.learners) else "Only playing"
+    _say(f"{doing} on {env}{ranks}, in {shortest(status.run_dir)}")
     if config.preset_names:
         names = ", ".join(config.preset_names)
         _say(f"The preset for {config.env} sets {names} (--no-preset turns it off)")

@@ -11,11 +11,15 @@ from tensordict import NestedKey, TensorDict, TensorDictBase, unravel_key
 from torch import Tensor
 
 from truestep.components.errors import SetupError
+from truestep.components.losses.other_groups import OTHER_GROUPS
 from truestep.components.notices import notice
 from truestep.pipelines.groups import JointState, group_view
 from truestep.pipelines.learner import Learner
 
 _STATE: list[NestedKey] = ["state", ("next", "state")]
+
+# A buffer and its sampler put these beside the groups, so a group of such a name gets a suffix.
+_BESIDE_GROUPS, _SUFFIX = ("state", "index", "priority_weight", "td_error"), " (agents)"
 
 # A loss need not declare its `in_keys`, so a transition is kept in any case.
 _TRANSITION: list[NestedKey] = [
@@ -57,7 +61,8 @@ class ReplayView:
             following.set("active", ~terminated & (view.get("active") | following.get("active")))
         following.set("done", self._something_ends(batch).unsqueeze(-2).expand_as(terminated))
         following.pop("truncated", None)
-        return view.update(batch.select(*_STATE)) if "state" in batch else view
+        has_state = isinstance(batch.get("state", None), Tensor)  # Not a group of that name.
+        return view.update(batch.select(*_STATE)) if has_state else view
 
     def _something_ends(self, batch: TensorDictBase) -> Tensor:
         ends: Tensor = batch.get(("next", "done"))
@@ -112,18 +117,21 @@ def join(rows: Mapping[str, TensorDictBase]) -> TensorDictBase:
         if "state" in own:
             joint.update(own.select(*_STATE))
             own = own.exclude(*_STATE)
-        joint.set(name, own)
+        joint.set(name + _SUFFIX if name in _BESIDE_GROUPS else name, own)
     return joint
 
 
 def as_seen_by(group: str, rows: TensorDictBase, state: JointState | None = None) -> TensorDictBase:
-    """Joint rows with one group's entries at the root. The others stay under their names."""
+    """Joint rows with one group's entries at the root, and the others' under "other_groups"."""
     if not group:
         return rows
-    seen = rows.exclude(group).copy().update(rows.get(group).copy())
+    keys = [key for key, entry in rows.items() if key != "next" and not isinstance(entry, Tensor)]
+    groups = {key.removesuffix(_SUFFIX): rows.get(key) for key in keys}
+    seen = rows.exclude(*keys).copy().update(groups[group].copy())
+    for name, other in groups.items():
+        if name != group:
+            seen.set((OTHER_GROUPS, name), other.copy())
     if state is not None and "state" not in rows:
-        seen.set("state", state({name: rows.get(name) for name in state.groups}))
-        seen.set(
-            ("next", "state"), state({name: rows.get((name, "next")) for name in state.groups})
-        )
+        seen.set("state", state(groups))
+        seen.set(("next", "state"), state({name: own.get("next") for name, own in groups.items()}))
     return seen

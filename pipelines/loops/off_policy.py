@@ -92,6 +92,8 @@ class OffPolicyPipeline(Pipeline):
             notice("Nothing will be learnt: the run ends within its warmup_frames.")
 
     def _shared_buffer(self) -> Any:
+        if not steppers_of(self.learners):
+            raise SetupError("no group learns, so nothing is replayed. Score played_by with mappo.")
         first, *others = (self.learners[name].buffer for name in steppers_of(self.learners))
         if any(other is not first for other in others):
             raise SetupError("off-policy learners must all have the same buffer")

@@ -12,6 +12,7 @@ from truestep.components.losses.sequences import Sequences
 from truestep.components.notices import notice
 from truestep.components.optim.stepper import Stepper
 from truestep.pipelines.capacity import require_memory, transition_bytes
+from truestep.pipelines.groups import pixel_ranges
 from truestep.pipelines.learner import Learner, steppers_of
 from truestep.pipelines.loops.pipeline import Pipeline
 from truestep.pipelines.loops.run_state import Parts
@@ -52,7 +53,8 @@ class OnPolicyPipeline(Pipeline):
     def _usual_stages(self, group: str) -> list[Stage]:
         learner, stages = self.learners[group], list[Stage]()
         if group:
-            stages.append(GroupView.for_critic(learner.critic, group, self.learners))
+            pixels = pixel_ranges(self.spaces)
+            stages.append(GroupView.for_critic(learner.critic, group, self.learners, pixels=pixels))
         if learner.advantage is not None:
             stages.append(learner.advantage)
         return [*stages, flatten_time]

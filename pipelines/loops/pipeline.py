@@ -15,6 +15,7 @@ from truestep.components.errors import SetupError
 from truestep.components.named_state import Stateful, with_state
 from truestep.components.networks.actor import joint_policy
 from truestep.components.networks.fixed import FixedPolicy
+from truestep.components.optim.clocks import Clocks
 from truestep.components.seeding import RandomStream
 from truestep.pipelines.env_sources.curriculum import follow_curriculum
 from truestep.pipelines.evaluation.deployed import Deployed, deploy
@@ -56,7 +57,8 @@ class Pipeline:
     def __init__(self, run: Run, collector: Any, learners: Learner | Mapping[str, Learner]) -> None:
         self.config, self.ranks, self.collector = run.config, run.ranks, collector
         self.learners = dict(learners) if isinstance(learners, Mapping) else {"": learners}
-        if not steppers_of(self.learners):
+        # With a group that a function plays, a run may be there only to score it.
+        if not steppers_of(self.learners) and self.exported_groups == list(self.learners):
             raise SetupError("every group is frozen, so nothing would learn")
         self.policy = joint_policy({name: one.actor for name, one in self.learners.items()})
         self.origin, self.progress = Origin(), Progress()
@@ -67,6 +69,7 @@ class Pipeline:
         self._random = RandomStream(run.seed("training", run.ranks.rank))
         self._added_parts = Parts()
         self._stopping = Stopping()
+        self._clocks_without_learning = Clocks()
         self._recorder = Recorder(run)
         self._observers = Observers([TensorBoardEvents(), Curves(), *make_loggers(run)])
         self._evaluator = self.make_evaluator() if run.config.eval_episodes else None
@@ -262,7 +265,7 @@ class Pipeline:
         """One iteration on every rank, and the row that they agree on."""
         tally = Tally()
         self._edits.report()
-        clocks = next(iter(steppers_of(self.learners).values())).clocks
+        clocks = self._clocks()[0]
         with self._random.active():
             curriculum = follow_curriculum(self.config, self.collector, clocks)
             self._iterate(tally)
@@ -279,7 +282,8 @@ class Pipeline:
         returns = self._run.on_first_rank(self.evaluate)
         row |= {prefixed(name, "eval/return"): float(r.mean()) for name, r in returns.items()}
         # Of one group, since the returns of competing teams would cancel.
-        score = row[prefixed(next(iter(steppers_of(self.learners))), "eval/return")]
+        group = next(iter(steppers_of(self.learners) or self.learners))
+        score = row[prefixed(group, "eval/return")]
         is_best = self.progress.best_score is None or score >= self.progress.best_score
         if is_best:
             self.progress.best_score = score
@@ -292,9 +296,13 @@ class Pipeline:
         self._observers.end()
         self.close()
 
+    def _clocks(self) -> list[Clocks]:
+        steppers = steppers_of(self.learners).values()
+        return [stepper.clocks for stepper in steppers] or [self._clocks_without_learning]
+
     def _set_clocks(self) -> None:
-        for stepper in steppers_of(self.learners).values():
-            clocks, progress = stepper.clocks, self.progress
+        progress = self.progress
+        for clocks in self._clocks():
             clocks.frames, clocks.episodes = progress.frames, progress.episodes
             clocks.iterations = progress.iterations
 

@@ -69,7 +69,7 @@ class Tally:
         row |= {key: total / count if count else None for key, (total, count) in self._sums.items()}
         for group, stepper in steppers.items():
             row |= self._of_stepper(group, stepper)
-        row["updates"] = max(stepper.updates for stepper in steppers.values())
+        row["updates"] = max((stepper.updates for stepper in steppers.values()), default=0)
         return row
 
     def _of_stepper(self, group: str, stepper: Stepper) -> Row:

@@ -19,14 +19,15 @@ from truestep.pipelines.settings.base import RunSettings
 def take_initial_weights(learners: Mapping[str, Learner], config: RunSettings) -> None:
     """Give each learner that has an `init_from` that run's actor, and whatever else fits."""
     for group, learner in learners.items():
-        path = learner.init_from or config.init_from
+        path = learner.init_from or config.for_group(group).init_from
         if path is None:
             continue
         try:
             saved = _saved_learner(path, group, config)
             learner.load_actor(saved)
         except SetupError as error:
-            raise SetupError(f"init_from: {error}") from error
+            whose = f" for the group {group!r}" if len(learners) > 1 else ""
+            raise SetupError(f"init_from{whose}: {error}") from error
         fresh = _take_the_rest(learner, saved)
         if fresh:
             notice(f"init_from: {path} has nothing that fits {' or '.join(fresh)}.")
@@ -34,10 +35,14 @@ def take_initial_weights(learners: Mapping[str, Learner], config: RunSettings) -
 
 def _saved_learner(path: Path, group: str, config: RunSettings) -> dict[str, Any]:
     state = find_checkpoint(path)
+    remedy = f" To start it afresh, set groups: {{{group}: {{init_from: null}}}}." if group else ""
     if group not in state["learners"]:
-        raise SetupError(f"{path} has the groups {list(state['learners'])}, but not {group!r}")
+        groups = list(state["learners"])
+        raise SetupError(f"{path} has the groups {groups}, but not {group!r}.{remedy}")
     theirs = config.earlier_values | state["settings"]
     theirs |= theirs.get("groups", {}).get(group, {})
+    if theirs.get("played_by") is not None:
+        raise SetupError(f"a function played the group in {path}, so it has no weights.{remedy}")
     ours = config.for_group(group).to_data()
     for name in sorted(config.weight_settings):
         if theirs.get(name) != ours[name]:

@@ -112,6 +112,8 @@ def _deployed(
     if build is None and folder.origin().swapped:
         raise needs_python(folder, function)
     with load_run(file or folder.path, build=build, config_class=config_class) as run:
+        if not run.pipeline.exported_groups:
+            raise SetupError(f"functions play every group of {folder.path}, so it has no policy")
         return {group: run.pipeline.deployed(group) for group in run.pipeline.exported_groups}
 
 

@@ -163,7 +163,8 @@ class RunSettings(BaseModel):
             whole = schedule_to_dict(whole) if isinstance(whole, Schedule) else whole
             values[name] = with_path(whole, path, given[dotted])
         try:
-            super().__init__(**values)
+            with usage.recording_reads():  # Checking a setting is not using it.
+                super().__init__(**values)
         except ValidationError as error:
             raise SetupError(explain(error, cls.model_fields)) from None
         self._from_preset, self._given = preset, given

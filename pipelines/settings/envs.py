@@ -7,6 +7,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from truestep.components.errors import SetupError
 from truestep.components.optim.schedules import Exponential
+from truestep.pipelines.settings import usage
 from truestep.pipelines.settings.base import RunSettings
 from truestep.pipelines.settings.fields import SignedScheduled
 
@@ -87,6 +88,16 @@ class TeamEnvSettings(CurriculumSettings):
         if self.multidiscrete_actions and self.continuous_actions:
             raise SetupError("multidiscrete_actions needs continuous_actions: false")
         return self
+
+    def account_for(self, reads: set[str]) -> None:
+        kinds_of_action = {"continuous_actions", "multidiscrete_actions"}
+        super().account_for(reads | kinds_of_action)
+        # Even VMAS's default asks another environment for something. A run's config.yaml gives
+        # every setting, however, so there only the unusual ones were asked for.
+        gives_all = TeamEnvSettings.model_fields.keys() - {"run_dir"} <= self._given.keys()
+        asked = kinds_of_action & set(self.chosen() if gives_all else self._given)
+        advice = " Only VMAS takes it. To pass it to another environment, put it in env_kwargs."
+        usage.report_unread(type(self), asked - reads, advice=advice)
 
 
 VmasEnvSettings = TeamEnvSettings

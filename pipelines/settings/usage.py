@@ -32,10 +32,12 @@ def recording_reads() -> Iterator[set[str]]:
         _reads.reset(token)
 
 
-def report_unread(config_class: type, names: set[str]) -> None:
+def report_unread(
+    config_class: type, names: set[str], user: str = "this run", advice: str = ""
+) -> None:
     """Leaves out the user's own settings, which their code may read at any time."""
     ours = [base for base in config_class.__mro__ if base.__module__.startswith("truestep.")]
     unread = names & {name for base in ours for name in vars(base).get("__annotations__", ())}
     if unread and os.environ.get("RANK", "0") == "0":
         listed = " or ".join(sorted(unread))
-        _logger.warning(f"No part of this run uses {listed}, so setting it has no effect.")
+        _logger.warning(f"No part of {user} uses {listed}, so setting it has no effect.{advice}")
