@@ -104,10 +104,10 @@ class FixedPolicy(Policy):
         allowed = layout.logits_by_choice(mask.to(layout.center.dtype))
         wrong = ((allowed.gather(-1, indices.unsqueeze(-1))[..., 0] == 0) & active).any(-1)
         if wrong.any():
+            advice = "" if self._wants_mask else " To get masks, give it an argument action_mask."
             raise SetupError(
                 f"played_by: {self._name} gave an action that the mask "
-                f"{mask[wrong][0].int().tolist()} forbids. To get the masks, give it an argument "
-                "action_mask."
+                f"{mask[wrong][0].int().tolist()} forbids.{advice}"
             )
 
 

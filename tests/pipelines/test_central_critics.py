@@ -138,9 +138,9 @@ def test_other_groups_act_next_by_their_target_actors():
     at_first = copy.deepcopy(pipeline.learners["agent"].actor)
     take(pipeline, 2)
     batch, _ = minibatch_of(pipeline, "adversary", 5)
-    seen = batch["agent", "next"].select("observation")
+    seen = batch["other_groups", "agent", "next"].select("observation")
     now = pipeline.learners["agent"].actor(seen.copy())["action"]
-    assert torch.equal(batch["other_actions"], batch["agent", "action"].flatten(1))
+    assert torch.equal(batch["other_actions"], batch["other_groups", "agent", "action"].flatten(1))
     torch.testing.assert_close(batch["next", "other_actions"], at_first(seen)["action"].flatten(1))
     assert not torch.allclose(batch["next", "other_actions"], now.flatten(1))
 

@@ -77,9 +77,9 @@ def test_a_player_that_asks_for_the_mask_gets_it():
         envs = pipeline.collector.env
         seen = envs.restart()["walker"]
         player = FixedPolicy(
-            lambda _, action_mask: action_mask.int().argmin(-1), envs.groups["walker"]
+            lambda _, action_mask: action_mask.int().argmax(-1), envs.groups["walker"]
         )
-        assert torch.equal(player.act(seen)["action"], seen["action_mask"].int().argmin(-1))
+        assert torch.equal(player.act(seen)["action"], seen["action_mask"].int().argmax(-1))
 
 
 @pytest.mark.parametrize(
