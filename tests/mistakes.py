@@ -98,6 +98,18 @@ class ResetReadsWorld0(Sound):
         self.time[slice(None) if env_index is None else env_index] = self.time[0].clone()
 
 
+class ReplacesAllRows(Sound):
+    """As in VMAS's ball_trajectory, the reset of one world lacks an index on the left."""
+
+    def reset_world_at(self, env_index=None):
+        super().reset_world_at(env_index)
+        self.distance = self.goal[slice(None) if env_index is None else env_index].norm(dim=-1)
+
+    def reward(self, agent):
+        before, self.distance = self.distance, self.observation(agent).norm(dim=-1)
+        return before - self.distance
+
+
 class CountsInObservation(Sound):
     def post_step(self):
         pass

@@ -1,5 +1,6 @@
 """Copies of what a VMAS scenario holds, to name what differs between two moments or two twins."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -56,8 +57,16 @@ class Holdings:
         return [
             self.readable(path)
             for path, tensor in self.by_world.items()
-            if path in other.by_world and not agree(tensor[worlds], other.by_world[path][worlds])
+            if (found := other._rows(path, tensor.shape)) is not None
+            and not agree(tensor[worlds], found[worlds])
         ]
+
+    def _rows(self, path: str, shape: torch.Size) -> Tensor | None:
+        """`self.x = ...` in place of `self.x[env_index] = ...` leaves one row for all to use."""
+        if isinstance(one_row := self.shared.get(path), Tensor):
+            with contextlib.suppress(RuntimeError):
+                return one_row.broadcast_to(shape)
+        return self.by_world.get(path)
 
     def shared_unlike(self, other: "Holdings") -> list[str]:
         return [

@@ -19,6 +19,7 @@ from helpers import quick_only, weights
 MISTAKES = {
     "FalsyIndex": "problem Resetting world 0 changes scenario.goal, scenario.time .*`if not env_",
     "IgnoresIndex": "problem Resetting world 1 changes scenario.goal, scenario.time in the other",
+    "ReplacesAllRows": "problem Resetting world 1 changes scenario.distance in the other worlds",
     "SharedClock": "problem Resetting world 1 changes scenario.clock, which all worlds share",
     "KeepsTime": "problem After a reset of all worlds, .* keeps scenario.time",
     "KeepsTimeInOneWorld": "problem After a reset of world 0, .* keeps scenario.time",
