@@ -31,7 +31,7 @@ def float64():
 @pytest.fixture
 def no_export(monkeypatch):
     """Exporting and plotting take seconds, which tests of other things need not spend."""
-    monkeypatch.setattr("truestep.pipelines.loops.pipeline.exported_files", lambda *args: {})
+    monkeypatch.setattr("truestep.pipelines.loops.exports.exported_files", lambda *args: {})
     monkeypatch.setattr("truestep.pipelines.records.curves.Curves.end", lambda *args: None)
 
 

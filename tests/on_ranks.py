@@ -228,7 +228,7 @@ CHECKS = [
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     torch.set_default_dtype(torch.float64)
-    mock.patch("truestep.pipelines.loops.pipeline.exported_files", return_value={}).start()
+    mock.patch("truestep.pipelines.loops.exports.exported_files", return_value={}).start()
     mock.patch("truestep.pipelines.records.curves.Curves.end").start()
     for name in sys.argv[1:]:
         globals()[name](Ranks(dist.group.WORLD))

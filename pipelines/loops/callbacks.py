@@ -3,6 +3,8 @@
 from collections.abc import Callable
 
 from truestep.components.errors import SetupError
+from truestep.components.optim.ranks import Ranks
+from truestep.pipelines.records.observers import Progress
 from truestep.pipelines.records.run_folder import Row
 
 Callback = Callable[[Row], object]
@@ -11,7 +13,24 @@ Callback = Callable[[Row], object]
 _COUNTERS = ("iteration", "frames", "episodes", "updates", "seconds")
 
 
-def call_back(callback: Callback, row: Row) -> bool:
+class Callbacks:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks, self._callbacks = ranks, list[Callback]()
+
+    def add(self, callback: Callback) -> None:
+        if not callable(callback):
+            raise SetupError(f"a callback must be a function of the row, but got {callback!r}")
+        self._callbacks.append(callback)
+
+    def call(self, row: Row, progress: Progress) -> None:
+        """Show each the row. The run ends on every rank if a callback on any rank asks for it."""
+        answers = [_call_back(callback, row) for callback in self._callbacks]
+        progress.ended_early |= any(answers)
+        if self._ranks.size > 1:  # Some ranks may have no callbacks.
+            progress.ended_early = any(self._ranks.gather(progress.ended_early))
+
+
+def _call_back(callback: Callback, row: Row) -> bool:
     """Add the callback's numbers to `row`, and say whether it asks to finish."""
     name = getattr(callback, "__name__", type(callback).__name__)
     edited = dict(row)

@@ -14,19 +14,17 @@ from truestep.components.envs.spaces import Spaces
 from truestep.components.errors import SetupError
 from truestep.components.named_state import Stateful, with_state
 from truestep.components.networks.actor import joint_policy
-from truestep.components.networks.fixed import FixedPolicy
 from truestep.components.optim.clocks import Clocks
 from truestep.components.seeding import RandomStream
 from truestep.pipelines.env_sources.curriculum import follow_curriculum
-from truestep.pipelines.evaluation.deployed import Deployed, deploy
 from truestep.pipelines.evaluation.evaluator import Evaluator, make_evaluator
-from truestep.pipelines.evaluation.export import exported_files, foretell_failures
 from truestep.pipelines.groups import prefixed
 from truestep.pipelines.learner import Learner, steppers_of
-from truestep.pipelines.loops.callbacks import Callback, call_back
+from truestep.pipelines.loops.callbacks import Callback, Callbacks
 from truestep.pipelines.loops.collection import Collection
 from truestep.pipelines.loops.console import Console
 from truestep.pipelines.loops.edits import Edits
+from truestep.pipelines.loops.exports import Exports
 from truestep.pipelines.loops.run_state import Parts, RunState
 from truestep.pipelines.loops.stopping import Stopping
 from truestep.pipelines.loops.tally import Tally
@@ -57,15 +55,16 @@ class Pipeline:
     def __init__(self, run: Run, collector: Any, learners: Learner | Mapping[str, Learner]) -> None:
         self.config, self.ranks, self.collector = run.config, run.ranks, collector
         self.learners = dict(learners) if isinstance(learners, Mapping) else {"": learners}
+        self._collection = Collection(run, collector, self.learners)
+        self.exports = Exports(self.learners, collector, self._collection)
         # With a group that a function plays, a run may be there only to score it.
-        if not steppers_of(self.learners) and self.exported_groups == list(self.learners):
+        if not steppers_of(self.learners) and self.exports.groups == list(self.learners):
             raise SetupError("every group is frozen, so nothing would learn")
         self.policy = joint_policy({name: one.actor for name, one in self.learners.items()})
         self.origin, self.progress = Origin(), Progress()
 
         self._run, self._started, self._advancing = run, False, False
-        self._callbacks: list[Callback] = []
-        self._collection = Collection(run, collector, self.learners)
+        self._callbacks = Callbacks(run.ranks)
         self._random = RandomStream(run.seed("training", run.ranks.rank))
         self._added_parts = Parts()
         self._stopping = Stopping()
@@ -125,9 +124,7 @@ class Pipeline:
 
         Numbers that it adds to the row are logged. If it returns true, the run finishes.
         """
-        if not callable(callback):
-            raise SetupError(f"a callback must be a function of the row, but got {callback!r}")
-        self._callbacks.append(callback)
+        self._callbacks.add(callback)
 
     def add_state(self, name: str, part: Stateful, *, per_rank: bool = False) -> None:
         """Checkpoint anything with `state_dict` and `load_state_dict`, under `name`.
@@ -206,8 +203,7 @@ class Pipeline:
         self._parts()  # A part that cannot be saved shows now, and not at the first checkpoint.
         if self._evaluator is not None and not self.finished:
             self._run.on_first_rank(self._evaluator.check)
-        if self.has_transforms:
-            foretell_failures(self.exported_groups, self.deployed)
+        self.exports.foretell_failures()
         self._recorder.start(self.origin, self.progress)
         self._started = True
         if self._recorder.folder is not None:
@@ -233,7 +229,8 @@ class Pipeline:
         is_best, evaluates = False, is_due(self.config.eval_every)
         try:
             is_best = evaluates and self._add_evaluation(row)
-            self._call_back(row, began)
+            row["seconds"] = progress.seconds + time.perf_counter() - began
+            self._callbacks.call(row, progress)
             if self.finished and not evaluates:  # A callback has just ended the run.
                 is_best = self._add_evaluation(row)
         except Exception:
@@ -244,14 +241,6 @@ class Pipeline:
         must_save = self._stopping.agreed or is_due(self.config.checkpoint_every)
         self._record(row, began, bool(must_save or is_best), is_best)
         return row
-
-    def _call_back(self, row: Row, began: float) -> None:
-        if self._callbacks:
-            row["seconds"] = self.progress.seconds + time.perf_counter() - began
-            answers = [call_back(callback, row) for callback in self._callbacks]
-            self.progress.ended_early |= any(answers)
-        if self.ranks.size > 1:  # Some ranks may have no callbacks.
-            self.progress.ended_early = any(self.ranks.gather(self.progress.ended_early))
 
     def _record(self, row: Row, began: float, save: bool, is_best: bool) -> None:
         self.progress.seconds += time.perf_counter() - began
@@ -290,9 +279,7 @@ class Pipeline:
         return bool(is_best)
 
     def _end(self) -> None:
-        self._recorder.end(
-            lambda: exported_files(self.exported_groups, self.deployed), self.finished
-        )
+        self._recorder.end(self.exports.files, self.finished)
         self._observers.end()
         self.close()
 
@@ -305,22 +292,6 @@ class Pipeline:
         for clocks in self._clocks():
             clocks.frames, clocks.episodes = progress.frames, progress.episodes
             clocks.iterations = progress.iterations
-
-    @property
-    def has_transforms(self) -> bool:
-        """Whether the environments have TorchRL transforms."""
-        return self._collection.transforms is not None
-
-    @property
-    def exported_groups(self) -> list[str]:
-        """All groups but those that a function plays."""
-        learners = self.learners.items()
-        return [name for name, one in learners if not isinstance(one.actor, FixedPolicy)]
-
-    def deployed(self, group: str = "") -> Deployed:
-        """A copy of a group's policy as it is exported: a plain module on raw observations."""
-        actor, env = self.learners[group].actor, getattr(self.collector, "env", None)
-        return deploy(actor, group, env, self.spaces.get(group), self._collection.transforms)
 
     def make_evaluator(self, num_envs: int | None = None, render: bool = False) -> Evaluator:
         """An evaluator with environments of its own, which the caller must close."""

@@ -70,7 +70,7 @@ def _notes(names: list[str], everyone: list[Players]) -> list[str]:
         )
     for name, players in zip(names, everyone, strict=True):
         for group in players.actors:
-            if group not in players.pipeline.exported_groups:
+            if group not in players.pipeline.exports.groups:
                 notes.append(f"In {name}, a fixed function plays {group}.")
     return notes
 

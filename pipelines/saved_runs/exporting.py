@@ -112,9 +112,11 @@ def _deployed(
     if build is None and folder.origin().swapped:
         raise needs_python(folder, function)
     with load_run(file or folder.path, build=build, config_class=config_class) as run:
-        if not run.pipeline.exported_groups:
+        if not run.pipeline.exports.groups:
             raise SetupError(f"functions play every group of {folder.path}, so it has no policy")
-        return {group: run.pipeline.deployed(group) for group in run.pipeline.exported_groups}
+        return {
+            group: run.pipeline.exports.deployed(group) for group in run.pipeline.exports.groups
+        }
 
 
 def _exported(policy: Deployed) -> ExportedProgram:

@@ -92,7 +92,7 @@ class Players:
 
     def actor_for(self, group: str, host: "Players") -> nn.Module:
         """This run's actor for a group, if it fits the environments of `host`."""
-        if self.pipeline.has_transforms or host.pipeline.has_transforms:
+        if self.pipeline.exports.has_transforms or host.pipeline.exports.has_transforms:
             raise SetupError("runs whose environments have transforms cannot play together")
         own, wanted = self.pipeline.spaces.get(group), host.pipeline.spaces[group]
         if own != wanted:
@@ -138,10 +138,10 @@ def open_players(
 def _exported_policies(pipeline: Pipeline, folder: RunFolder) -> dict[str, nn.Module]:
     policies: dict[str, nn.Module] = {}
     latest = Checkpoints(folder.path).latest_good()
-    for name in pipeline.exported_groups:
+    for name in pipeline.exports.groups:
         file = folder.path / policy_file(name)
         # The file has the transforms in it, and would apply them a second time.
-        if not file.exists() or pipeline.has_transforms:
+        if not file.exists() or pipeline.exports.has_transforms:
             raise needs_python(folder, "evaluate")
         policies[name] = policy = ExportedPolicy(file, pipeline.spaces[name])
         # A run that was extended and then killed has trained on since it wrote the file.
