@@ -7,6 +7,7 @@ import gymnasium
 import numpy as np
 import torch
 from vmas.simulator.core import Agent, World
+from vmas.simulator.joints import Joint
 from vmas.simulator.scenario import BaseScenario
 from vmas.simulator.utils import ScenarioUtils
 
@@ -45,6 +46,22 @@ class FalsyIndex(Sound):
         self.start(env_index if env_index else slice(None))
 
 
+class FalsyIndexWithJoint(FalsyIndex):
+    """The note about joints must not hide the problem."""
+
+    def make_world(self, batch_dim, device, **kwargs):
+        world = World(batch_dim, device, substeps=2)
+        for index in range(2):
+            world.add_agent(Agent(name=f"agent_{index}"))
+        world.add_joint(Joint(*world.agents, dist=0.5))
+        self.goal, self.time = torch.zeros(batch_dim, 2), torch.zeros(batch_dim)
+        return world
+
+    def reset_world_at(self, env_index=None):
+        super().reset_world_at(env_index)
+        self.world.agents[0].set_pos(torch.tensor([0.4, 0.0]), env_index)
+
+
 class IgnoresIndex(Sound):
     def reset_world_at(self, env_index=None):
         self.start(slice(None))
@@ -73,6 +90,18 @@ class KeepsTimeInOneWorld(KeepsTime):
         super().reset_world_at(env_index)
         if env_index is None:
             self.time.zero_()
+
+
+class CountsStepsAndKeepsTime(KeepsTimeInOneWorld):
+    """The note about a harmless count must not hide the problem."""
+
+    def make_world(self, batch_dim, device, **kwargs):
+        self.steps = 0
+        return super().make_world(batch_dim, device, **kwargs)
+
+    def post_step(self):
+        super().post_step()
+        self.steps += 1
 
 
 class MeanOverWorlds(Sound):
@@ -144,6 +173,41 @@ class GrowsAHistory(Sound):
     def observation(self, agent):
         self.history.append(agent.state.pos.clone())
         return sum(self.history[-5:])
+
+
+class Ring:
+    def __init__(self, worlds):
+        self.rows, self.last = torch.zeros(5, worlds, 2), 0
+
+    def add(self, row):
+        self.last = (self.last + 1) % 5
+        self.rows[self.last] = row
+
+
+class KeepsARing(Sound):
+    """No mistake, as in VMAS's road_traffic: only the newest entry is read, and no time of day."""
+
+    AGE = 0
+
+    def make_world(self, batch_dim, device, **kwargs):
+        self.ring = Ring(batch_dim)
+        return super().make_world(batch_dim, device, **kwargs)
+
+    def start(self, rows):
+        super().start(rows)
+        self.began = time.time()
+
+    def observation(self, agent):
+        self.ring.add(agent.state.pos)
+        return super().observation(agent)
+
+    def reward(self, agent):
+        self.began = time.time()
+        return (agent.state.pos - self.ring.rows[self.ring.last - self.AGE]).norm(dim=-1)
+
+
+class ReadsItsRing(KeepsARing):
+    AGE = 1
 
 
 class NoisySensor(Sound):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from truestep.components.checking.findings import Finding, listed, note, ok, problem
+from truestep.components.checking.findings import Finding, Verdict, listed, note, ok, problem
 from truestep.components.checking.player import Player, first_difference
 from truestep.components.checking.scenario_worlds import drawn_for_all
 from truestep.components.checking.twins import (
@@ -26,10 +26,25 @@ def _reset(player: Worlds, world: int | None) -> None:
         scenario.env_reset_world_at(world)
 
 
+def _call_for_agents(player: Worlds, method: str) -> None:
+    with calling(player) as scenario:
+        for agent in scenario.world.policy_agents:
+            getattr(scenario, method)(agent)
+
+
+def _without(names: list[str], others: list[str]) -> list[str]:
+    return [name for name in names if name not in others]
+
+
+def _is_problem(finding: Finding | None) -> bool:
+    return finding is not None and finding.verdict is Verdict.PROBLEM
+
+
 def check_reset_of_one(make: Make, steps: int) -> Iterator[Finding]:
     """World 0 is the one that `if not env_index` gets wrong."""
     disturbance = _disturbance(make, 1, steps)
-    if disturbance is None and (of_world_0 := _disturbance(make, 0, steps)):
+    of_world_0 = None if _is_problem(disturbance) else _disturbance(make, 0, steps)
+    if of_world_0 is not None and (disturbance is None or _is_problem(of_world_0)):
         hint = "write `if env_index is None`, since `if not env_index` takes 0 too"
         disturbance = problem(f"{of_world_0.text} World 1 is fine: {hint}.")
     found = [one for one in (disturbance, _side_effect(make, steps)) if one is not None]
@@ -49,6 +64,7 @@ def _disturbance(make: Make, world: int, steps: int) -> Finding | None:
             return None
         with Player(make) as twin:
             twin.play(FIRST_STEPS, restarts=False)
+            shared = _without(shared, before.unlike(holdings(twin)))  # Such as the time of day.
             plays = [one.play(steps, seed=1, restarts=False) for one in (player, twin)]
             lasting = holdings(player).rows_unlike(holdings(twin), others)
         has_joints = bool(player.envs.scenario.world.joints)
@@ -59,6 +75,9 @@ def _disturbance(make: Make, world: int, steps: int) -> Finding | None:
         return note(f"Resetting world {world} changes {names} for all. {CANNOT_TELL}")
     if first_difference(plays[0], plays[1], others) is None:
         changed, shared = [name for name in changed if name in lasting], clocks
+        if shared and not changed and before.are_histories(shared):
+            found = f"Resetting world {world} changes {listed(shared)} for all"
+            return note(f"{found}, to no effect in {steps} steps.")
     if not (changed or shared):
         return None
     if has_joints:
@@ -87,9 +106,7 @@ def _side_effect(make: Make, steps: int) -> Finding | None:
         first = before = holdings(player)
         changes = {}
         for method in ("observation", "info"):
-            with calling(player) as scenario:
-                for agent in scenario.world.policy_agents:
-                    getattr(scenario, method)(agent)
+            _call_for_agents(player, method)
             after = holdings(player)
             changes[method], before = before.unlike(after), after
         plays = [one.play(steps, seed=1, restarts=False) for one in (player, twin)]
@@ -101,12 +118,15 @@ def _side_effect(make: Make, steps: int) -> Finding | None:
         if (kept := [name for name in names if name in lasting])
     ]
     has_own_draws = first.generators != after.generators
-    if not causes and (has_own_draws or first_difference(plays[0], plays[1]) is None):
+    has_effect = first_difference(plays[0], plays[1]) is not None
+    if not causes and (has_own_draws or not has_effect):
         return None
     cause = ", and ".join(causes) or "observation() or info() changes what later steps give"
     found = f"A reset of one world calls the scenario for all, and {cause}."
     if has_own_draws:
         return note(f"{found} {CANNOT_TELL}")
+    if not has_effect and first.are_histories([x for x in first.unlike(after) if x in lasting]):
+        return note(f"{found} That had no effect in {steps} steps.")
     if player.envs.batched_reset and causes and not first.shared_unlike(after):
         return note(f"{found} With batched_reset, Truestep puts that back in the other worlds.")
     return problem(
@@ -117,35 +137,43 @@ def _side_effect(make: Make, steps: int) -> Finding | None:
 
 def check_reset_is_whole(make: Make, steps: int) -> Iterator[Finding]:
     """A twin that has played must be like a new one after both are reset."""
+    notes = []
     for world in (None, 0, MIDDLE):
         what = "all worlds" if world is None else f"world {world}"
         rows = torch.ones(WORLDS, dtype=torch.bool) if world is None else only(world)
         with Player(make) as player, Player(make) as twin:
+            by_themselves = holdings(player).unlike(holdings(twin))  # Such as the time of day.
             player.play(steps, seed=1, restarts=False)
             for one in (player, twin):
                 _reset(one, world)
+                # As VMAS does. They may bring what the next step reads up to date.
+                _call_for_agents(one, "observation")
+                _call_for_agents(one, "info")
                 one.reseed()
-            kept = holdings(player).rows_unlike(holdings(twin), rows)
+            kept = _without(_unlike(player, twin, world), by_themselves)
             plays = [one.play(steps, restarts=False) for one in (player, twin)]
             # What a step works out anew is no memory.
-            kept = [x for x in holdings(player).rows_unlike(holdings(twin), rows) if x in kept]
-            if world is None:
-                kept += holdings(player).shared_unlike(holdings(twin))
+            kept = [name for name in _unlike(player, twin, world) if name in kept]
         difference = first_difference(plays[0], plays[1], rows)
         if kept and world is not None and not drew_alike(player, twin):
-            yield note(f"A reset of {what} keeps {listed(kept)}. {CANNOT_TELL}")
-            return
-        if difference is not None and (kept or world is None):
+            notes.append(f"A reset of {what} keeps {listed(kept)}. {CANNOT_TELL}")
+        elif difference is not None and (kept or world is None):
             cause = f" The reset keeps {listed(kept)}." if kept else ""
             yield problem(
                 f"After a reset of {what}, an episode depends on what came before ({difference})."
                 f"{cause} Set all of an episode's state in reset_world_at, for any env_index."
             )
             return
-        if kept:
-            yield note(f"A reset of {what} keeps {listed(kept)}, to no effect in {steps} steps.")
-            return
-    yield ok("After a reset, nothing is left of the episode before it.")
+        elif kept:
+            notes.append(f"A reset of {what} keeps {listed(kept)}, to no effect in {steps} steps.")
+    yield (
+        note(notes[0]) if notes else ok("After a reset, nothing is left of the episode before it.")
+    )
+
+
+def _unlike(player: Worlds, twin: Worlds, world: int | None) -> list[str]:
+    own, other = holdings(player), holdings(twin)
+    return own.unlike(other) if world is None else own.rows_unlike(other, only(world))
 
 
 def check_batched_reset(make: Make, steps: int) -> Iterator[Finding]:

@@ -27,6 +27,7 @@ class Holdings:
         entities = scenario.world.entities
         self._names = {f"entities[{i}]": entity.name for i, entity in enumerate(entities)}
         known = {id(entity): entity.name for entity in entities}
+        self._worlds: int = scenario.world.batch_dim
         self.by_world: dict[str, Tensor] = {}
         self.shared: dict[str, Any] = {}
         self.generators: dict[str, int | None] = {}
@@ -74,6 +75,19 @@ class Holdings:
             for path, value in self.shared.items()
             if path in other.shared and not _same(value, other.shared[path])
         ]
+
+    def are_histories(self, names: Sequence[str]) -> bool:
+        """Whether all are tensors of the shape [steps, worlds, ...], or in objects that hold one.
+
+        A change to a history shows in the next results or never, while a clock's may show late.
+        """
+        tensors = {
+            self.readable(path)
+            for path, value in self.shared.items()
+            if isinstance(value, Tensor) and value.shape[1:2] == (self._worlds,)
+        }
+        holders = {name.rpartition(".")[0] for name in tensors if name.count(".") > 1}
+        return all(name in tensors or name.rpartition(".")[0] in holders for name in names)
 
     def readable(self, path: str) -> str:
         first, dot, rest = path.partition(".")

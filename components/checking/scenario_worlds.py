@@ -18,8 +18,8 @@ def check_starts(make: Make, steps: int) -> Iterator[Finding]:
     yield from found
     if not found and (names := drawn_for_all(make)):
         yield note(
-            f"A reset of all worlds draws {listed(names)} once for all of them, wholly or in part. "
-            "With a draw for each world, a batch would be more varied."
+            f"A reset of all worlds gives them the same random values in {listed(names)}, wholly "
+            "or in part. If those are drawn, a draw for each world would make a batch more varied."
         )
 
 

@@ -18,6 +18,9 @@ from helpers import quick_only, weights
 
 MISTAKES = {
     "FalsyIndex": "problem Resetting world 0 changes scenario.goal, scenario.time .*`if not env_",
+    "FalsyIndexWithJoint": "problem Resetting world 0 changes scenario.goal, .*`if not env_",
+    "CountsStepsAndKeepsTime": "problem After a reset of world 0, .* keeps scenario.time",
+    "ReadsItsRing": r"problem .* observation\(\) changes scenario.ring.rows",
     "IgnoresIndex": "problem Resetting world 1 changes scenario.goal, scenario.time in the other",
     "ReplacesAllRows": "problem Resetting world 1 changes scenario.distance in the other worlds",
     "SharedClock": "problem Resetting world 1 changes scenario.clock, which all worlds share",
@@ -33,7 +36,7 @@ MISTAKES = {
     "CountsInInfo": r"problem .* all, and info\(\) changes scenario.time\.",
     "GrowsAHistory": r"problem .* observation\(\) or info\(\) changes what later steps give",
     "OneStartForAll": "problem Starts are random, but all copies get the same one",
-    "OneGoalForAll": "note A reset of all worlds draws scenario.goal once for all",
+    "OneGoalForAll": "note A reset of all worlds gives .* same random values in scenario.goal",
     "NormWithoutDim": r"problem .* reward\(agent_0\) must be a tensor of shape \(7,\)",
     "JoinsAlongWorlds": "problem .* join its parts with dim=-1",
     "DividesByZero": "problem .* observation of group 'agents' contains NaN",
@@ -92,6 +95,7 @@ def test_a_sound_environment_passes(env, notes):
         ("CountsInObservation", "ok Resetting one world leaves"),
         ("OneStartForAll", "set batched_reset"),
         ("OneGoalForAll", "set batched_reset"),
+        ("KeepsARing", "problem|keeps scenario.began"),
         ("NoisySensor", "problem|observation"),
         ("UnseededGenerator", "problem (?!The same seed)"),
     ],
