@@ -78,13 +78,17 @@ class GroupSettings(RunSettings):
 
     def for_group(self, group: str) -> Self:
         own = self.replace(groups={}, **self.groups.get(group, {}))
-        own._group = group
+        own.credit_reads_to(group)
         return own if own.played_by is None else own.replace(frozen=True, init_from=None)
 
     def replace(self, **changes: Any) -> Self:
         changed = super().replace(**changes)
-        changed._group = self._group
+        changed.credit_reads_to(self._group)
         return changed
+
+    def credit_reads_to(self, group: str | None) -> None:
+        """Whose settings these are, so that those which the group never reads can be reported."""
+        self._group = group
 
     def _derived(self) -> dict[str, Any]:
         derived = super()._derived()

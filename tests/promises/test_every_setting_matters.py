@@ -216,6 +216,8 @@ def test_changing_a_setting_changes_the_run(recipe, name, no_export):
         base |= needs
     elif name == "frozen":
         base, name, value = base | {"env": "simple_tag"}, "groups", {"agent": {"frozen": True}}
+    elif name == "members":
+        name, value = "groups", {"scouts": {"members": ["agent_0"]}}
     elif name == "played_by":
         player = "stand_still" if fields["continuous_actions"].default else "choose_first"
         base, name = base | {"env": "simple_tag"}, "groups"
