@@ -18,14 +18,20 @@ SETTINGS = {
     "num_envs": 200,
     "eval_episodes": 0,
 }
+_ATTENTION = {"actor_network": "attention", "critic_network": "attention"}
+NETWORKS = {
+    "attention": _ATTENTION,
+    # As far as the lidar reaches: its range, plus the other agent's radius.
+    "attention-radius": _ATTENTION | {"attention_radius": 0.45, "agent_positions": (0, 1)},
+    "mlp": {},
+}
 TEAM_SIZES = (3, 5, 8)
 EPISODES = 200
 
 
 def trained(network: str, seed: int, out: Path) -> Path:
     folder = out / network / f"seed-{seed}"
-    networks = {"actor_network": network, "critic_network": network}
-    config = mappo.Config(**SETTINGS, **networks, seed=seed, run_dir=folder)
+    config = mappo.Config(**SETTINGS, **NETWORKS[network], seed=seed, run_dir=folder)
     with resume(folder) if (folder / "config.yaml").exists() else mappo.build(config) as pipeline:
         for _ in pipeline:
             pass
@@ -40,11 +46,12 @@ def returns_with(agents: int, folders: list[Path]) -> str:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--out", type=Path, default=Path("runs/team-sizes"))
     options = parser.parse_args()
     table = [["return: mean (by seed)", *(f"{agents} agents" for agents in TEAM_SIZES)]]
-    for network in ("attention", "mlp"):
+    for network in options.networks:
         folders = [trained(network, seed, options.out) for seed in options.seeds]
         table.append([network, *(returns_with(agents, folders) for agents in TEAM_SIZES)])
     print(format_table(table))
