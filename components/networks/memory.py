@@ -140,7 +140,8 @@ def _merged(values: Tensor) -> Tensor:
         return values.flatten(0, 1)
     batch, agents = values.shape[:2]
     rows = torch.arange(batch * agents)
-    return values[rows // agents, rows % agents]
+    envs = rows // agents
+    return values[envs, rows - envs * agents]  # ONNX has no % by a size that is left free.
 
 
 def _unmerged(values: Tensor, like: Tensor) -> Tensor:

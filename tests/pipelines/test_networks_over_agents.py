@@ -6,13 +6,14 @@ import pytest
 import torch
 from gymnasium import spaces
 from memory_toys import ATTENTION, TEAM, built, staged
+from tensordict import TensorDict
 from torch import nn
 
 from truestep.components import SetupError
 from truestep.components.networks.agent_inputs import Positions
 from truestep.components.networks.attention import AgentAttention
 from truestep.components.networks.structured import KeepStructure
-from truestep.pipelines import evaluate
+from truestep.pipelines import evaluate, export
 from truestep.recipes import ippo, mappo, ppo, sac
 
 import zoo_envs
@@ -79,6 +80,33 @@ def test_the_critic_sees_all_groups_and_is_equivariant_to_the_order_of_agents(fl
     assert (learner.critic(rows)["state_value"] != values).all()
 
 
+class CutOffTogether(zoo_envs.Script):
+    """At step 1 red_0 terminates and blue_0 joins, and at 2 the other red ones are truncated."""
+
+    ENDS = {"red_0": 1, "red_1": 2, "red_2": 2, "blue_0": 3}  # noqa: RUF012
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.time = ["red_0", "red_1", "red_2"], 0
+        return self._observe(self.agents), {agent: {} for agent in self.agents}
+
+
+@pytest.mark.parametrize("recipe", [ippo, mappo])
+def test_a_truncated_agent_is_valued_among_those_that_were_cut_off_with_it(recipe, float64):
+    settings = {"num_envs": 1, "frames_per_batch": 2, "eval_episodes": 0, "hidden_sizes": (8,)}
+    settings |= {"critic_network": "attention", "gamma": 0.9, "normalize_rewards": False}
+    with built(recipe, settings, env=CutOffTogether) as pipeline:
+        learner = pipeline.learners["red"]
+        targets = staged(learner, pipeline.collector.rollout())["value_target"]
+    red = {
+        "observation": torch.tensor([[[0.0], [22], [23]]]),
+        "active": torch.tensor([[[False], [True], [True]]]),
+    }
+    blue = {"observation": torch.tensor([[[24.0]]]), "active": torch.tensor([[[True]]])}
+    final = TensorDict(red | {"all_groups": {"red": red, "blue": blue}}, [1])
+    expected = 2 + 0.9 * learner.critic(final)["state_value"]
+    torch.testing.assert_close(targets[1, 1:], expected[0, 1:], rtol=0, atol=1e-12)
+
+
 def test_a_stack_is_filled_when_an_agent_joins_and_goes_on_to_its_final_observation():
     settings = {"num_envs": 1, "frames_per_batch": 4, "eval_episodes": 0, "frame_stack": 3}
     with built(mappo, settings, env=zoo_envs.Script) as pipeline:
@@ -100,6 +128,26 @@ def test_a_run_with_three_agents_is_evaluated_and_trained_on_with_eight(caplog):
         assert take(larger, 1)[0]["updates"] == 2
     np.testing.assert_array_equal(evaluate("three", 2, **eight)["agents"], expected)
     assert "nothing that fits" not in caplog.text
+
+
+@pytest.mark.slow
+def test_a_team_with_memory_runs_in_onnxruntime_with_any_number_of_agents():
+    import onnxruntime
+
+    settings = TEAM | ATTENTION | {"attention_radius": 1.5, "agent_positions": [0, 1], "epochs": 1}
+    with built(mappo, settings | {"run_dir": "run", "memory": "lstm"}) as pipeline:
+        take(pipeline, 1)
+        pipeline.finish()
+    session = onnxruntime.InferenceSession(export("run", onnx=True)[0])
+    for agents in (1, 8):
+        seen, state = torch.randn(2, agents, 3), torch.randn(2, agents, 10)
+        active = torch.rand(2, agents) < 0.7
+        inputs = {"observation": seen, "active": active, "state.memory": state}
+        found = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
+        inputs = {"observation": seen, "active": active[..., None], "memory": state}
+        acted = pipeline.learner.actor.act(inputs, deterministic=True)
+        expected = [acted["action"], acted["next"]["memory"]]
+        torch.testing.assert_close(list(map(torch.from_numpy, found)), expected)
 
 
 class Neighbours(nn.Module):
