@@ -54,12 +54,14 @@ class NetworkCall:
                 like_weights(network).new_zeros(*batch, position_size) if position_size else None
             )
             try:
-                return self(network, inputs, None, positions)
+                output = self(network, inputs, None, positions)
             except TypeError as error:
                 raise SetupError(
                     "the network is called with its input, and in a team with `active` and "
                     f"`positions` if its forward has these names. It failed with: {error}"
                 ) from error
+            _warn_of_recurrence_along_the_batch(network, output)
+            return output
 
         self.out_features = output_size(network, space, batch, trial)
 
@@ -90,6 +92,16 @@ def _refuse_layers_that_need_state(network: nn.Module) -> None:
                 f"the network's {type(layer).__name__} would get no state from step to step. Pass "
                 "it as memory=, which ppo, a2c, mappo and ippo take."
             )
+
+
+def _warn_of_recurrence_along_the_batch(network: nn.Module, output: object) -> None:
+    """`output` is for two equal rows. Along stacked frames or a text, such a layer is in order."""
+    names = [type(layer).__name__ for layer in network.modules() if isinstance(layer, _RECURRENT)]
+    if names and isinstance(output, Tensor) and not torch.allclose(output[:1], output, atol=1e-5):
+        notice(
+            f"The network's {names[0]} seems to run along the batch, whose rows are unrelated "
+            "frames. To remember earlier steps, pass it as memory= to ppo, a2c, mappo or ippo."
+        )
 
 
 def _warn_of_layers_that_need_active(network: nn.Module) -> None:

@@ -198,6 +198,20 @@ def test_a_user_s_module_is_the_actor_s_memory_and_a_copy_is_the_critic_s():
     assert not torch.equal(own, before) and not torch.equal(own, module.gru.weight_hh_l0)
 
 
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_an_encoder_that_takes_the_batch_for_time_is_reported(batch_first, caplog):
+    class OverStack(nn.Module):
+        def __init__(self, space):
+            super().__init__()
+            self.layer = nn.GRU(4, 8, batch_first=batch_first)
+
+        def forward(self, stack):
+            return self.layer(stack.unflatten(-1, (2, 4)))[0][:, -1]
+
+    ppo.build(ppo.Config(**RAGGED | {"frame_stack": 2}), encoder=OverStack).close()
+    assert ("GRU seems to run along the batch" in caplog.text) != batch_first
+
+
 def test_a_user_s_encoder_gets_one_batch_dimension():
     def encoder(space):
         return nn.Sequential(nn.Conv2d(*space.shape[:1], 2, 3), nn.Flatten())
