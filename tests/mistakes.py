@@ -185,7 +185,7 @@ class Ring:
 
 
 class KeepsARing(Sound):
-    """No mistake, as in VMAS's road_traffic: only the newest entry is read, and no time of day."""
+    """No mistake: it reads only the newest entry of its history, and never the time of day."""
 
     AGE = 0
 
