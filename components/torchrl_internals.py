@@ -154,3 +154,8 @@ def members_of(serial_env: Any) -> list[Any]:
     if serial_env.is_closed:
         serial_env.start()
     return list(serial_env._envs)
+
+
+def wrapped_by(wrapper: Any) -> Any:
+    """The Gymnasium environment inside a `GymWrapper`, with its own wrappers."""
+    return wrapper._env

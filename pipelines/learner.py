@@ -35,7 +35,8 @@ class Learner:
             the buffer stores. Give all of them. If there are none, the loop puts in its usual
             ones.
         advantage: The stage that adds advantages and value targets. On-policy only.
-        buffer: Any TorchRL replay buffer. Off-policy learners all have the same one.
+        buffer: Any TorchRL replay buffer. Off-policy learners all have the same one. On-policy,
+            None gives one that holds a batch and draws without replacement.
         stepper: None freezes the group: it acts and does not learn.
         minibatch_size: Rows per minibatch, over all ranks.
         epochs: Passes over each collected batch. On-policy only.

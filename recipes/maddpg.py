@@ -48,7 +48,7 @@ def build(
     config: Config,
     *,
     env: Callable[[], Any] | None = None,
-    actor: PerGroup[parts.GivenActor] = None,
+    actor: PerGroup[parts.OwnActor] = None,
     encoder: PerGroup[parts.Network] = None,
     critic: PerGroup[parts.Network] = None,
     optimizer: PerGroup[parts.MakeOptimizer] = None,

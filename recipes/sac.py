@@ -44,7 +44,7 @@ def build(
     config: Config,
     *,
     env: Callable[..., Any] | None = None,
-    actor: parts.GivenActor | None = None,
+    actor: parts.OwnActor | None = None,
     encoder: parts.Network | None = None,
     critic: parts.Network | None = None,
     optimizer: parts.MakeOptimizer | None = None,

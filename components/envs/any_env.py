@@ -11,6 +11,7 @@ from truestep.components.envs.batched import BatchedEnv
 from truestep.components.envs.spaces import Spaces
 from truestep.components.envs.specs import space_from_spec
 from truestep.components.envs.torchrl_envs import TorchRLEnvs, time_limit_under
+from truestep.components.envs.torchrl_layout import other_entries
 from truestep.components.envs.transforms import EnvTransforms
 
 
@@ -52,7 +53,8 @@ def _spaces(seen: Mapping[str, Any], done: Mapping[str, Any], has_agents: bool) 
     observation, action, agents = seen["observation"], done["action"], None
     if has_agents:
         observation, action, agents = observation[0], action[0], action.shape[0]
-    return Spaces(_space(observation), _space(action), "action_mask" in seen, agents)
+    masked, others = "action_mask" in seen, other_entries(seen)
+    return Spaces(_space(observation), _space(action), masked, agents, other_entries=others)
 
 
 def _space(spec: Any) -> Space[Any]:

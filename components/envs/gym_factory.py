@@ -177,8 +177,9 @@ def call_factory(factory: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
     name = getattr(factory, "__name__", repr(factory))
     is_env_already = hasattr(factory, "step") and not isinstance(factory, type)
     if not callable(factory) or is_env_already:
+        given = f"a {type(factory).__name__} that is made already" if is_env_already else name
         raise SetupError(
-            f"env must be a class or a function that makes a new environment, not {name:.60}"
+            f"env must be a class or a function that makes a new environment, not {given:.80}"
         )
     try:
         inspect.signature(factory).bind(**kwargs)

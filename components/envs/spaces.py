@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import Space, spaces
 
 from truestep.components.errors import SetupError
@@ -31,6 +32,15 @@ def stored_name(name: object) -> str:
 
 
 @dataclass(frozen=True)
+class Entry:
+    """A tensor that a TorchRL environment gives. Its shape is that for one environment."""
+
+    key: tuple[str, ...]
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
 class Spaces:
     """What one agent sees and does.
 
@@ -41,6 +51,7 @@ class Spaces:
         agents: The size of the group, whose tensors are `[batch, agents, ...]`. None for a
             single-agent environment, whose tensors have no such dimension.
         observed_as: For a TorchRL environment, its own key of each leaf of the observation.
+        other_entries: For a TorchRL environment, the tensors that it gives besides "observation".
         state: The space of the environment's own "state", a vector at the root of its batches
             that all groups share. None if it has none.
     """
@@ -51,6 +62,7 @@ class Spaces:
     agents: int | None = None
     state: spaces.Box | None = None
     observed_as: tuple[tuple[str, ...], ...] = ()
+    other_entries: tuple[Entry, ...] = ()
 
     @property
     def agent_shape(self) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchrl import data
 from torchrl.envs import EnvBase
 
-from truestep.components.envs.spaces import Spaces, Tree, leaves, lookup, nest
+from truestep.components.envs.spaces import Entry, Spaces, Tree, leaves, lookup, nest
 from truestep.components.envs.specs import observation_dtype, space_from_spec
 from truestep.components.errors import SetupError
 
@@ -45,6 +45,12 @@ def numeric_keys(spec: Any) -> list[Key]:
     """The keys of a Composite's tensors."""
     items = spec.items(True, True)
     return [as_key(key) for key, part in items if not isinstance(part, data.NonTensor)]
+
+
+def other_entries(spec: Any) -> tuple[Entry, ...]:
+    """The tensors of an unbatched observation spec that an actor might read, but for the usual."""
+    keys = [k for k in numeric_keys(spec) if k[0] not in ("observation", "action_mask", "info")]
+    return tuple(Entry(key, tuple(spec[key].shape), spec[key].dtype) for key in keys)
 
 
 class Layout:
@@ -94,7 +100,9 @@ class Layout:
         self._action_specs = [acted[key[len(self.root) :]] for key in self.action_keys]
         agents = self.agent_shape[0] if group else None
         masked, keys = ("action_mask",) in given, tuple(k[len(self.root) :] for k in self.observed)
-        self.spaces = Spaces(observation, action, masked, agents, observed_as=keys)
+        self.spaces = Spaces(
+            observation, action, masked, agents, observed_as=keys, other_entries=other_entries(seen)
+        )
 
     def _part(
         self, spec: Any, names: list[str], is_bare: bool, indices: bool = False

@@ -43,7 +43,7 @@ class EpisodeState:
         for index, part in enumerate([] if self._has_workers else parts):
             name = f"{type(part).__name__}#{index}"
             if isinstance(part, GymWrapper):
-                roots[name] = part._env
+                roots[name] = torchrl_internals.wrapped_by(part)
             elif not isinstance(part, BatchedEnv) and not _is_torchrls_transform(part):
                 roots[name] = part
         self._keeper = StateKeeper(roots, ignore=_is_not_state)

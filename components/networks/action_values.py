@@ -14,6 +14,7 @@ from truestep.components.errors import SetupError
 from truestep.components.networks.actions import ActionLayout
 from truestep.components.networks.actor import ACTION_NOISE, Policy, features_of
 from truestep.components.networks.encoder import Encoder
+from truestep.components.networks.module_inputs import add_env_names, require_only_the_observation
 from truestep.components.networks.off_policy import linear_head
 
 
@@ -93,7 +94,7 @@ class ModuleQActor(GreedyActor):
 
     def __init__(self, module: Any, spaces: Spaces) -> None:
         super().__init__(spaces)
-        self.module, self._leaves = module, leaves(spaces.observation)
+        self.module = module
         choosers = [inner for inner in module.modules() if isinstance(inner, QValueModule)]
         self._key = choosers[0].action_value_key if choosers else "action_value"
         if self._key not in getattr(module, "out_keys", ()):
@@ -101,6 +102,7 @@ class ModuleQActor(GreedyActor):
                 "actor: it must be a TensorDict module that writes 'action_value', such as "
                 "TorchRL's QValueActor. Pass a plain network as encoder."
             )
+        require_only_the_observation(module, spaces)
         if spaces.agents is not None and "active" in self.module.in_keys:
             self.in_keys = [*self.in_keys, "active"]
         self._try_out()
@@ -128,10 +130,7 @@ class ModuleQActor(GreedyActor):
 
     def action_values(self, inputs: Tree) -> Tensor:
         read = TensorDict({key: inputs[key] for key in self.in_keys if key in inputs})
-        # A TorchRL environment may have other names for its observation, such as "pixels".
-        for key, leaf in zip(self.spaces.observed_as, self._leaves, strict=False):
-            read.set(key, lookup(inputs["observation"], leaf.key))
-        values: Tensor = self.module(read).get(self._key)
+        values: Tensor = self.module(add_env_names(read, self.spaces)).get(self._key)
         return values
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from gymnasium import Space, spaces
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from truestep.components.envs.spaces import Tree
@@ -83,12 +84,17 @@ def make_network(network: Network, space: Space[Any], fresh: bool = False) -> nn
             "KeepStructure is for a network that reads one agent's observation and nothing else, "
             "so not for a Q network or a centralised critic"
         )
-    if isinstance(network, nn.Module):
-        return copy.deepcopy(network) if fresh else network
-    made = network(space)
+    made = network if isinstance(network, nn.Module) else network(space)
     if not isinstance(made, nn.Module):
         raise SetupError(f"{network} must return a torch.nn.Module, but returned {made!r}")
-    return made
+    # With one key each, a TensorDict module can be called as a plain network.
+    if isinstance(made, TensorDictModuleBase) and max(len(made.in_keys), len(made.out_keys)) > 1:
+        raise SetupError(
+            f"an encoder or a critic maps one tensor to one, but this {type(made).__name__} reads "
+            f"{made.in_keys} and writes {made.out_keys}. Pass the plain network inside it. A Q "
+            "network gets the observation and the action as one vector."
+        )
+    return copy.deepcopy(made) if fresh and made is network else made
 
 
 class PerAgent(nn.ModuleList):

@@ -17,6 +17,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from truestep.components.envs.spaces import Spaces, Tree
 from truestep.components.envs.specs import observation_specs
 from truestep.components.errors import SetupError
+from truestep.components.networks.module_inputs import add_env_names, require_only_the_observation
 from truestep.components.networks.off_policy import (
     CategoricalActor,
     DeterministicActor,
@@ -43,6 +44,7 @@ def as_off_policy_actor(module: nn.Module, spaces: Spaces) -> OffPolicyActor:
     for inner in module.modules():
         if isinstance(inner, _OWN_EXPLORATION):
             raise SetupError(f"actor: leave out its {type(inner).__name__}; the recipe explores")
+    require_only_the_observation(module, spaces)
     sampler = _sampler_of(module)
     kind = modules.Delta if sampler is None else sampler.distribution_class
     if issubclass(kind, modules.TanhNormal):
@@ -137,7 +139,8 @@ def _optional_inputs(module: Any) -> list[str]:
 def _read_by(actor: OffPolicyActor, inputs: Tree) -> TensorDictBase:
     """A TensorDict of its own, since the module writes into it."""
     found = {key: inputs.get(key, None) for key in actor.in_keys if key != "noise"}
-    return TensorDict({key: value for key, value in found.items() if value is not None})
+    read = TensorDict({key: value for key, value in found.items() if value is not None})
+    return add_env_names(read, actor.spaces)
 
 
 def _try_out(actor: Any, run: Callable[[Tree], Tensor]) -> None:
@@ -154,7 +157,7 @@ def _try_out(actor: Any, run: Callable[[Tree], Tensor]) -> None:
             actor.to(device)
             found = tuple(run(example).shape)
     except (AttributeError, KeyError, RuntimeError, TypeError) as error:
-        given = [key for key in actor.in_keys if key != "noise"]
+        given = list(_read_by(actor, example).keys())
         raise SetupError(
             f"actor: it must read only {given} and write 'action', but it reads "
             f"{actor.module.in_keys} and writes {actor.module.out_keys}, and fails on "

@@ -22,9 +22,11 @@ from truestep.components.envs.spaces import (
     nest,
     unnest,
 )
+from truestep.components.envs.torchrl_envs import TorchRLEnvs
 from truestep.components.envs.transforms import EnvTransforms
 from truestep.components.networks.actor import Policy
 from truestep.components.networks.encoder import PerAgent
+from truestep.components.networks.module_inputs import names_of_other_entries, names_read
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 """A policy's positional arguments and its keyword arguments."""
@@ -106,6 +108,9 @@ def deploy(
     """A group's actor in `env`, with the transforms in front of it. `env` may be unknown."""
     marks_active = bool(group) and env is not None and "active" in env.observation_spec[group]
     takes_active = marks_active and "active" in actor.in_keys
+    others = names_of_other_entries(env.groups[group]) if isinstance(env, TorchRLEnvs) else None
+    if transforms is None and others and others & names_read(actor):
+        transforms = env.transforms  # There are none, but the entries get their own names.
     if transforms is None:
         return Deployed(actor, agent or actor.spaces, takes_active)
     return Deployed(*on_raw_observations(actor, transforms, group), takes_active)

@@ -35,7 +35,10 @@ class ExportedPolicy(Policy):
     def act(self, inputs: Tree, deterministic: bool = False) -> dict[str, Any]:
         observation = unnest(self.spaces.observation, inputs["observation"])
         if self._entries is not None:
-            observation = {name: observation[name] for name in self._entries}
+            # A TorchRL environment may give some of them beside its "observation".
+            is_inside = isinstance(observation, dict) and observation.keys() >= {*self._entries}
+            source = observation if is_inside else inputs
+            observation = {name: source[name] for name in self._entries}
         arguments = [observation, inputs["action_mask"]] if self._takes_mask else [observation]
         keywords = {}
         if "active" in self._keywords:

@@ -7,6 +7,7 @@ from typing import Any
 from tensordict import TensorDictBase
 from torch import Tensor
 from torch.utils import _pytree as pytree
+from torchrl.collectors import AsyncBatchedCollector, MultiAsyncCollector
 
 from truestep.components.envs import any_env
 from truestep.components.envs.batched import NotRestored
@@ -34,6 +35,7 @@ class Collection:
     """
 
     def __init__(self, run: Run, collector: Any, learners: Mapping[str, Learner]) -> None:
+        _require_fixed_order(collector)
         groups = list(learners)
         self._run, self._collector, self._names = run, collector, groups
         env = getattr(collector, "env", None)
@@ -160,3 +162,14 @@ class Collection:
                 f"Part of the environments' state was not restored, so the run may differ: "
                 f"{', '.join(names[:5])}{more}. A state_dict and load_state_dict can cover it."
             )
+
+
+def _require_fixed_order(collector: Any) -> None:
+    takes_turns = isinstance(collector, MultiAsyncCollector) and collector.num_workers > 1
+    if takes_turns or isinstance(collector, AsyncBatchedCollector):
+        collector.shutdown()
+        raise SetupError(
+            f"{type(collector).__name__} gives batches from whichever environments are ready, but "
+            "returns need each row of a batch to go on from the same row of the last. Use a "
+            "MultiSyncCollector, or the setting env_workers."
+        )

@@ -6,11 +6,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tensordict import TensorDictBase
+from torchrl.data import ReplayBuffer, SamplerWithoutReplacement
 
 from truestep.components.errors import SetupError
 from truestep.components.losses.sequences import Sequences
 from truestep.components.notices import notice
 from truestep.components.optim.stepper import Stepper
+from truestep.components.storage import RowStorage
 from truestep.pipelines.capacity import require_memory, transition_bytes
 from truestep.pipelines.groups import pixel_ranges
 from truestep.pipelines.learner import Learner, steppers_of
@@ -37,6 +39,9 @@ class OnPolicyPipeline(Pipeline):
         for name, stepper in steppers_of(self.learners).items():
             learner = self.learners[name]
             learner.stages = learner.stages or self._usual_stages(name)
+            if learner.buffer is None:
+                storage = RowStorage(frames, device=run.device)
+                learner.buffer = ReplayBuffer(storage=storage, sampler=SamplerWithoutReplacement())
             minibatches = math.ceil(self._rows_per_batch(learner) / learner.minibatch_size)
             if isinstance(stepper.accumulate, int) and stepper.accumulate > minibatches:
                 notice(

@@ -16,7 +16,6 @@ from truestep.recipes.parts.networks import make_critic as make_critic
 from truestep.recipes.parts.networks import make_encoder as make_encoder
 from truestep.recipes.parts.networks import make_group_actor as make_group_actor
 from truestep.recipes.parts.networks import make_group_critic as make_group_critic
-from truestep.recipes.parts.off_policy import GivenActor as GivenActor
 from truestep.recipes.parts.off_policy import make_explorers as make_explorers
 from truestep.recipes.parts.off_policy import make_off_policy_actor as make_off_policy_actor
 from truestep.recipes.parts.off_policy import make_off_policy_actors as make_off_policy_actors

@@ -1,6 +1,6 @@
 """The actors of SAC, TD3 and DDPG, their exploration and their noise, from the settings."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from gymnasium.spaces import Box
@@ -25,18 +25,16 @@ from truestep.components.networks.off_policy import OffPolicyActor
 from truestep.pipelines import Run
 from truestep.pipelines.env_sources.players import fixed_player
 from truestep.recipes.parts.networks import make_encoder
+from truestep.recipes.parts.own_actor import OwnActor
 from truestep.recipes.settings import NetworkSettings, TeamSettings
 from truestep.recipes.settings.off_policy import TD3Settings
-
-GivenActor = nn.Module | Callable[[Spaces], nn.Module]
-"""A TensorDict module, or a function that makes one from the agent's spaces."""
 
 
 def make_off_policy_actor(
     run: Run,
     config: NetworkSettings,
     spaces: Spaces,
-    actor: GivenActor | None,
+    actor: OwnActor | None,
     encoder: Network | None,
     *,
     stochastic: bool,
@@ -58,7 +56,7 @@ def make_off_policy_actor(
     return made
 
 
-def _module(actor: GivenActor, spaces: Spaces, encoder: Network | None) -> nn.Module:
+def _module(actor: OwnActor, spaces: Spaces, encoder: Network | None) -> nn.Module:
     if encoder is not None:
         raise SetupError("actor and encoder were both given, but an actor brings its own encoder")
     return actor if isinstance(actor, nn.Module) else actor(spaces)

@@ -4,13 +4,12 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
-from torchrl.data import Composite
 
 from truestep.components import SetupError, Spaces
-from truestep.components.envs.specs import observation_specs
-from truestep.components.networks import torchrl_actor
+from truestep.components.networks import module_inputs, torchrl_actor
 from truestep.components.seeding import RandomStream
 from truestep.pipelines import Run
 from truestep.recipes.settings import OnPolicySettings
@@ -35,13 +34,22 @@ def make_own_actor(
     if not hasattr(made, "spaces"):
         made.spaces = spaces
     if learns and config.behavior_version > 1:
-        batch = (2, *spaces.agent_shape)
-        example = Composite(observation_specs(spaces, batch), shape=batch).one().to(run.device)
-        with RandomStream(run.seed("lazy layers")).active():
-            torchrl_actor.make_ready(module, example)
-            if config.entropy_coeff != 0 and not torchrl_actor.has_exact_entropy(module, example):
-                _logger.warning(
-                    "The actor's distribution has no entropy(), so TorchRL estimates it from "
-                    "draws, and the entropy bonus depends on how the rows are split."
-                )
+        module_inputs.require_some_input(module, spaces)
+        example = module_inputs.example_inputs(spaces).to(run.device)
+        try:
+            with RandomStream(run.seed("lazy layers")).active():
+                _make_ready(module, example, has_bonus=config.entropy_coeff != 0)
+        except KeyError as error:
+            if module_inputs.names_read(module) <= set(example.keys()):
+                raise
+            raise module_inputs.not_given(module, spaces, example.keys()) from error
     return module
+
+
+def _make_ready(actor: nn.Module, example: TensorDictBase, has_bonus: bool) -> None:
+    torchrl_actor.make_ready(actor, example)
+    if has_bonus and not torchrl_actor.has_exact_entropy(actor, example):
+        _logger.warning(
+            "The actor's distribution has no entropy(), so TorchRL estimates it from draws, and "
+            "the entropy bonus depends on how the rows are split."
+        )

@@ -230,7 +230,7 @@ def with_own_noise():
     [
         (sac, lambda: gaussian(kind=modules.TruncatedNormal), "distribution is TruncatedNormal"),
         (sac, gaussian, "`low` does not match the action space"),
-        (sac, lambda: gaussian(reads="pixels"), r"but it reads \['pixels'\]"),
+        (sac, lambda: gaussian(reads="pixels"), r"it reads \['pixels'\], but the environment"),
         (sac, lambda: gaussian(3), r"shape \(2, 1\) here, but gave \(2, 3\)"),
         (sac, plain, "SAC needs a ProbabilisticActor"),
         (sac, lambda: nn.Linear(3, 1), "Pass a plain network as encoder"),

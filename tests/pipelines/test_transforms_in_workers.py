@@ -5,9 +5,10 @@ from contextlib import closing
 import pytest
 import torch
 from torchrl import envs
-from torchrl.collectors import MultiSyncCollector
+from torchrl.collectors import MultiAsyncCollector, MultiSyncCollector
 from torchrl_envs import OBSERVATION, path, transformed, watched
 
+from truestep.components import SetupError
 from truestep.components.envs.transforms import EnvTransforms
 from truestep.components.optim.ranks import Ranks
 from truestep.pipelines import OnPolicyPipeline, Run
@@ -48,12 +49,12 @@ def test_joining_gives_the_mean_of_what_the_ranks_saw(decay):
     )
 
 
-def with_two_workers(config):
+def with_two_workers(config, kind=MultiSyncCollector):
     parts = ppo.build(config.replace(eval_episodes=0), env=watched)
     parts.close()
     with Run(config) as run:
         run.open_envs(gymnasium_source(config, watched))
-        collector = MultiSyncCollector(
+        collector = kind(
             [watched] * 2,
             parts.policy,
             frames_per_batch=8,
@@ -87,6 +88,12 @@ def test_worker_processes_share_the_run_s_statistics(kind):
     count, mean = (running[f"{name}.-|-.observation"] for name in ("count", "loc"))
     assert count >= 16 + 4
     assert (mean - rows["raw"].mean((0, 1))).abs().max() < 3
+
+
+@pytest.mark.slow
+def test_workers_that_take_turns_are_refused():
+    with pytest.raises(SetupError, match="MultiAsyncCollector gives batches from whichever"):
+        with_two_workers(ppo.Config(**SMALL), MultiAsyncCollector)
 
 
 @pytest.mark.slow
