@@ -63,6 +63,12 @@ class Collection:
         transforms = any_env.transforms_of(env)
         if not transforms:
             return None
+        if isinstance(self._collector, MultiAsyncCollector):
+            self._collector.shutdown()
+            raise SetupError(
+                f"{type(self._collector).__name__} keeps collecting during updates, so its "
+                "transforms cannot share the run's statistics. Use a MultiSyncCollector."
+            )
         if has_workers:
             transforms.share_with(self._collector)
         if self._run.ranks.size > 1:

@@ -49,13 +49,13 @@ def test_joining_gives_the_mean_of_what_the_ranks_saw(decay):
     )
 
 
-def with_two_workers(config, kind=MultiSyncCollector):
+def with_workers(config, kind=MultiSyncCollector, workers=2):
     parts = ppo.build(config.replace(eval_episodes=0), env=watched)
     parts.close()
     with Run(config) as run:
         run.open_envs(gymnasium_source(config, watched))
         collector = kind(
-            [watched] * 2,
+            [watched] * workers,
             parts.policy,
             frames_per_batch=8,
             auto_register_policy_transforms=False,
@@ -67,7 +67,7 @@ def with_two_workers(config, kind=MultiSyncCollector):
 @pytest.mark.parametrize("kind", ["collector", "env_workers"])
 def test_worker_processes_share_the_run_s_statistics(kind):
     if kind == "collector":
-        pipeline = with_two_workers(ppo.Config(**SMALL))
+        pipeline = with_workers(ppo.Config(**SMALL))
     else:
         pipeline = ppo.build(ppo.Config(**SMALL, env=path("watched"), env_workers=True))
     batches = []
@@ -91,9 +91,10 @@ def test_worker_processes_share_the_run_s_statistics(kind):
 
 
 @pytest.mark.slow
-def test_workers_that_take_turns_are_refused():
-    with pytest.raises(SetupError, match="MultiAsyncCollector gives batches from whichever"):
-        with_two_workers(ppo.Config(**SMALL), MultiAsyncCollector)
+@pytest.mark.parametrize(("workers", "cause"), [(2, "gives batches"), (1, "keeps collecting")])
+def test_asynchronous_workers_are_refused(workers, cause):
+    with pytest.raises(SetupError, match=f"MultiAsyncCollector {cause}"):
+        with_workers(ppo.Config(**SMALL), MultiAsyncCollector, workers)
 
 
 @pytest.mark.slow
