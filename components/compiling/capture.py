@@ -11,6 +11,8 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
 from torch.overrides import TorchFunctionMode
 
+from truestep.components.compiling.cpu_forms import CPU_FORMS
+
 _LEAVE_THE_GRAPH = (Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__float__)
 
 
@@ -63,7 +65,7 @@ def capture(function: Callable[..., list[Tensor]], arguments: Sequence[Tensor]) 
         return [*results, torch.stack([always, *recorder.conditions]).all()]
 
     before = _host_random_state()
-    graph = make_fx(with_branches)(*arguments)
+    graph = make_fx(with_branches, CPU_FORMS)(*arguments)
     if _host_random_state() != before:
         raise NotCapturable("it draws random numbers outside torch")
 

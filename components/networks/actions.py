@@ -240,9 +240,10 @@ class ActionDistribution(Distribution):
 
 def mean_log_slope_of_tanh(mean: Tensor, log_std: Tensor) -> Tensor:
     """The mean of `log(1 - tanh(x)^2)`, which is `2 log 2 - 2 log(2 cosh x)`, for a Gaussian x."""
-    weights, widths = mean.new_tensor(_LOGISTIC_AS_GAUSSIANS).unbind(-1)
-    mean = mean.unsqueeze(-1)
-    spread = (2 * ((2 * log_std).exp().unsqueeze(-1) + widths**2)).sqrt()
+    # A row for each Gaussian, since torch is slow along a short last dimension.
+    weights, widths = mean.new_tensor(_LOGISTIC_AS_GAUSSIANS).split(1, -1)
+    shape, mean = mean.shape, mean.flatten()
+    spread = (2 * ((2 * log_std).exp().flatten() + widths**2)).sqrt()
     distance = mean / spread
     mean_absolute = mean * distance.erf() + spread * (-distance.square()).exp() / math.sqrt(math.pi)
-    return 2 * math.log(2) - 2 * (mean_absolute * weights).sum(-1)
+    return 2 * math.log(2) - 2 * (mean_absolute * weights).sum(0).view(shape)
