@@ -36,10 +36,10 @@ _TUTORIAL = {
     "eval_episodes": 0,
 }
 _PENDULUM = {"env": "Pendulum-v1"}
-_NOISY = {"env": f"{Path(__file__).resolve().with_name('noisy_cartpole.py')}:NoisyCartPole"}
-_BOTH_PPO = ("ppo", "ppo_inverse_dynamics")
-_BALANCE = {"env": "balance", "total_frames": 180_000}
-_SPREAD = {"env": "simple_spread", "total_frames": 180_000}
+_NOISY = {
+    "env": f"{Path(__file__).resolve().with_name('noisy_cartpole.py')}:NoisyCartPole",
+    "total_frames": 50_000,
+}
 _MILLION = {"total_frames": 1_020_000, "lr": 1e-3}
 _DQN = {"eval_episodes": 20, "compile": True}
 _MEMORY_TASKS = Path(__file__).resolve().with_name("memory_tasks.py")
@@ -76,11 +76,18 @@ def _team(recipe: str, seeds: int = 3, target: float | None = None, **settings) 
     return Experiment(recipe, settings, seeds, target, metric="agents/train/return")
 
 
-def _compared(recipe: str, env: str) -> Experiment:
+def _particles(env: str, group: str) -> Experiment:
+    """One of PettingZoo's particle environments. This needs `pip install mpe2`."""
+    settings = _QUICK | {"env": f"mpe2.{env}_v4:parallel_env", "gamma": 0.9, "activation": "relu"}
+    settings |= {"num_envs": 20, "frames_per_batch": 1000, "eval_episodes": 0}
+    return Experiment("mappo", settings, metric=f"{group}/train/return")
+
+
+def _compared(recipe: str, env: str, **own) -> Experiment:
     """For docs/choosing.md. Each recipe runs for as long as its defaults or its preset say."""
     every = 12_000 if recipe.endswith("ppo") else 6000
     settings = {"env": env, "eval_every": every, "checkpoint_every": 0, "compile": True}
-    return Experiment(recipe, settings, metric="agents/eval/return")
+    return Experiment(recipe, settings | own, metric="agents/eval/return")
 
 
 def _beside_benchmarl(recipe: str, **own) -> dict[str, Experiment]:
@@ -113,13 +120,16 @@ EXPERIMENTS = {
         for key, workload in WORKLOADS.items()
         if key in ("D", "E")
         for name, experiment in {
-            f"mappo-{workload['env']}-1m": _team("mappo", **truestep_settings(workload) | _MILLION),
+            f"mappo-{workload['env']}-1m": _team(
+                "mappo", **truestep_settings(workload) | _MILLION, compile=True
+            ),
             f"benchmarl-{workload['env']}-1m": _team("benchmarl", workload=key, **_MILLION),
         }.items()
     },
-    **{f"{r}-cartpole": Experiment(r, {}, 5, 475) for r in _BOTH_PPO},
-    **{f"{r}-pendulum": Experiment(r, _PENDULUM, 5, -250, True) for r in _BOTH_PPO},
-    **{f"{r}-noise": Experiment(r, _NOISY | {"total_frames": 50_000}, 5) for r in _BOTH_PPO},
+    "ppo-cartpole": Experiment("ppo", {}, 5, 475),
+    "ppo-pendulum": Experiment("ppo", _PENDULUM, 5, -250, True),
+    "ppo-noise": Experiment("ppo", _NOISY, 5),
+    "ppo-noise-inverse": Experiment("ppo", _NOISY | {"inverse_dynamics_weight": 0.1}, 5),
     "ppo-taxi": Experiment("ppo", {"env": "Taxi-v4", "eval_episodes": 50}, 3, 5),
     "a2c-cartpole": Experiment("a2c", {}, 5, 475, True),
     **{f"{r}-pendulum": Experiment(r, _PENDULUM, 3, -200, True) for r in ("td3", "ddpg")},
@@ -139,10 +149,9 @@ EXPERIMENTS = {
     "mappo-tutorial": _team("mappo", 3, 2.6, **_TUTORIAL),
     "mappo-tutorial-compiled": _team("mappo", 3, 2.6, **_TUTORIAL, compile=True),
     "ppo-cartpole-compiled": Experiment("ppo", {"compile": True}, 5, 475, True),
-    "mappo-balance": _team("mappo", 5, **_BALANCE),
-    "mappo-balance-inverse": _team("mappo", 5, **_BALANCE, inverse_dynamics_weight=0.1),
-    "ippo-balance": _team("ippo", **_BALANCE),
-    **{f"{r}-simple_spread": _team(r, **_SPREAD) for r in ("mappo", "ippo")},
+    "mpe2-spread": _particles("simple_spread", "agent"),
+    "mpe2-speaker-listener": _particles("simple_speaker_listener", "listener"),
+    "ippo-navigation-lambda-1": _compared("ippo", "navigation", gae_lambda=1.0),
     **{f"{r}-navigation": _compared(r, "navigation") for r in _TEAM_RECIPES},
     **_beside_benchmarl("maddpg", exploration_noise=_FADING),
     **_beside_benchmarl("masac"),

@@ -3,7 +3,7 @@
 import gymnasium
 import numpy as np
 import torch
-from vmas.simulator.core import Agent, Landmark, Sphere, World
+from vmas.simulator.core import Agent, Landmark, Line, World
 from vmas.simulator.scenario import BaseScenario
 from vmas.simulator.utils import ScenarioUtils
 
@@ -35,42 +35,43 @@ class NoisyLake(gymnasium.ObservationWrapper):
         return {"cell": cell, "noise": self.np_random.standard_normal(self.noise, np.float32)}
 
 
-class FarGoals(BaseScenario):
-    """Each agent is paid 1 when it first reaches its goal, which it cannot see.
+class Detour(BaseScenario):
+    """Two agents start on the two sides of a wall. Each is paid 1 for a spot on the other side.
 
-    The agents start together in the middle of a square. Their goals are in its corners.
+    The only gap is at the wall's far end, so an agent has to go there and then turn back. It sees
+    its position, and its velocity only with `sees_velocity`.
     """
 
     batched_reset = True
-    half_width = 1.0
-    near = 0.2
-    corners = ((1, 1), (-1, -1), (1, -1), (-1, 1))
+    near = 0.15
 
     def make_world(self, batch_dim: int, device: torch.device, **kwargs) -> World:
-        self.half_width = kwargs.pop("half_width", self.half_width)
-        world = World(batch_dim, device, x_semidim=self.half_width, y_semidim=self.half_width)
-        agents = kwargs.pop("n_agents", 2)
-        for index in range(agents):
-            agent = Agent(name=f"agent_{index}", collide=False)
-            agent.goal = Landmark(name=f"goal_{index}", collide=False, shape=Sphere(self.near))
-            agent.identity = torch.eye(agents, device=device)[index].repeat(batch_dim, 1)
+        self.sees_velocity = kwargs.pop("sees_velocity", False)
+        ScenarioUtils.check_kwargs_consumed(kwargs)
+        world = World(batch_dim, device, x_semidim=0.5, y_semidim=0.25)
+        world.add_landmark(Landmark(name="wall", shape=Line(length=0.8)))
+        for index, side in enumerate((-1.0, 1.0)):
+            agent = Agent(name=f"agent_{index}")
+            agent.side = side
             agent.has_arrived = torch.zeros(batch_dim, dtype=torch.bool, device=device)
             world.add_agent(agent)
-            world.add_landmark(agent.goal)
-        ScenarioUtils.check_kwargs_consumed(kwargs)
         return world
 
+    def _place(self, x: float, y: float) -> torch.Tensor:
+        return torch.tensor([x, y], device=self.world.device)
+
     def reset_world_at(self, env_index: int | None = None) -> None:
-        for agent, corner in zip(self.world.agents, self.corners, strict=False):
-            place = self.half_width * torch.tensor(corner, device=self.world.device)
-            agent.goal.set_pos(place, env_index)
+        self.world.landmarks[0].set_pos(self._place(-0.2, 0), env_index)
+        for agent in self.world.agents:
+            agent.set_pos(self._place(-0.4, 0.2 * agent.side), env_index)
             agent.has_arrived[slice(None) if env_index is None else env_index] = False
 
     def observation(self, agent: Agent) -> torch.Tensor:
-        return torch.cat([agent.state.pos, agent.state.vel, agent.identity], -1)
+        seen = [agent.state.pos, torch.full_like(agent.state.pos[:, :1], agent.side)]
+        return torch.cat([*seen, agent.state.vel] if self.sees_velocity else seen, -1)
 
     def reward(self, agent: Agent) -> torch.Tensor:
-        is_near = (agent.state.pos - agent.goal.state.pos).norm(dim=-1) < self.near
-        arrives = is_near & ~agent.has_arrived
-        agent.has_arrived = agent.has_arrived | is_near
+        goal = self._place(-0.15, -0.2 * agent.side)
+        arrives = ((agent.state.pos - goal).norm(dim=-1) < self.near) & ~agent.has_arrived
+        agent.has_arrived = agent.has_arrived | arrives
         return arrives.float()

@@ -1,0 +1,23 @@
+# Tasks whose reward a random walk hardly ever finds. Curiosity is at its defaults.
+compile: true
+eval_episodes: 0
+checkpoint_every: 0
+epochs: 4
+grid:
+  task:
+    - &lake
+      recipe: ppo
+      env: benchmarks/sparse_tasks.py:EmptyLake
+      total_frames: 160_000
+      num_envs: 16
+      frames_per_batch: 2048
+      minibatch_size: 256
+      entropy_coeff: 0.01
+    - <<: *lake
+      env: minigrid:MiniGrid-DoorKey-8x8-v0
+    - {recipe: mappo, env: benchmarks/sparse_tasks.py:Detour}
+  method:
+    - {label: No curiosity}
+    - {label: E3B, curiosity: e3b}
+    - {label: ICM, curiosity: icm}
+  seed: [0, 1, 2, 3, 4]
