@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest --numprocesses auto --dist loadgroup
 .PHONY: demo test test-all lint
 
 demo: .venv/installed
-	$(BIN)/truestep ppo-inverse-dynamics --env CartPole-v1 --total-frames 100000 \
+	$(BIN)/truestep ppo-inverse-dynamics --env CartPole-v1 --stop-at-return 475 \
 	    --minibatch-size 128 --accumulate 2 \
 	    --lr '{kind: exponential, start: 3.0e-3, rate: 0.03, clock: iterations}'
 

@@ -119,6 +119,26 @@ def envs_and_agents() -> None:
             print(f"{label}: {take(pipeline, 2) * 1e6:,.0f} us per frame")
 
 
+def auxiliary_costs() -> None:
+    """An iteration's time with inverse dynamics or curiosity, as a multiple of that without."""
+    variants = {
+        "plain": {},
+        "inverse dynamics": {"inverse_dynamics_weight": 0.1},
+        "E3B": {"curiosity": "e3b"},
+        "ICM": {"curiosity": "icm"},
+    }
+    for compile in (False, True):
+        for recipe, env, turns in ((ppo, "CartPole-v1", 15), (mappo, "balance", 5)):
+            config = recipe.Config(**QUIET, env=env, compile=compile)
+            pipelines = [recipe.build(config.replace(**added)) for added in variants.values()]
+            _, *rounds = ([take(one, 1) for one in pipelines] for _ in range(1 + turns))
+            for index, label in list(enumerate(variants))[1:]:
+                ratio = statistics.median(times[index] / times[0] for times in rounds)
+                print(f"{env}{', compiled' * compile}, {label}: {ratio:.2f}")
+            for pipeline in pipelines:
+                pipeline.close()
+
+
 def _replay_costs(recipe, agents: int, frames: int, **settings) -> str:
     """Of a step of 10 worlds and its 10 updates, with a full buffer."""
     sizes = {
@@ -257,6 +277,7 @@ MEASUREMENTS = {
         run_length,
         pong,
         envs_and_agents,
+        auxiliary_costs,
         teams_with_replay,
         long_log,
         many_envs,
