@@ -35,7 +35,7 @@ class Collection:
     """
 
     def __init__(self, run: Run, collector: Any, learners: Mapping[str, Learner]) -> None:
-        _require_fixed_order(collector)
+        _check_order(collector, getattr(run.config, "n_step", 1))
         groups = list(learners)
         self._run, self._collector, self._names = run, collector, groups
         env = getattr(collector, "env", None)
@@ -170,12 +170,16 @@ class Collection:
             )
 
 
-def _require_fixed_order(collector: Any) -> None:
+def _check_order(collector: Any, n_step: int) -> None:
     takes_turns = isinstance(collector, MultiAsyncCollector) and collector.num_workers > 1
-    if takes_turns or isinstance(collector, AsyncBatchedCollector):
+    if not takes_turns and not isinstance(collector, AsyncBatchedCollector):
+        return
+    cause = f"{type(collector).__name__} gives batches from whichever environments are ready"
+    advice = "Use a MultiSyncCollector, or the setting env_workers."
+    if n_step > 1:
         collector.shutdown()
-        raise SetupError(
-            f"{type(collector).__name__} gives batches from whichever environments are ready, but "
-            "returns need each row of a batch to go on from the same row of the last. Use a "
-            "MultiSyncCollector, or the setting env_workers."
-        )
+        raise SetupError(f"{cause}, so n_step would join the steps of different ones. {advice}")
+    notice(
+        f"{cause}, so train/return, and whatever else follows an episode from one batch to the "
+        f"next, mixes their episodes. Evaluation is not affected. {advice}"
+    )

@@ -95,8 +95,8 @@ class OffPolicyPipeline(Pipeline):
         if not steppers_of(self.learners):
             raise SetupError("no group learns, so nothing is replayed. Score played_by with mappo.")
         first, *others = (self.learners[name].buffer for name in steppers_of(self.learners))
-        if any(other is not first for other in others):
-            raise SetupError("off-policy learners must all have the same buffer")
+        if first is None or any(other is not first for other in others):
+            raise SetupError("off-policy learners need a buffer, and must all have the same one")
         return first
 
     def _state_readers(self) -> list[str]:

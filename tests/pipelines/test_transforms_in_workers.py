@@ -1,6 +1,7 @@
 """Transforms have one set of statistics across worker processes and ranks."""
 
 from contextlib import closing
+from functools import partial
 
 import pytest
 import torch
@@ -11,11 +12,11 @@ from torchrl_envs import OBSERVATION, path, transformed, watched
 from truestep.components import SetupError
 from truestep.components.envs.transforms import EnvTransforms
 from truestep.components.optim.ranks import Ranks
-from truestep.pipelines import OnPolicyPipeline, Run
+from truestep.pipelines import OffPolicyPipeline, OnPolicyPipeline, Run
 from truestep.pipelines.env_sources import gymnasium_source
-from truestep.recipes import ppo
+from truestep.recipes import ppo, sac
 
-from helpers import run_process, take, torchrun
+from helpers import SMALL_OFF_POLICY, run_process, take, torchrun
 
 SMALL = {"num_envs": 2, "frames_per_batch": 8, "minibatch_size": 8, "epochs": 1}
 SMALL |= {"hidden_sizes": [4], "eval_episodes": 1}
@@ -91,10 +92,27 @@ def test_worker_processes_share_the_run_s_statistics(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("workers", "cause"), [(2, "gives batches"), (1, "keeps collecting")])
-def test_asynchronous_workers_are_refused(workers, cause):
-    with pytest.raises(SetupError, match=f"MultiAsyncCollector {cause}"):
-        with_workers(ppo.Config(**SMALL), MultiAsyncCollector, workers)
+def test_asynchronous_workers_with_transforms_are_refused():
+    with pytest.raises(SetupError, match="MultiAsyncCollector keeps collecting"):
+        with_workers(ppo.Config(**SMALL), MultiAsyncCollector, 1)
+
+
+@pytest.mark.slow
+def test_workers_that_take_turns_train_with_a_warning_unless_steps_are_joined(caplog):
+    def start(n_step):
+        config = sac.Config(**SMALL_OFF_POLICY, n_step=n_step)
+        parts = sac.build(config)
+        parts.close()
+        members = [partial(envs.GymEnv, "Pendulum-v1")] * 2
+        collector = MultiAsyncCollector(members, parts.policy, frames_per_batch=4)
+        with Run(config) as run:
+            return OffPolicyPipeline(run, collector, parts.learner)
+
+    with closing(start(1)) as pipeline:
+        assert take(pipeline, 2)[-1]["updates"] > 0
+    assert "train/return, and whatever else follows an episode" in caplog.text
+    with pytest.raises(SetupError, match="n_step would join"):
+        start(3)
 
 
 @pytest.mark.slow
