@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
 from truestep.components.errors import SetupError
@@ -33,6 +33,7 @@ class Curiosity:
         clocks: For a schedule, usually `stepper.clocks`.
         chunk_size: The most frames that the encoder sees at once.
         ranks: Those whose batches the statistics cover.
+        reward_key: Under "next". A team needs one for each agent, such as `("agents", "reward")`.
 
     Attributes:
         metrics: The latest batch's mean bonus before it was standardised, and the weight.
@@ -48,10 +49,11 @@ class Curiosity:
         clocks: Clocks | None = None,
         chunk_size: int | None = None,
         ranks: Ranks | None = None,
+        reward_key: NestedKey = "reward",
     ) -> None:
         if isinstance(weight, Schedule) and clocks is None:
             raise SetupError("a weight that is a schedule needs clocks, such as stepper.clocks")
-        self.loss, self.weight = loss, weight
+        self.loss, self.weight, self._reward_key = loss, weight, reward_key
         self.metrics: dict[str, float] = {}
         self._clocks, self._chunk_size = clocks or Clocks(), chunk_size
         self._ranks, self._moments = ranks or Ranks(), RunningMoments()
@@ -68,7 +70,12 @@ class Curiosity:
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
         if batch.dim() == 1:  # The steps of a single environment.
             return self(batch.unsqueeze(0)).squeeze(0)
-        reward = batch.get(("next", "reward"))
+        if batch.dim() != 2:
+            raise SetupError(f"curiosity needs an [envs, steps] batch, not {list(batch.shape)}")
+        key = ("next", self._reward_key)
+        reward = batch.get(key, None)
+        if reward is None:
+            raise SetupError(f"the batch has no {key}: give curiosity the right reward_key")
         valid = valid_mask(self.loss, batch)
         valid = torch.ones_like(reward, dtype=torch.bool) if valid is None else valid
         valid = valid.reshape(reward.shape[:-1])
@@ -82,13 +89,23 @@ class Curiosity:
         standard = ((bonus - float(moments.mean)) / float(moments.std)).where(valid, 0.0)
         mean = float(bonus.sum() / valid.sum().clamp_min(1))
         self.metrics = {"curiosity/bonus": mean, "curiosity_weight": weight}
-        return batch.copy().set(("next", "reward"), reward + weight * standard.unsqueeze(-1))
+        return batch.copy().set(key, reward + weight * standard.unsqueeze(-1))
 
-    def _chunks(self, batch: TensorDictBase) -> Iterator[TensorDictBase]:
-        """The batch's frames in order, a few at a time, with what the loss reads."""
+    def _encoded(
+        self, batch: TensorDictBase, valid: Tensor
+    ) -> Iterator[tuple[TensorDictBase, Tensor, Tensor]]:
+        """The batch's frames in order, a few at a time, with the features before and after."""
         keys = [*self.loss.in_keys, "active", ("next", "active")]
         frames = batch.select(*keys, strict=False).reshape(-1)
-        yield from frames.split(self._chunk_size or len(frames))
+        for chunk in frames.split(self._chunk_size or len(frames)):
+            before, after = self.loss.features(chunk)
+            if before.shape[1:-1] != valid.shape[2:]:
+                raise SetupError(
+                    f"curiosity needs one reward for each encoding, but a step has "
+                    f"{valid.shape[2:].numel()} and {before.shape[1:-1].numel()}. For a team, "
+                    "reward_key must name each agent's reward."
+                )
+            yield chunk, before, after
 
     def state_dict(self) -> dict[str, Any]:
         return {"moments": self._moments.state_dict()}
@@ -111,8 +128,7 @@ class ICM(Curiosity):
         super().__init__(loss, *args, **options)
 
     def bonus(self, batch: TensorDictBase, valid: Tensor) -> Tensor:
-        loss = self.loss
-        errors = [loss.errors(chunk, *loss.features(chunk)) for chunk in self._chunks(batch)]
+        errors = [self.loss.errors(*encoded) for encoded in self._encoded(batch, valid)]
         return torch.cat(errors).view(valid.shape)
 
 
@@ -133,12 +149,17 @@ class E3B(Curiosity):
 
     def bonus(self, batch: TensorDictBase, valid: Tensor) -> Tensor:
         envs, steps = batch.shape
-        features = zip(*map(self.loss.features, self._chunks(batch)), strict=True)
+        _, *features = zip(*self._encoded(batch, valid), strict=True)
         before, after = (_by_step(torch.cat(parts), valid) for parts in features)
         size = before.shape[-1]
         blank = torch.eye(size, dtype=torch.float64) / self.ridge
         if self._inverses is None:
             self._inverses = blank.repeat(before.shape[1], 1, 1)
+        if len(self._inverses) != before.shape[1]:
+            raise SetupError(
+                "E3B follows each episode from batch to batch, but the number of environments or "
+                "agents has changed. Call forget_open_episodes() first."
+            )
 
         inverses, bonuses, ends = self._inverses, [], episode_ends(batch).cpu()
         for step in range(steps):

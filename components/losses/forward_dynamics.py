@@ -38,7 +38,7 @@ class ICMLoss(InverseDynamicsLoss):
 
     def errors(self, tensordict: TensorDictBase, before: Tensor, after: Tensor) -> Tensor:
         """The model's mean squared error on each transition, given its `features`."""
-        action, layout = self._action_in(tensordict), self.layout
+        action, layout = self._action_in(tensordict, before), self.layout
         inputs = [before.detach()]
         if layout.continuous:
             inputs.append(layout.values_of(action))

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from gymnasium import Space
+from gymnasium import Space, spaces
 from tensordict import NestedKey, TensorDict, TensorDictBase, unravel_key
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl import data
 from torchrl.objectives import LossModule
 
+from truestep.components.envs.spaces import Leaf, leaves, lookup, nest
 from truestep.components.envs.specs import space_from_spec
 from truestep.components.errors import SetupError
 from truestep.components.networks.actions import ActionLayout
@@ -39,6 +40,8 @@ class InverseDynamicsLoss(LossModule):
             head's first layer is lazy.
         hidden_sizes: Of the head.
         reduction: "mean", "sum" or "none".
+        allow_one_hot: Whether a choice may also be stored one-hot, which its shape then shows.
+            With a one-hot spec it always is.
     """
 
     @dataclass
@@ -59,15 +62,16 @@ class InverseDynamicsLoss(LossModule):
         *,
         hidden_sizes: Sequence[int] = (64,),
         reduction: str = "mean",
+        allow_one_hot: bool = False,
     ) -> None:
         super().__init__()
         if reduction not in ("mean", "sum", "none"):
             raise SetupError(f"reduction must be 'mean', 'sum' or 'none', but got {reduction!r}")
         self.encoder, self.reduction = encoder, reduction
-        self._one_hot_spec = action_space if isinstance(action_space, data.OneHot) else None
-        if self._one_hot_spec is not None:
-            action_space = self._one_hot_spec.to_categorical_spec()
+        if isinstance(action_space, data.OneHot):
+            action_space, allow_one_hot = action_space.to_categorical_spec(), True
         self.layout = ActionLayout(space_from_spec(action_space))
+        self._maybe_one_hot = leaves(self.layout.space, "action") if allow_one_hot else []
         if isinstance(encoder, TensorDictModuleBase):
             self.set_keys(observation=encoder.in_keys[0])
 
@@ -119,16 +123,17 @@ class InverseDynamicsLoss(LossModule):
         before = self._encode(tensordict[observation], tensordict.get("active", None))
         return before, self._encode(tensordict[following], tensordict.get(("next", "active"), None))
 
-    def _action_in(self, tensordict: TensorDictBase) -> Any:
-        action = tensordict[self.tensor_keys.action]
-        if self._one_hot_spec is None:
+    def _action_in(self, tensordict: TensorDictBase, features: Tensor) -> Any:
+        action, parts = tensordict[self.tensor_keys.action], self._maybe_one_hot
+        if not parts:
             return action
-        return self._one_hot_spec.to_categorical(action.long())
+        values = [_from_one_hot(lookup(action, p.key), p, features.dim() - 1) for p in parts]
+        return nest(parts, values)
 
     def _outputs(
         self, tensordict: TensorDictBase, before: Tensor, after: Tensor
     ) -> dict[str, Tensor]:
-        action, layout = self._action_in(tensordict), self.layout
+        action, layout = self._action_in(tensordict, before), self.layout
         values = logits = self.head(torch.cat([before, after], -1))
         if layout.continuous and layout.choices:
             values, logits = values.split([layout.continuous, sum(layout.choices)], -1)
@@ -170,6 +175,19 @@ class InverseDynamicsLoss(LossModule):
         sums: Tensor = values.where(valid[..., None] > 0, 0.0).reshape(-1, values.shape[-1]).sum(0)
         count: Tensor = valid.sum().clamp_min(1)
         return sums / count
+
+
+def _from_one_hot(value: Tensor, part: Leaf, batch_dims: int) -> Tensor:
+    """A part of the action as its space has it, whether or not it is stored one-hot."""
+    shape = tuple(value.shape[batch_dims:])
+    if shape == part.shape or isinstance(part.space, spaces.Box):
+        return value
+    sizes, starts = part.choices()
+    if shape != (sum(sizes),):
+        return value
+    pieces = zip(value.long().split(sizes, -1), starts, strict=True)
+    indices = torch.stack([piece.argmax(-1) + start for piece, start in pieces], -1)
+    return indices.reshape(*value.shape[:batch_dims], *part.shape)
 
 
 def _matching(target: Tensor, prediction: Tensor) -> Tensor:

@@ -1,9 +1,11 @@
 """An exploration bonus for an on-policy learner, from the settings."""
 
-from truestep.components import E3B, ICM, Encoder, ICMLoss, InverseDynamicsLoss, Spaces
+from truestep.components import E3B, ICM, Encoder, ICMLoss, InverseDynamicsLoss, SetupError, Spaces
 from truestep.components.networks.encoder import default_network
 from truestep.components.seeding import RandomStream
 from truestep.pipelines import Learner, Run
+from truestep.pipelines.capacity import require_memory
+from truestep.pipelines.stages import GroupView, flatten_time
 from truestep.recipes.parts.networks import make_preprocessor
 from truestep.recipes.parts.updates import OPTIMIZERS
 from truestep.recipes.settings import OnPolicySettings
@@ -17,9 +19,9 @@ def add_curiosity(run: Run, config: OnPolicySettings, spaces: Spaces, learner: L
     Its networks, their optimizer and their random numbers are its own. So it reaches the policy
     through the reward alone.
     """
-    if config.curiosity is None:
+    if learner.stepper is None or config.curiosity is None:
         return
-    assert learner.stepper is not None and learner.advantage is not None
+    place = _place_for_stage(learner, spaces)
     make_stage, make_loss = _KINDS[config.curiosity]
     with RandomStream(run.seed("curiosity")).active():
         encoder = Encoder(
@@ -28,7 +30,12 @@ def add_curiosity(run: Run, config: OnPolicySettings, spaces: Spaces, learner: L
             agents=spaces.agents,
             share_parameters=config.one_network_per_group,
         )
-        loss = make_loss(encoder, spaces.action).to(run.device)
+        loss = make_loss(encoder, spaces.action, allow_one_hot=True).to(run.device)
+    if config.curiosity == "e3b":
+        size, count = encoder.out_features, config.num_envs * (spaces.agents or 1)
+        what = f"curiosity: e3b's {count:,} matrices of {size:,} by {size:,}"
+        advice = "Lower num_envs or the last of hidden_sizes."
+        require_memory(8 * size**2 * count // run.ranks.size, what, advice)
 
     optimizer = OPTIMIZERS["adam"](loss.parameters())
     learner.stepper.add_loss("curiosity", loss, optimizer)
@@ -40,4 +47,17 @@ def add_curiosity(run: Run, config: OnPolicySettings, spaces: Spaces, learner: L
         chunk_size=config.micro_batch_size,
         ranks=run.ranks,
     )
-    learner.stages.insert(learner.stages.index(learner.advantage), stage)
+    learner.stages.insert(place, stage)
+
+
+def _place_for_stage(learner: Learner, spaces: Spaces) -> int:
+    """Just before the advantages, or if there are none, as early as a group's view allows."""
+    if not learner.stages:
+        if spaces.agents is not None:
+            raise SetupError("add_curiosity needs a group's stages, beginning with its GroupView")
+        # The loop puts in its usual stages only where there are none.
+        learner.stages = [s for s in (learner.advantage, flatten_time) if s is not None]
+    stages = learner.stages_to_run()
+    if learner.advantage in stages:
+        return stages.index(learner.advantage)
+    return int(isinstance(stages[0], GroupView))

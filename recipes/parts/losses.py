@@ -1,9 +1,10 @@
 """The losses that a recipe adds to its own."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import nn
+from torchrl.objectives import A2CLoss, ClipPPOLoss
 
 from truestep.components import (
     Actor,
@@ -11,6 +12,7 @@ from truestep.components import (
     SetupError,
     Term,
 )
+from truestep.components.networks.actor import SHARED_FEATURES
 from truestep.pipelines import Run
 from truestep.pipelines.settings.groups import GroupSettings
 from truestep.pipelines.settings.loops import OffPolicyLoopSettings
@@ -51,14 +53,13 @@ def with_auxiliary_losses(
     if config.inverse_dynamics_weight != 0:
         if not hasattr(actor, "encoder"):
             raise SetupError("inverse_dynamics_weight needs an actor with an `encoder` attribute")
-        inverse = InverseDynamicsLoss(actor.encoder, actor.spaces.action)
+        inverse = InverseDynamicsLoss(actor.encoder, actor.spaces.action, allow_one_hot=True)
         if isinstance(config, OffPolicyLoopSettings) and config.n_step > 1:
             inverse.set_keys(next_observation="successor")
         terms["inverse_dynamics"] = Term(inverse, config.inverse_dynamics_weight, every=actor_every)
         if isinstance(actor, Actor) and config.behavior_version > 1:  # It rounds differently.
             losses = {n: x if isinstance(x, Term) else Term(x) for n, x in losses.items()}
-            for term in (*losses.values(), *terms.values()):
-                term.shared = inverse.add_features
+            _share_features(actor, inverse, [*losses.values(), *terms.values()])
     for name, loss in _extra_losses(extra, actor).items():
         if name in (*losses, *terms):
             raise SetupError(f"extra_losses: the name {name!r} is taken by one of the recipe's")
@@ -67,6 +68,17 @@ def with_auxiliary_losses(
     for term in terms.values():
         term.loss.to(run.device)
     return {**losses, **terms}
+
+
+def _share_features(actor: Actor, inverse: InverseDynamicsLoss, terms: Iterable[Any]) -> None:
+    """Only with losses that are known to run no other actor, and this one on no other input."""
+    for term in terms:
+        is_known = type(term.loss) in (ClipPPOLoss, A2CLoss) and term.loss.actor_network is actor
+        if term.shared is None and (is_known or term.loss is inverse):
+            term.shared = inverse.add_features
+            # TorchRL's A2C loss hands the actor only its in_keys.
+            if isinstance(term.loss, A2CLoss) and SHARED_FEATURES not in actor.in_keys:
+                actor.in_keys = [*actor.in_keys, SHARED_FEATURES]
 
 
 def _extra_losses(make: ExtraLosses | None, actor: Any) -> Mapping[str, nn.Module | Term]:

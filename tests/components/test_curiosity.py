@@ -111,3 +111,49 @@ def test_icm_s_bonus_is_its_model_s_error_which_does_not_train_the_encoder():
 def test_what_cannot_work_is_refused(make, message):
     with pytest.raises(SetupError, match=message):
         make()
+
+
+def under_agents(batch):
+    """A team's batch as TorchRL lays it out."""
+    own = {"observation": batch["observation"].nan_to_num(), "action": batch["action"]}
+    after = {key: batch["next", key].nan_to_num() for key in ("observation", "reward")}
+    following = {"agents": after, "done": batch["next", "done"]}
+    return TensorDict({"agents": own, "next": following}, batch.shape)
+
+
+@pytest.mark.parametrize("kind", [E3B, ICM])
+def test_a_team_in_torchrl_s_layout_needs_each_agent_s_reward(kind):
+    batch, loss, key = under_agents(episodes((3,))), inverse(ICMLoss), ("agents", "reward")
+    at_root = batch["agents"].copy().set("next", batch["next", "agents"])
+    expected = kind(loss)(at_root.set(("next", "done"), batch["next", "done"]))["next", "reward"]
+    loss.set_keys(observation=("agents", "observation"), action=("agents", "action"))
+    assert torch.equal(kind(loss, reward_key=key)(batch)["next", key], expected)
+    with pytest.raises(SetupError, match="the right reward_key"):
+        kind(loss)(batch)
+    with pytest.raises(SetupError, match="a step has 1 and 3"):
+        kind(loss)(batch.set(("next", "reward"), torch.zeros(ENVS, STEPS, 1)))
+
+
+def test_batches_that_cannot_follow_one_another_are_refused():
+    batch, stage = episodes(), E3B(inverse())
+    with pytest.raises(SetupError, match=r"\[envs, steps\]"):
+        stage(batch.unsqueeze(0))
+    stage(batch)
+    with pytest.raises(SetupError, match="number of environments"):
+        stage(batch[:1])
+    stage.forget_open_episodes()
+    valid = batch["collector", "mask"][:1]
+    assert torch.equal(stage.bonus(batch[:1], valid), E3B(stage.loss).bonus(batch[:1], valid))
+
+
+def test_one_hot_choices_count_as_their_indices_where_that_is_allowed():
+    gears, push = spaces.MultiDiscrete([2, 3], start=[1, 0]), spaces.Box(0, 1, (2,))
+    actions = spaces.Dict(door=spaces.Discrete(2), gears=gears, push=push)
+    batch, loss = episodes(), ICMLoss(nn.Linear(3, 4), actions, allow_one_hot=True)
+    door, low, high = (torch.randint(size, (ENVS, STEPS)) for size in (2, 2, 3))
+    push = torch.rand(ENVS, STEPS, 2)
+    batch["action"] = {"door": door, "gears": torch.stack([low + 1, high], -1), "push": push}
+    expected = loss(batch)
+    batch["action", "door"] = torch.eye(2)[door]
+    batch["action", "gears"] = torch.cat([torch.eye(2)[low], torch.eye(3)[high]], -1).bool()
+    assert (loss(batch) == expected).all()

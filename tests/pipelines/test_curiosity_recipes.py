@@ -1,16 +1,32 @@
 """Curiosity and the shared pass of inverse dynamics, where they meet the other features."""
 
 import copy
+import dataclasses
 from pathlib import Path
+from types import SimpleNamespace
 
 import memory_toys
 import pytest
 import torch
+import torchrl_envs
 from memory_toys import ATTENTION, RAGGED, TEAM, built, staged
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
+from torch import nn
+from torchrl import envs, modules
 
-from truestep.components import InverseDynamicsLoss, Linear, SetupError
-from truestep.pipelines import resume
-from truestep.recipes import a2c, mappo, ppo
+from truestep.components import (
+    E3B,
+    InverseDynamicsLoss,
+    Linear,
+    SetupError,
+    Stepper,
+    trainable_parameters,
+)
+from truestep.components.envs.reset_rows import mask_reset_rows
+from truestep.pipelines import Learner, resume
+from truestep.pipelines.stages import GroupView, flatten_time
+from truestep.recipes import a2c, mappo, parts, ppo
 
 import toys
 from helpers import (
@@ -89,6 +105,8 @@ def test_a_restored_run_goes_on_exactly(case):
     recipe, settings = CASES[case]
     settings = settings | {"curiosity_weight": Linear(1.0, 0.0, duration=500)}
     settings["inverse_dynamics_weight"] = 0.1
+    if case == "memory":
+        settings["replay_episodes"] = True  # Its environment cannot be saved.
     with built(recipe, settings) as whole, built(recipe, settings) as restored:
         take(whole, 1)
         restored.load_state_dict(copy.deepcopy(whole.state_dict()))
@@ -151,6 +169,59 @@ def test_only_curiosity_crosses_an_empty_lake():
     assert best(curiosity="e3b") > 0.5
 
 
+@pytest.mark.parametrize("kind", quick_only(["icm", "e3b"], "icm"))
+def test_a_torchrl_actor_s_one_hot_actions_are_read_as_choices(kind):
+    logits = TensorDictModule(nn.Linear(4, 2), ["observation"], ["logits"])
+    actor = modules.ProbabilisticActor(
+        logits, ["logits"], distribution_class=modules.OneHotCategorical, return_log_prob=True
+    )
+    settings = SMALL_PPO | {"curiosity": kind, "num_envs": 1, "frames_per_batch": 8}
+    settings["minibatch_size"] = 8
+    with built(ppo, settings, env=lambda: envs.GymEnv("CartPole-v1"), actor=actor) as pipeline:
+        rows, loss = first_rows(pipeline), pipeline.learner.stepper.terms["curiosity"].loss
+    logits = loss.head(torch.cat(loss.features(rows), -1))
+    expected = nn.functional.cross_entropy(logits, rows["action"].float())
+    torch.testing.assert_close(loss(rows)["loss_inverse_dynamics"], expected)
+
+
+def test_a_step_that_only_resets_gets_no_bonus_and_leaves_nothing_behind():
+    settings = SMALL_PPO | {"curiosity": "e3b", "num_envs": 1, "frames_per_batch": 32}
+    with built(ppo, settings, env=torchrl_envs.counters) as pipeline:
+        batch, stage = mask_reset_rows(pipeline.collector.rollout()), pipeline.learner.stages[0]
+    # Every episode shows the same three steps, and a reset follows.
+    gains = (stage(batch)["next", "reward"] - batch["next", "reward"]).view(8, 4)
+    assert (gains == gains[0]).all()
+    assert gains[0].bool().tolist() == [True, True, True, False]
+
+
+def test_a_recipe_of_one_s_own_gets_the_stage_whatever_its_stages_are():
+    with built(ppo, SMALL_PPO) as pipeline:
+        run, usual, spaces = pipeline._run, pipeline.learner, pipeline.spaces[""]
+        config, advantage, view = (
+            pipeline.config.replace(curiosity="e3b"),
+            usual.advantage,
+            GroupView(""),
+        )
+
+        def stages(spaces=spaces, **given):
+            stepper = Stepper({"ppo": usual.stepper.terms["ppo"]}, usual.stepper.optimizers[""])
+            learner = Learner(actor=usual.actor, stepper=stepper, **given)
+            parts.add_curiosity(run, config, spaces, learner)
+            return [E3B if isinstance(s, E3B) else s for s in learner.stages_to_run()]
+
+        assert stages(advantage=advantage) == [E3B, advantage, flatten_time]
+        assert stages(stages=[flatten_time]) == [E3B, flatten_time]
+        assert stages(stages=[view, flatten_time]) == [view, E3B, flatten_time]
+        with pytest.raises(SetupError, match="GroupView"):
+            stages(dataclasses.replace(spaces, agents=2), advantage=advantage)
+
+
+def test_matrices_that_cannot_fit_in_memory_are_refused(monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=2**21 - 1))
+    with pytest.raises(SetupError, match="4 matrices of 256 by 256"):
+        built(ppo, SMALL_PPO | {"curiosity": "e3b", "hidden_sizes": (256,)})
+
+
 def first_rows(pipeline):
     return staged(pipeline.learner, pipeline.collector.rollout())
 
@@ -170,11 +241,11 @@ def test_inverse_dynamics_ignores_inactive_agents(networks, float64):
     torch.testing.assert_close(expected, errors[active].mean())
 
 
-@pytest.mark.parametrize("case", quick_only(["ppo", "memory", "team"], "ppo"))
+@pytest.mark.parametrize("case", quick_only(["ppo", "a2c", "memory", "team"], "ppo", "a2c"))
 def test_one_pass_of_the_encoder_gives_the_gradient_of_separate_ones(case, float64):
     recipe, settings = CASES[case]
     settings = settings | {"curiosity": None, "inverse_dynamics_weight": 0.5, "max_grad_norm": None}
-    with built(recipe, settings) as pipeline:
+    with built(recipe, settings | {"accumulate": 1}) as pipeline:
         rows, stepper = first_rows(pipeline), pipeline.learner.stepper
     stepper.step(rows)  # The audit has passes of its own.
     policy_loss, inverse = (term.loss for term in stepper.terms.values())
@@ -190,3 +261,27 @@ def test_one_pass_of_the_encoder_gives_the_gradient_of_separate_ones(case, float
     assert len(calls) == 1
     for parameter, gradient in zip(parameters, expected, strict=True):
         assert (parameter.grad - gradient).abs().max() < 1e-10
+
+
+class Imitation(nn.Module):
+    def __init__(self, actor, teacher):
+        super().__init__()
+        self.actor, self.teacher = actor, teacher.requires_grad_(False)
+
+    def forward(self, batch):
+        own, taught = (
+            one.get_dist(batch).log_prob(batch["action_sample"])
+            for one in (self.actor, self.teacher)
+        )
+        return TensorDict(loss=(own - taught).square().mean())
+
+
+def test_another_actor_in_a_loss_of_one_s_own_is_not_given_the_shared_features():
+    with built(ppo, SMALL_PPO) as pipeline, built(ppo, SMALL_PPO | {"seed": 7}) as other:
+        rows, actor = first_rows(pipeline), pipeline.learner.actor
+    own = Imitation(actor, other.learner.actor)
+    config = pipeline.config.replace(inverse_dynamics_weight=1.0)
+    losses = parts.with_auxiliary_losses(pipeline._run, config, {"own": own}, actor, None)
+    expected = own(rows)["loss"].item()
+    optimizer = torch.optim.SGD(trainable_parameters(*losses.values()))
+    assert Stepper(losses, optimizer).step(rows)["own/loss"] == pytest.approx(expected)
