@@ -6,7 +6,15 @@ from gymnasium import spaces
 from tensordict import TensorDict
 from torch import nn
 
-from truestep.components import E3B, ICM, ICMLoss, InverseDynamicsLoss, Linear, SetupError
+from truestep.components import (
+    E3B,
+    ICM,
+    Curiosity,
+    ICMLoss,
+    InverseDynamicsLoss,
+    Linear,
+    SetupError,
+)
 from truestep.components.optim.clocks import Clocks
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -157,3 +165,24 @@ def test_one_hot_choices_count_as_their_indices_where_that_is_allowed():
     batch["action", "door"] = torch.eye(2)[door]
     batch["action", "gears"] = torch.cat([torch.eye(2)[low], torch.eye(3)[high]], -1).bool()
     assert (loss(batch) == expected).all()
+
+
+def test_a_restored_e3b_goes_on_in_the_middle_of_its_episodes():
+    (first, second), loss = episodes().split([4, 8], 1), inverse()
+    whole, restored = E3B(loss), E3B(loss)
+    whole(first)
+    restored.load_state_dict(whole.state_dict())
+    assert torch.equal(whole(second)["next", "reward"], restored(second)["next", "reward"])
+
+
+def test_the_mean_that_is_taken_off_forgets_old_bonuses():
+    class Given(Curiosity):
+        def bonus(self, batch, valid):
+            return batch["given"]
+
+    stage, shape = Given(inverse(), weight=1.0), (1, 20_000)
+    batch = TensorDict({"next": {"reward": torch.zeros(*shape, 1)}}, shape)
+    for level in (0.0, 0.0, 0.0, 1.0):
+        gain = stage(batch.set("given", torch.full(shape, level)))["next", "reward"]
+    # Half of what is remembered is 1, so that is one deviation up. A quarter would make it 1.73.
+    assert gain.mean() == pytest.approx(1.0)

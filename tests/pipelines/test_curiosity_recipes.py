@@ -29,11 +29,13 @@ from truestep.pipelines.stages import GroupView, flatten_time
 from truestep.recipes import a2c, mappo, parts, ppo
 
 import toys
+import zoo_envs
 from helpers import (
     ROOT,
     SMALL_ON_POLICY,
     SMALL_PPO,
     TESTS,
+    assert_same,
     assert_same_run,
     quick_only,
     run_process,
@@ -79,6 +81,15 @@ def test_a_weight_of_0_gives_the_run_without_curiosity_bit_for_bit(case):
     assert torch.equal(policy(plain), policy(weightless))
     assert returns(plain_rows) == returns(rows)
     assert not torch.equal(policy(plain), policy(trained(case)[0]))
+
+
+def test_one_group_s_curiosity_leaves_another_s_first_weights_alone():
+    settings = SMALL_PPO | {"env": zoo_envs.path("Script")}
+    curious = settings | {"groups": {"red": {"curiosity": "e3b"}}}
+    with built(mappo, settings) as plain, built(mappo, curious) as mixed:
+        has_it = {name: "curiosity" in one.stepper.terms for name, one in mixed.learners.items()}
+        assert has_it == {"red": True, "blue": False}
+        assert_same(*(run.learners["blue"].actor.state_dict() for run in (plain, mixed)))
 
 
 def test_the_bonus_is_logged_apart_and_enters_no_return():
