@@ -13,6 +13,7 @@ from torchrl.objectives import A2CLoss, ClipPPOLoss
 from truestep.components.compiling import optimizers, traced_loss
 from truestep.components.compiling.update import UpdateGraph
 from truestep.components.compiling.watch import AttributeWatch
+from truestep.components.losses.forward_dynamics import ICMLoss
 from truestep.components.losses.inverse_dynamics import InverseDynamicsLoss
 from truestep.components.optim.audit import refuse_autograd_graph
 from truestep.components.optim.gradients import require_norm
@@ -154,7 +155,7 @@ class CompiledStepper(Stepper):
             mask = valid_mask(loss, rows)
             if mask is not None:
                 valid = mask.reshape(len(rows), -1).any(1).view(-1, self._usual_rows or 1)
-                obeys_masks = type(loss) in (ClipPPOLoss, A2CLoss, InverseDynamicsLoss)
+                obeys_masks = type(loss) in (ClipPPOLoss, A2CLoss, InverseDynamicsLoss, ICMLoss)
                 if not (valid.any(1) if obeys_masks else valid).all():
                     return False
         return True

@@ -246,4 +246,5 @@ def mean_log_slope_of_tanh(mean: Tensor, log_std: Tensor) -> Tensor:
     spread = (2 * ((2 * log_std).exp().flatten() + widths**2)).sqrt()
     distance = mean / spread
     mean_absolute = mean * distance.erf() + spread * (-distance.square()).exp() / math.sqrt(math.pi)
-    return 2 * math.log(2) - 2 * (mean_absolute * weights).sum(0).view(shape)
+    log_of_two_cosh: Tensor = (mean_absolute * weights).sum(0).view(shape)
+    return 2 * math.log(2) - 2 * log_of_two_cosh

@@ -32,7 +32,7 @@ class NetworkCall:
     def __init__(
         self, network: nn.Module, space: Space[Any], agents: int | None, position_size: int | None
     ) -> None:
-        _refuse_layers_that_need_state(network)
+        _check_layers_that_need_state(network)
         self.requests = requests_of(network)
         if agents is not None and "active" not in self.requests:
             _warn_of_layers_that_need_active(network)
@@ -84,14 +84,18 @@ class NetworkCall:
         return features.unflatten(0, batch[: surplus + 1]) if surplus > 0 else features
 
 
-def _refuse_layers_that_need_state(network: nn.Module) -> None:
-    """Nothing would hand these a state, so a cell would run and remember nothing."""
-    for layer in network if isinstance(network, nn.Sequential) else [network]:
-        if isinstance(layer, _RECURRENT):
-            raise SetupError(
-                f"the network's {type(layer).__name__} would get no state from step to step. Pass "
-                "it as memory=, which ppo, a2c, mappo and ippo take."
-            )
+def _check_layers_that_need_state(network: nn.Module) -> None:
+    """Nothing hands these a state. A cell runs without one, and the others give no features."""
+    layers = list(network) if isinstance(network, nn.Sequential) else [network]
+    for layer in layers:
+        problem = (
+            f"network's {type(layer).__name__} gets no state from step to step. Pass it as "
+            "memory=, which ppo, a2c, mappo and ippo take."
+        )
+        if isinstance(layer, nn.RNNCellBase):
+            notice(f"The {problem}")
+        elif isinstance(layer, _RECURRENT) and layer is layers[-1]:
+            raise SetupError(f"the {problem}")
 
 
 def _warn_of_recurrence_along_the_batch(network: nn.Module, output: object) -> None:

@@ -226,14 +226,19 @@ def test_a_user_s_encoder_gets_one_batch_dimension():
     ("parts", "message"),
     [
         ({"critic": lambda space: nn.Linear(3, 1)}, "gives the value itself"),
-        ({"encoder": nn.GRUCell(3, 4)}, "GRUCell would get no state.*memory="),
-        ({"critic": nn.Sequential(nn.Linear(3, 4), nn.LSTM(4, 4))}, "LSTM would get no state"),
+        ({"critic": nn.Sequential(nn.Linear(3, 4), nn.LSTM(4, 4))}, "LSTM gets no state.*memory="),
         ({"actor": lambda spaces: None}, "memory cannot be added to an actor of your own"),
     ],
 )
 def test_parts_that_leave_no_place_for_memory_are_refused(parts, message):
     with pytest.raises(SetupError, match=message):
         ppo.build(ppo.Config(**WANDER), **parts)
+
+
+def test_a_cell_as_the_encoder_trains_as_released_but_with_a_warning(caplog):
+    with built(ppo, WANDER | {"memory": None}, encoder=nn.GRUCell(3, 4)) as pipeline:
+        take(pipeline, 1)
+    assert re.search("GRUCell gets no state.*memory=", caplog.text)
 
 
 @pytest.mark.slow
