@@ -36,42 +36,38 @@ class NoisyLake(gymnasium.ObservationWrapper):
 
 
 class Detour(BaseScenario):
-    """Two agents start on the two sides of a wall. Each is paid 1 for a spot on the other side.
+    """Two agents start above a wall. Each is paid 1 for coming back some way below it.
 
     The only gap is at the wall's far end, so an agent has to go there and then turn back. It sees
     its position, and its velocity only with `sees_velocity`.
     """
 
     batched_reset = True
-    near = 0.15
 
     def make_world(self, batch_dim: int, device: torch.device, **kwargs) -> World:
         self.sees_velocity = kwargs.pop("sees_velocity", False)
         ScenarioUtils.check_kwargs_consumed(kwargs)
         world = World(batch_dim, device, x_semidim=0.5, y_semidim=0.25)
         world.add_landmark(Landmark(name="wall", shape=Line(length=0.8)))
-        for index, side in enumerate((-1.0, 1.0)):
+        for index in range(2):
             agent = Agent(name=f"agent_{index}")
-            agent.side = side
             agent.has_arrived = torch.zeros(batch_dim, dtype=torch.bool, device=device)
             world.add_agent(agent)
         return world
 
-    def _place(self, x: float, y: float) -> torch.Tensor:
-        return torch.tensor([x, y], device=self.world.device)
-
     def reset_world_at(self, env_index: int | None = None) -> None:
-        self.world.landmarks[0].set_pos(self._place(-0.2, 0), env_index)
-        for agent in self.world.agents:
-            agent.set_pos(self._place(-0.4, 0.2 * agent.side), env_index)
+        device = self.world.device
+        self.world.landmarks[0].set_pos(torch.tensor([-0.2, 0.0], device=device), env_index)
+        for agent, x in zip(self.world.agents, (-0.45, -0.3), strict=True):
+            agent.set_pos(torch.tensor([x, 0.2], device=device), env_index)
             agent.has_arrived[slice(None) if env_index is None else env_index] = False
 
     def observation(self, agent: Agent) -> torch.Tensor:
-        seen = [agent.state.pos, torch.full_like(agent.state.pos[:, :1], agent.side)]
-        return torch.cat([*seen, agent.state.vel] if self.sees_velocity else seen, -1)
+        state = agent.state
+        return torch.cat([state.pos, state.vel], -1) if self.sees_velocity else state.pos.clone()
 
     def reward(self, agent: Agent) -> torch.Tensor:
-        goal = self._place(-0.15, -0.2 * agent.side)
-        arrives = ((agent.state.pos - goal).norm(dim=-1) < self.near) & ~agent.has_arrived
+        x, y = agent.state.pos.unbind(-1)
+        arrives = (x < -0.1) & (y < 0) & ~agent.has_arrived
         agent.has_arrived = agent.has_arrived | arrives
         return arrives.float()

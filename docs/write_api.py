@@ -74,7 +74,9 @@ def members(cls) -> str:
         is_method = inspect.isfunction(member)
         if name.startswith(("_", "model_")) or not (is_method or isinstance(member, property)):
             continue
-        if member.__doc__:
+        # TensorDict puts properties of its own on a class when it is first instantiated.
+        is_ours = (member if is_method else member.fget).__module__.startswith("truestep")
+        if is_ours and member.__doc__:
             title = signature(name, member) if is_method else name
             lines.append(f"| `{title}` | {' '.join(member.__doc__.split())} |\n")
     return f"\n| Member | |\n|---|---|\n{''.join(lines)}" if lines else ""

@@ -9,7 +9,7 @@ import pytest
 from truestep.pipelines.launch import parse_runs
 from truestep.recipes.catalog import RECIPES, settings_of
 
-from helpers import ROOT, code_blocks, run_examples
+from helpers import ROOT, code_blocks, quick_only, run_examples
 
 PAGES = {page.stem: page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 
@@ -18,13 +18,11 @@ def blocks(page, language):
     return code_blocks(PAGES[page], language)
 
 
+WITH_EXAMPLES = [page for page in PAGES if blocks(page, "python")]
+
+
 @pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(page, marks=[pytest.mark.slow] if page == "tuning" else [])
-        for page in PAGES
-        if blocks(page, "python")
-    ],
+    "page", quick_only(WITH_EXAMPLES, "accumulation", "auxiliary-losses", "curiosity", "memory")
 )
 def test_the_examples_run(page, request):
     run_examples(PAGES[page], request)

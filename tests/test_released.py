@@ -86,6 +86,7 @@ def test_every_released_attribute_is_still_there():
         ("ddpg", SMALL_OFF_POLICY | {"updates_per_frame": 0.1}),
     ],
 )
+@pytest.mark.slow
 def test_a_released_recipe_trains_and_resumes_like_today_s(recipe, small, no_export):
     main([recipe, *flags(small), "--total-frames=100", "--run-dir=today"])
     frozen = RELEASE / "recipes" / f"{recipe}.py"

@@ -15,7 +15,7 @@ grid:
       entropy_coeff: 0.01
     - <<: *lake
       env: minigrid:MiniGrid-DoorKey-8x8-v0
-    - {recipe: mappo, env: benchmarks/sparse_tasks.py:Detour}
+    - {recipe: mappo, env: benchmarks/sparse_tasks.py:Detour, total_frames: 180_000}
   method:
     - {label: No curiosity}
     - {label: E3B, curiosity: e3b}

@@ -108,6 +108,7 @@ def test_a_faulty_env_is_named_with_its_step_and_the_cause(fault, cause, time_li
         LeanCollector(envs, policy_for(envs), 20).rollout()
 
 
+@pytest.mark.slow
 def test_worker_processes_collect_the_same_batch():
     def collect(workers):
         envs = GymEnvs(toys.Masked, 2, workers=workers)

@@ -37,6 +37,7 @@ def test_ppo_compiles_to_the_eager_result_while_its_settings_change(float64):
     assert graphs == {"whole updates": 1}
 
 
+@pytest.mark.slow
 def test_ragged_accumulated_batches(float64, without_inductor):
     settings = SCHEDULED | {
         "minibatch_size": 24,
@@ -51,11 +52,13 @@ def test_ragged_accumulated_batches(float64, without_inductor):
 
 
 @pytest.mark.parametrize("recipe", [sac, td3])
+@pytest.mark.slow
 def test_off_policy_losses_see_their_moving_targets(recipe, float64, without_inductor):
     graphs = eager_and_compiled(recipe, 3, **SMALL_OFF_POLICY, tau=0.3, normalize_observations=True)
     assert graphs == {"whole updates": 1 if recipe is sac else 2}
 
 
+@pytest.mark.slow
 def test_a_compiled_run_resumes(without_inductor):
     settings = SCHEDULED | {"compile": True, "checkpoint_every": 128}
     for name, iterations in (("whole", 4), ("broken", 3)):

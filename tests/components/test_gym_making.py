@@ -26,6 +26,7 @@ from odd_envs import play
         ("worker", True, "Arm: a worker process died while making it"),
     ],
 )
+@pytest.mark.slow
 def test_an_env_that_exits_is_an_error(where, workers, message):
     envs = None
     with pytest.raises(EnvError, match=message):

@@ -161,6 +161,7 @@ def test_a_run_of_non_finite_gradients_names_the_loss_even_if_its_value_is_finit
     assert good.w == 1
 
 
+@pytest.mark.slow
 def test_an_open_window_goes_on_in_a_new_process(tmp_path):
     def make_adam():
         loss = MeanProduct()

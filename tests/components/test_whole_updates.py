@@ -190,6 +190,7 @@ EDITS = {
 
 @pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.slow
 def test_an_edit_takes_effect_at_the_next_update(edit, accumulate):
     steppers = both(loss=Reversed(SimpleNamespace(factor=1.0)), accumulate=accumulate)
     assert_alike(steppers, [data() for _ in range(4)])
@@ -246,6 +247,7 @@ def test_two_losses_on_shared_layers():
         (mappo, SMALL_VMAS | {"env": "simple_tag", "share_parameters": False}),
     ],
 )
+@pytest.mark.slow
 def test_a_compiled_run_acts_and_learns_like_an_eager_one(recipe, settings, caplog):
     eager, compiled = (recipe.build(recipe.Config(**settings, compile=on)) for on in (False, True))
     calls, act = [], type(compiled.policy).act

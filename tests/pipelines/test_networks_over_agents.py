@@ -284,6 +284,7 @@ def test_an_encoder_can_keep_the_observation_s_structure(recipe, memory):
     with built(recipe, settings, encoder=KeepStructure(SetEncoder)) as pipeline:
         assert take(pipeline, 1)[0]["updates"] > 0
     given = pipeline.learner.actor.encoder.network.given
-    assert given["items"].shape == (32, 5, 2) and given["items"].min() >= 1000
+    count = 64 if recipe is ppo else 32  # Inverse dynamics adds the successors to PPO's pass.
+    assert given["items"].shape == (count, 5, 2) and given["items"].min() >= 1000
     assert given["mask"].dtype == torch.bool
-    assert [(x.shape, x.dtype) for x in given["shape"]] == [((32,), torch.int64)]
+    assert [(x.shape, x.dtype) for x in given["shape"]] == [((count,), torch.int64)]

@@ -86,6 +86,7 @@ def test_a_resumed_run_equals_the_unbroken_one(name, caplog):
         ),
     ],
 )
+@pytest.mark.slow
 def test_resuming_in_a_new_process(recipe, settings):
     rows = list(recipe.build(recipe.Config(**settings, run_dir="whole")))
     with closing(recipe.build(recipe.Config(**settings, run_dir="broken"))) as broken:

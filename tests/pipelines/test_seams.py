@@ -231,7 +231,7 @@ class ImitatesRewards(nn.Module):
         self.actor, self.other = actor, other
 
     def forward(self, batch):
-        assert batch[self.other, "action"].shape[0] == len(batch)
+        assert batch["other_groups", self.other, "action"].shape[0] == len(batch)
         action = self.actor.values(batch["observation"], None)
         return TensorDict(loss=(action - batch["next", "reward"]).square().mean())
 

@@ -65,6 +65,7 @@ def random_space(rng, role, depth=0):
 
 
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.slow
 def test_actions_lie_in_any_space(seed):
     rng = np.random.default_rng(seed)
     observation, action = random_space(rng, "observation"), random_space(rng, "action")
@@ -129,6 +130,7 @@ QUIZZES = {f"see {k}": (*v, *CHOICE) for k, v in OBSERVATIONS.items()} | {
 
 
 @pytest.mark.parametrize("quiz", QUIZZES)
+@pytest.mark.slow
 def test_the_one_right_answer_is_learnt(quiz):
     config = ppo.Config(
         **SMALL_PPO
@@ -147,6 +149,7 @@ def test_the_one_right_answer_is_learnt(quiz):
 
 
 @pytest.mark.parametrize("recipe", [sac, td3])
+@pytest.mark.slow
 def test_off_policy_recipes_learn_from_pixels(recipe):
     space, show = OBSERVATIONS["pixels"]
     config = recipe.Config(
@@ -216,6 +219,7 @@ def test_unsupported_spaces_are_refused_by_name(space, name):
         ppo.build(ppo.Config(), env=lambda: toys.Sampler(space, CHOICE[0]))
 
 
+@pytest.mark.slow
 def test_the_exported_policy_needs_only_torch(tmp_path):
     settings = {
         "env": toys.path("Drift"),

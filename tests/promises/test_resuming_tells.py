@@ -195,6 +195,7 @@ def test_a_scheduler_inside_every_is_saved():
     assert [second.step(rows(1))["lr"] for _ in range(3)] == [0.125, 0.125, 0.0625]
 
 
+@pytest.mark.slow
 def test_a_resumed_run_compiles_the_passes_that_the_unbroken_one_does(monkeypatch, no_export):
     def rounds_differently(graph, *args):
         def run(inputs):
@@ -322,6 +323,7 @@ def random_run(rng):
 
 
 @pytest.mark.parametrize("seed", quick_only(range(60), *range(12)))
+@pytest.mark.slow
 def test_any_resumed_run_is_exact_or_has_said_why_not(seed, caplog, no_export):
     rng = random.Random(seed)
     recipe, settings, build = random_run(rng)

@@ -33,6 +33,7 @@ from helpers import (
 SHORT = SMALL_PPO | {"total_frames": 128, "eval_episodes": 2}
 
 
+@pytest.mark.slow
 def test_the_command_the_script_and_python_make_the_same_run_folder():
     schedule = "{kind: exponential, start: 3e-3, rate: 0.01, clock: iterations}"
     result = run_process(TRUESTEP, "ppo", *flags(SHORT), "--lr", schedule, "--run-dir", "été 1")
@@ -123,6 +124,7 @@ def test_an_existing_run_is_never_overwritten(no_export):
         ("ddpg", SMALL_OFF_POLICY),
     ],
 )
+@pytest.mark.slow
 def test_a_copy_is_the_real_recipe(recipe, small, no_export):
     main(["copy", recipe, "mine.py"])
     assert "parts.make_stepper(" in Path("mine.py").read_text()
@@ -133,6 +135,7 @@ def test_a_copy_is_the_real_recipe(recipe, small, no_export):
         main(["copy", recipe, "mine.py"])
 
 
+@pytest.mark.slow
 def test_the_terminal_says_what_is_compiled_and_when_compiling_would_pay(
     capsys, monkeypatch, no_export, without_inductor
 ):
@@ -179,6 +182,7 @@ def test_a_video_without_a_display(recipe, small, video, no_export, monkeypatch)
     assert not np.array_equal(frames[0], frames[-1])
 
 
+@pytest.mark.slow
 def test_compare_takes_the_seeds_of_real_runs_together(capsys, no_export):
     for length in (2, 4):
         env = ["--env", toys.path("Counter"), "--env-kwargs.length", str(length)]
