@@ -135,12 +135,14 @@ class ICM(Curiosity):
 class E3B(Curiosity):
     """The bonus says how new the successor is in its episode (Henaff et al., 2022).
 
-    For features `x` it is `x' C^-1 x`, where `C` is `ridge` times the identity, plus `y y'` for
-    the features `y` of each observation that the agent has had in the episode. The other
+    For features `x` it is `log(1 + x' C^-1 x)`, where `C` is `ridge` times the identity, plus
+    `y y'` for the features `y` of each observation that the agent has had in the episode. The
+    paper has no logarithm, and a ridge of 0.1. A smaller ridge tells nearby positions apart, and
+    the logarithm keeps the huge values that it gives elsewhere from drowning all others. The other
     arguments are those of `Curiosity`.
     """
 
-    def __init__(self, *args: Any, ridge: float = 0.1, **options: Any) -> None:
+    def __init__(self, *args: Any, ridge: float = 0.001, **options: Any) -> None:
         if not ridge > 0:
             raise SetupError(f"ridge must be positive, but got {ridge}")
         super().__init__(*args, **options)
@@ -170,7 +172,8 @@ class E3B(Curiosity):
             bonuses.append((after[step] @ inverses * after[step]).sum(-1))
             if ends[:, step].any():
                 inverses.view(envs, -1, size, size)[ends[:, step]] = blank
-        return torch.stack(bonuses).view(steps, envs, -1).transpose(0, 1).reshape(valid.shape)
+        by_step = torch.stack(bonuses).log1p().view(steps, envs, -1)
+        return by_step.transpose(0, 1).reshape(valid.shape)
 
     def forget_open_episodes(self) -> None:
         self._inverses = None

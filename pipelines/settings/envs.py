@@ -79,7 +79,7 @@ class TeamEnvSettings(CurriculumSettings):
     replay_episodes: bool | None = None
     """PettingZoo: on resume, repeat the open episodes' actions. By default only in its own envs."""
     continuous_actions: bool = True
-    """VMAS: otherwise actions are discrete."""
+    """VMAS: use continuous actions instead of discrete ones."""
     multidiscrete_actions: bool = False
     """VMAS, with discrete actions: one choice per dimension, and not one of all combinations."""
 

@@ -29,7 +29,7 @@ class SACSettings(TargetSettings, CriticSettings):
     initial_alpha: PositiveFloat = 1.0
     """The temperature at the start. It is then learnt."""
     target_entropy: float | None = None
-    """Its aim for each agent. By default minus the action's size, or 0.2 log(choices)."""
+    """The entropy each agent aims for. By default minus the action's size, or 0.2 log(choices)."""
 
 
 class TD3Settings(TargetSettings, CriticSettings):

@@ -67,7 +67,7 @@ class OnPolicySettings(OnPolicyLoopSettings, CuriositySettings, CriticSettings, 
     memory: Literal["gru", "lstm"] | None = None
     """A recurrent cell after the layers of the actor, and another after those of the critic."""
     memory_size: PositiveInt = 64
-    """Features of each of those cells."""
+    """Features of each recurrent cell."""
     sequence_length: PositiveInt = 16
     """With memory, the steps that a gradient reaches back: at most those of one rollout."""
 

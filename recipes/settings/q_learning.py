@@ -19,6 +19,6 @@ class QLearningSettings(TargetSettings):
     double_q: bool = True
     """The trained network chooses the next action, and the target network values it."""
     td_loss: Literal["huber", "squared"] = "huber"
-    """What is made of each TD error."""
+    """The loss on each TD error."""
     target_update_every: PositiveInt = 1
     """Updates between moves of the target network. With tau: 1, each move is a hard copy."""

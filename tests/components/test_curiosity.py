@@ -46,7 +46,7 @@ def by_inverting(encoder, batch, env, agent):
             seen.append(encoder(frame["observation"][agent]))
             matrix = 0.3 * torch.eye(4) + torch.stack(seen).T @ torch.stack(seen)
             after = encoder(frame["next", "observation"][agent])
-            bonus = float(after @ torch.linalg.inv(matrix) @ after)
+            bonus = float((1 + after @ torch.linalg.inv(matrix) @ after).log())
         bonuses.append(bonus)
         if frame["next", "done"]:
             seen = []
