@@ -104,7 +104,7 @@ def _beside_benchmarl(recipe: str, **own) -> dict[str, Experiment]:
 
 # BenchMARL's, over the first third of the run.
 _FADING = {"kind": "linear", "start": 0.8, "end": 0.01, "duration": 15_000}
-_TEAM_RECIPES = ("mappo", "ippo", "maddpg", "iddpg", "masac", "isac", "qmix", "vdn", "iql")
+_TEAM_RECIPES = ("mappo", "ippo", "maddpg", "iddpg", "masac", "qmix", "vdn", "iql")
 
 EXPERIMENTS = {
     "ppo-acrobot": _reference("ppo", "Acrobot-v1", 100),
@@ -153,6 +153,8 @@ EXPERIMENTS = {
     "mpe2-speaker-listener": _particles("simple_speaker_listener", "listener"),
     "ippo-navigation-lambda-1": _compared("ippo", "navigation", gae_lambda=1.0),
     **{f"{r}-navigation": _compared(r, "navigation") for r in _TEAM_RECIPES},
+    # The best off-policy recipe gets a third of MAPPO's frames.
+    "isac-navigation": _compared("isac", "navigation", total_frames=100_000),
     **_beside_benchmarl("maddpg", exploration_noise=_FADING),
     **_beside_benchmarl("masac"),
     **_beside_benchmarl("qmix", epsilon=_FADING),
