@@ -56,6 +56,7 @@ class CompiledLoss:
         self._branches = traced_loss.BranchRecord()
         self._passes = 0
         self._declined = False
+        self._gradient_check = traced_loss.GradientCheck()
         self.seconds, self.graphs_made = 0.0, 0
 
     def backward(self, batch: TensorDictBase, scale: float) -> dict[str, Tensor] | None:
@@ -89,7 +90,7 @@ class CompiledLoss:
         if expected is not None:
             losses, gradient = expected
             agrees = all(traced_loss.is_close(value, outputs[key]) for key, value in losses.items())
-            if not (agrees and traced_loss.is_same_gradient(scale * gradient, flat)):
+            if not (agrees and self._gradient_check.passes(scale * gradient, flat)):
                 self._decline(traced_loss.STALE)
                 return None
 

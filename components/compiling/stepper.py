@@ -48,6 +48,7 @@ class CompiledStepper(Stepper):
         self._branches = traced_loss.BranchRecord()
         self._changes = self._calls = 0
         self._declined = self.ranks.size > 1
+        self._gradient_check = traced_loss.GradientCheck()
 
     def _learn(
         self,
@@ -218,9 +219,7 @@ class CompiledStepper(Stepper):
                 for key, value in losses.items():
                     agrees &= traced_loss.is_close(value, torch.tensor(found[f"{name}/{key}"]))
                 gradients.append(traced_loss.flat_gradient(losses, graph.parameters))
-        if agrees and traced_loss.is_same_gradient(
-            torch.stack(gradients).sum(0), outcome.gradients
-        ):
+        if agrees and self._gradient_check.passes(torch.stack(gradients).sum(0), outcome.gradients):
             return True
         self._decline(traced_loss.STALE, logging.WARNING)
         return False

@@ -208,6 +208,15 @@ def test_a_global_that_changes_only_the_gradient_is_found(caplog):
     assert "depends on Python state" in caplog.text
 
 
+def test_a_gradient_that_is_a_little_off_must_be_so_twice_in_a_row(caplog):
+    factor = [1.0]
+    _, stepper = both(loss=Regression(lambda x: x.detach() + factor[0] * (x - x.detach())))
+    for update in range(1, 17):  # Those that are powers of two are checked.
+        factor[0] = 1.05 if update == 2 or update >= 8 else 1.0
+        stepper.step(data())
+        assert ("depends on Python state" in caplog.text) == (update == 16)
+
+
 def test_a_resume_that_traces_the_other_branch_says_so(caplog):
     (_, first), (_, second) = (
         both(loss=Regression(lambda x: x if x < 20 else 3 * x)) for _ in "ab"
