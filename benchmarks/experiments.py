@@ -149,9 +149,8 @@ EXPERIMENTS = {
     "mappo-tutorial": _team("mappo", 3, 2.6, **_TUTORIAL),
     "mappo-tutorial-compiled": _team("mappo", 3, 2.6, **_TUTORIAL, compile=True),
     "ppo-cartpole-compiled": Experiment("ppo", {"compile": True}, 5, 475, True),
-    "mpe2-spread": _particles("simple_spread", "agent"),
+    "mpe2-spread": _particles("simple_spread", "agents"),
     "mpe2-speaker-listener": _particles("simple_speaker_listener", "listener"),
-    "ippo-navigation-lambda-1": _compared("ippo", "navigation", gae_lambda=1.0),
     **{f"{r}-navigation": _compared(r, "navigation") for r in _TEAM_RECIPES},
     # The best off-policy recipe gets a third of MAPPO's frames.
     "isac-navigation": _compared("isac", "navigation", total_frames=100_000),
