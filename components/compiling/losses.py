@@ -84,7 +84,7 @@ class CompiledLoss:
                 expected = losses, traced_loss.flat_gradient(losses, traced.reached)
         with torch.no_grad():
             flat, *results, same_branches = graph.run(*inputs, *traced.state)
-        outputs = dict(zip(traced.output_keys, results, strict=False))
+        outputs = {key: x for (_, key), x in zip(traced.output_keys, results, strict=False)}
         if not same_branches:
             return None
         if expected is not None:
@@ -98,7 +98,7 @@ class CompiledLoss:
         for parameter, piece in zip(traced.reached, flat.split_with_sizes(sizes), strict=True):
             gradient = laid_out_like(parameter, piece)
             parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
-        if traced.writes_priorities:
+        if traced.priority_writers:
             batch.set(priority_key(self._term), results[-1])
         return outputs
 
@@ -131,7 +131,7 @@ class CompiledLoss:
         watch = self._watch = AttributeWatch(self._term.loss, self._parameters, self._hooks)
         entries = dict(zip(keys, inputs, strict=False))
         traced = traced_loss.trace_loss(
-            self._name, self._term, self._parameters, entries, batch.batch_size, watch
+            {self._name: self._term}, self._parameters, entries, batch.batch_size, watch
         )
         self._branches.add(f"{self._name!r} for {batch.batch_size[0]} rows", traced)
         examples = [*(tensor.clone() for tensor in inputs), *traced.state]
@@ -146,6 +146,7 @@ class CompiledLoss:
             "had_graphs": sorted(self._had_graphs),
             "counts": [self.graphs_made, self._passes],
             "declined": self._declined,
+            "differed": self._gradient_check.differed,
             "branches": dict(self._branches.taken),
         }
 
@@ -153,10 +154,9 @@ class CompiledLoss:
         self._graphs.clear()
         self._sightings, self._had_graphs = Counter(state["sightings"]), set(state["had_graphs"])
         self.graphs_made, self._passes = state["counts"]
-        self._declined, self._branches = (
-            state["declined"],
-            traced_loss.BranchRecord(state["branches"]),
-        )
+        self._declined = state["declined"]
+        self._gradient_check = traced_loss.GradientCheck(state.get("differed", False))
+        self._branches = traced_loss.BranchRecord(state["branches"])
 
     def _decline(self, reason: str) -> None:
         self._declined = True

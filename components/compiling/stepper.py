@@ -18,8 +18,9 @@ from truestep.components.losses.inverse_dynamics import InverseDynamicsLoss
 from truestep.components.optim.audit import refuse_autograd_graph
 from truestep.components.optim.gradients import require_norm
 from truestep.components.optim.hooks import ScheduleHook
+from truestep.components.optim.joint_passes import evaluate_together, join_terms
 from truestep.components.optim.metrics import settings_used
-from truestep.components.optim.passes import Pass, evaluate, priority_key
+from truestep.components.optim.passes import Pass, priority_key
 from truestep.components.optim.schedules import Schedule
 from truestep.components.optim.stepper import Stepper
 from truestep.components.optim.term import valid_mask
@@ -43,7 +44,7 @@ class CompiledStepper(Stepper):
         options["compile"] = True
         super().__init__(*args, **options)
         self.graphs: dict[Any, UpdateGraph] = {}
-        self._watches: dict[str, AttributeWatch] = {}
+        self._watches: dict[tuple[str, ...], AttributeWatch] = {}
         self._usual_rows: int | None = None
         self._branches = traced_loss.BranchRecord()
         self._changes = self._calls = 0
@@ -74,7 +75,7 @@ class CompiledStepper(Stepper):
             return super()._learn(passes, totals, weights)
         self._clear_gradients()
         graph.show_gradients(outcome)
-        writers = [name for name, loss in graph.losses.items() if loss.writes_priorities]
+        writers = [name for loss in graph.losses for name in loss.priority_writers]
         for name, errors in zip(writers, outcome.errors, strict=True):
             minibatch.set(priority_key(self.terms[name]), errors)
         self.metrics = graph.metrics(numbers, weights) | self.scheduled
@@ -189,12 +190,12 @@ class CompiledStepper(Stepper):
     def _compile(
         self, names: list[str], entries: dict[NestedKey, Tensor], size: torch.Size
     ) -> UpdateGraph:
-        parameters, losses = self._parameters(), {}
-        for name in names:
-            term = self.terms[name]
-            watch = self._watches[name] = AttributeWatch(term.loss, parameters, self.before_update)
-            losses[name] = traced_loss.trace_loss(name, term, parameters, entries, size, watch)
-            self._branches.add(repr(name), losses[name])
+        parameters, losses = self._parameters(), []
+        for terms in join_terms({name: self.terms[name] for name in names}):
+            watch = AttributeWatch(traced_loss.losses_of(terms), parameters, self.before_update)
+            self._watches[tuple(terms)] = watch
+            losses.append(traced_loss.trace_loss(terms, parameters, entries, size, watch))
+            self._branches.add(" and ".join(map(repr, terms)), losses[-1])
         with torch.no_grad(), torch.random.fork_rng():
             return UpdateGraph(losses, self.optimizers, entries)
 
@@ -209,17 +210,19 @@ class CompiledStepper(Stepper):
         if not traced_loss.is_check_due(self._calls - calls, self._calls):
             return True
         graph.halted.fill_(True)
-        settings = graph.settings(dict.fromkeys(graph.losses, 1.0), None)
         with torch.random.fork_rng():
-            outcome = graph(settings, list(entries.values()))
-        found, agrees, gradients = graph.outputs(outcome.numbers.tolist()), True, []
+            outcome = graph(graph.neutral_settings(), list(entries.values()))
         with torch.random.fork_rng():
-            for name in graph.losses:
-                losses = evaluate(name, self.terms[name], minibatch.copy())[0]
-                for key, value in losses.items():
-                    agrees &= traced_loss.is_close(value, torch.tensor(found[f"{name}/{key}"]))
-                gradients.append(traced_loss.flat_gradient(losses, graph.parameters))
-        if agrees and self._gradient_check.passes(torch.stack(gradients).sum(0), outcome.gradients):
+            expected = {
+                f"{name}/{key}": value
+                for traced in graph.losses
+                for name, result in evaluate_together(traced.terms, minibatch.copy()).items()
+                for key, value in result.losses.items()
+            }
+            gradient = traced_loss.flat_gradient(expected, graph.parameters)
+        found = graph.outputs(outcome.numbers.tolist())
+        agrees = all(traced_loss.is_close(x, torch.tensor(found[k])) for k, x in expected.items())
+        if agrees and self._gradient_check.passes(gradient, outcome.gradients):
             return True
         self._decline(traced_loss.STALE, logging.WARNING)
         return False
@@ -241,11 +244,13 @@ class CompiledStepper(Stepper):
             self._declined and self.ranks.size == 1,
             dict(self._branches.taken),
         ]
-        return super().state_dict() | {"whole_updates": own}
+        differed = self._gradient_check.differed
+        return super().state_dict() | {"whole_updates": own, "gradient_differed": differed}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self._forget_graphs()  # The optimizers' state is in new tensors.
         self._changes, self._calls, declined, taken = state.get("whole_updates", (0, 0, False, {}))
         self._branches = traced_loss.BranchRecord(taken)
+        self._gradient_check = traced_loss.GradientCheck(state.get("gradient_differed", False))
         self._declined = declined or self.ranks.size > 1

@@ -12,8 +12,9 @@ from torch import Tensor, fx, nn
 from truestep.components.compiling.capture import NotCapturable, capture
 from truestep.components.compiling.watch import AttributeWatch, has_gradient_hooks
 from truestep.components.notices import notice
+from truestep.components.optim.joint_passes import evaluate_together
 from truestep.components.optim.metrics import NOT_COMBINABLE
-from truestep.components.optim.passes import evaluate, priority_key, total
+from truestep.components.optim.passes import priority_key, total
 from truestep.components.optim.term import Term, all_modules
 
 _CHECK_EVERY = 128
@@ -23,21 +24,25 @@ STALE = "it depends on Python state that has changed, and its latest calls may h
 
 @dataclass
 class TracedLoss:
-    """
+    """One loss, or several that share work.
+
     Attributes:
-        graph: Takes a batch's entries, the loss's weight, and `state`. Returns the gradients of
-            `reached` in one flat tensor, the outputs, the TD errors if it `writes_priorities`, and
-            whether every branch would be taken as it was.
+        graph: Takes a batch's entries, each loss's weight, and `state`. Returns the gradients of
+            `reached` in one flat tensor, the outputs, the TD errors, and whether every branch
+            would be taken as it was.
         state: The parameters and buffers that the loss reads.
+        output_keys: For each output, its loss's name and its key.
+        priority_writers: The names of the losses that give TD errors.
         changes_buffers: Whether running it changes a buffer, as BatchNorm does.
         branches: Which way each of its branches on a tensor went.
     """
 
+    terms: Mapping[str, Term]
     graph: fx.GraphModule
     state: list[Tensor]
     reached: list[nn.Parameter]
-    output_keys: list[str]
-    writes_priorities: bool
+    output_keys: list[tuple[str, str]]
+    priority_writers: list[str]
     changes_buffers: bool
     branches: list[bool]
 
@@ -55,61 +60,72 @@ def signature_of(entries: Mapping[NestedKey, Tensor]) -> tuple[Any, ...]:
 
 
 def trace_loss(
-    name: str,
-    term: Term,
+    terms: Mapping[str, Term],
     parameters: Sequence[nn.Parameter],
     entries: Mapping[NestedKey, Tensor],
     batch_size: torch.Size,
     watch: AttributeWatch,
 ) -> TracedLoss:
-    """Raises `NotCapturable`, or whatever the loss raises under tracing."""
+    """Trace one group of `join_terms`. Raises `NotCapturable`, or whatever a loss raises."""
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
     if any(map(has_gradient_hooks, trainable)):
         raise NotCapturable("a parameter has a hook on its gradient")
     reached: list[nn.Parameter] = []
-    output_keys: list[str] = []
-    writes_priorities = False
+    output_keys: list[tuple[str, str]] = []
+    priority_writers: list[str] = []
 
     def one_pass(*tensors: Tensor) -> list[Tensor]:
-        nonlocal writes_priorities
-        *values, scale = tensors
+        values, scales = tensors[: len(entries)], tensors[len(entries) :]
         batch = TensorDict(dict(zip(entries, values, strict=True)), batch_size)
-        losses, outputs = evaluate(name, term, batch)
-        flat = scale.new_zeros(0)
-        if losses:
-            gradients = torch.autograd.grad(total(losses), trainable, scale, allow_unused=True)
+        roots, seeds, outputs, errors = [], [], {}, {}
+        for (name, result), scale in zip(
+            evaluate_together(terms, batch).items(), scales, strict=True
+        ):
+            if result.losses:
+                roots.append(total(result.losses))
+                seeds.append(scale)
+            outputs |= {(name, k): v for k, v in result.outputs.items() if k not in NOT_COMBINABLE}
+            key = priority_key(terms[name])
+            if key is not None and (error := result.batch.get(key, None)) is not None:
+                errors[name] = error.detach()
+        flat = scales[0].new_zeros(0)
+        if roots:
+            gradients = torch.autograd.grad(roots, trainable, seeds, allow_unused=True)
             pairs = [(p, g) for p, g in zip(trainable, gradients, strict=True) if g is not None]
             reached[:] = [parameter for parameter, _ in pairs]
             flat = torch.cat([gradient.reshape(-1) for _, gradient in pairs])
-        outputs = {key: value for key, value in outputs.items() if key not in NOT_COMBINABLE}
-        key = priority_key(term)
-        errors = None if key is None else batch.get(key, None)
-        output_keys[:], writes_priorities = outputs, errors is not None
-        return [flat, *outputs.values(), *([] if errors is None else [errors.detach()])]
+        output_keys[:], priority_writers[:] = outputs, errors
+        return [flat, *outputs.values(), *errors.values()]
 
     def examples() -> list[Tensor]:
-        return [*(tensor.clone() for tensor in entries.values()), parameters[0].new_ones(())]
+        scales = [parameters[0].new_ones(()) for _ in terms]
+        return [*(tensor.clone() for tensor in entries.values()), *scales]
 
-    with without_effects(term.loss) as changed:
+    with without_effects(losses_of(terms)) as changed:
         captured = capture(one_pass, examples())
     if changed and captured.branches:
         raise NotCapturable("it both updates buffers and branches on a tensor")
     if watch.has_changed():
         raise NotCapturable("it changes its own attributes")
     # Where torch takes a tensor for a plain number, that number ends up inside the graph.
-    with without_effects(term.loss), watch.scheduled_values_nudged():
+    with without_effects(losses_of(terms)), watch.scheduled_values_nudged():
         again = capture(one_pass, examples())
     if again.graph.code != captured.graph.code or not all(map(_same, again.state, captured.state)):
         raise NotCapturable("it uses a scheduled value where torch needs a plain number")
     return TracedLoss(
+        terms,
         captured.graph,
         captured.state,
         reached,
         output_keys,
-        writes_priorities,
+        priority_writers,
         bool(changed),
         captured.branches,
     )
+
+
+def losses_of(terms: Mapping[str, Term]) -> nn.Module:
+    return nn.ModuleList(term.loss for term in terms.values())
 
 
 def _same(first: Tensor, second: Tensor) -> bool:
@@ -145,13 +161,13 @@ class GradientCheck:
     That is rare, so a small difference counts only if the check before had one too.
     """
 
-    def __init__(self) -> None:
-        self._differed = False
+    def __init__(self, differed: bool = False) -> None:
+        self.differed = differed
 
     def passes(self, expected: Tensor, found: Tensor) -> bool:
         share = float((found.to(expected) - expected).norm() / (expected.norm() + 5e-5))
-        allowed = 0.02 if self._differed else 0.5
-        self._differed = share > 0.02
+        allowed = 0.02 if self.differed else 0.5
+        self.differed = share > 0.02
         return not share > allowed  # A gradient that is not finite is the stepper's to skip.
 
 

@@ -42,21 +42,22 @@ class UpdateGraph:
 
     def __init__(
         self,
-        losses: Mapping[str, TracedLoss],
+        losses: Sequence[TracedLoss],
         named_optimizers: Mapping[str, Optimizer],
         entries: Mapping[NestedKey, Tensor],
     ) -> None:
-        if any(loss.changes_buffers for loss in losses.values()):
+        if any(loss.changes_buffers for loss in losses):
             raise NotCapturable("it updates buffers")
         self.losses, self._optimizers = losses, named_optimizers
-        self._reached = list(dict.fromkeys(p for loss in losses.values() for p in loss.reached))
+        self._names = [name for loss in losses for name in loss.terms]
+        self._reached = list(dict.fromkeys(p for loss in losses for p in loss.reached))
         self._keys: list[str] = []
         self._like = self._reached[0].detach()
         self.halted = torch.ones((), dtype=torch.bool, device=self._like.device)
 
         # Each block of memory is one input, however many losses read it.
         self._held: dict[Any, Tensor] = {}
-        self._loss_states = [[self._hold(x) for x in loss.state] for loss in losses.values()]
+        self._loss_states = [[self._hold(x) for x in loss.state] for loss in losses]
         self._stepped = {
             parameter: [
                 self._hold(x)
@@ -68,12 +69,11 @@ class UpdateGraph:
             if any(parameter is reached for reached in self._reached)
         }
         self._memory = self._optimizer_memory()
-        settings = self.settings(dict.fromkeys(losses, 1.0), None)
-        examples = [settings, *(tensor.clone() for tensor in entries.values())]
+        examples = [self.neutral_settings(), *(tensor.clone() for tensor in entries.values())]
         self._count = len(examples)
         captured = capture(self._update, [*examples, self.halted, *self._held.values()])
         self._state = [self.halted, *self._held.values(), *captured.state]
-        what = f"the update from {' and '.join(losses)}"
+        what = f"the update from {' and '.join(self._names)}"
         self._run = backend.compile_graph(captured.graph, [*examples, *self._state], what)
 
     def _hold(self, tensor: Tensor) -> Tensor:
@@ -94,9 +94,13 @@ class UpdateGraph:
     def settings(self, weights: Mapping[str, float], max_grad_norm: float | None) -> Tensor:
         """The numbers that may change between updates, as an input."""
         groups = [group for one in self._optimizers.values() for group in one.param_groups]
-        numbers = [max_grad_norm or math.inf, *(float(weights[name]) for name in self.losses)]
+        numbers = [max_grad_norm or math.inf, *(float(weights[name]) for name in self._names)]
         numbers += [float(group["lr"]) for group in groups]
         return torch.tensor(numbers, dtype=self._widest_type, device=self._like.device)
+
+    def neutral_settings(self) -> Tensor:
+        """Weights of 1, and no clipping."""
+        return self.settings(dict.fromkeys(self._names, 1.0), None)
 
     @property
     def _widest_type(self) -> torch.dtype:
@@ -122,7 +126,8 @@ class UpdateGraph:
 
     def _update(self, settings: Tensor, *tensors: Tensor) -> list[Tensor]:
         limit, *numbers = settings.unbind()
-        weights, rates = numbers[: len(self.losses)], iter(numbers[len(self.losses) :])
+        weights = dict(zip(self._names, numbers, strict=False))
+        rates = iter(numbers[len(weights) :])
         gradients, outputs, errors, is_valid = self._backward(tensors[: self._count - 1], weights)
 
         norms, clipped = [], []
@@ -150,16 +155,13 @@ class UpdateGraph:
         return [report, torch.cat([gradient.reshape(-1) for gradient in clipped]), *errors]
 
     def _backward(
-        self, entries: Sequence[Tensor], weights: Sequence[Tensor]
+        self, entries: Sequence[Tensor], weights: Mapping[str, Tensor]
     ) -> tuple[dict[nn.Parameter, Tensor], dict[str, Tensor], list[Tensor], Tensor]:
         gradients: dict[nn.Parameter, Tensor] = {}
         outputs, errors, conditions = {}, [], []
-        for (name, loss), weight, state in zip(
-            self.losses.items(), weights, self._loss_states, strict=True
-        ):
-            flat, *results, same_branches = loss.graph(
-                *entries, weight.to(self._like.dtype), *state
-            )
+        for loss, state in zip(self.losses, self._loss_states, strict=True):
+            scales = [weights[name].to(self._like.dtype) for name in loss.terms]
+            flat, *results, same_branches = loss.graph(*entries, *scales, *state)
             conditions.append(same_branches)
             pieces = flat.split_with_sizes([parameter.numel() for parameter in loss.reached])
             for parameter, piece in zip(loss.reached, pieces, strict=True):
@@ -167,13 +169,11 @@ class UpdateGraph:
                 gradients[parameter] = (
                     gradients[parameter] + piece if parameter in gradients else piece
                 )
-            for key, value in zip(loss.output_keys, results, strict=False):
+            for (name, key), value in zip(loss.output_keys, results, strict=False):
+                value = value.to(self._widest_type)
                 if key == VARIANCE_MOMENTS:
-                    outputs[f"{name}/explained_variance"] = explained_variance(
-                        value.to(weight.dtype)
-                    )
+                    outputs[f"{name}/explained_variance"] = explained_variance(value)
                 else:
-                    outputs[f"{name}/{key}"] = value.to(weight.dtype).mean()
-            if loss.writes_priorities:
-                errors.append(results[-1])
+                    outputs[f"{name}/{key}"] = value.mean()
+            errors += results[len(loss.output_keys) :]
         return gradients, outputs, errors, torch.stack(conditions).all()

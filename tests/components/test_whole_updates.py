@@ -7,10 +7,19 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from tensordict import TensorDict
 from torch import nn, optim
 
-from truestep.components import CompiledStepper, Exponential, NonFiniteGradientError, Stepper, Term
+from truestep.components import (
+    CompiledStepper,
+    Exponential,
+    ICMLoss,
+    InverseDynamicsLoss,
+    NonFiniteGradientError,
+    Stepper,
+    Term,
+)
 from truestep.recipes import a2c, mappo, ppo
 
 from helpers import SMALL_ON_POLICY, SMALL_PPO, SMALL_VMAS, take, uniform_ppo, weights, with_ratios
@@ -119,6 +128,17 @@ def test_masked_rows_of_ppo_count_for_nothing(left_out, padding):
     assert len(steppers[1].graphs) == 1
 
 
+@pytest.mark.parametrize("kind", [InverseDynamicsLoss, ICMLoss])
+def test_masked_rows_of_a_dynamics_loss_count_for_nothing(kind):
+    steppers, batches = both(loss=kind(nn.Linear(3, 4), spaces.Box(-1, 1, (1,)))), []
+    for _ in range(2):
+        before, after = data(), data()
+        rows = TensorDict(observation=before["x"], action=before["y"], batch_size=40)
+        batches.append(masked(rows.set(("next", "observation"), after["x"]), 1, 9, 10))
+    assert_alike(steppers, batches)
+    assert len(steppers[1].graphs) == 1
+
+
 def test_a_loss_that_knows_no_masks_never_gets_a_masked_row():
     steppers = both()
     assert_alike(steppers, [masked(data()), masked(data(), 11), masked(data())])
@@ -217,6 +237,30 @@ def test_a_gradient_that_is_a_little_off_must_be_so_twice_in_a_row(caplog):
         assert ("depends on Python state" in caplog.text) == (update == 16)
 
 
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_resume_remembers_that_the_last_gradient_was_a_little_off(accumulate, caplog):
+    factor = [1.0]
+
+    def stepper():
+        loss = Regression(lambda x: x.detach() + factor[0] * (x - x.detach()))
+        return both(loss=loss, accumulate=accumulate)[1]
+
+    def step(stepper, passes, scale):
+        factor[0] = scale
+        for _ in range(passes):
+            stepper.step(data())
+
+    # Calls 4 and 8 of a graph are checked. Loss by loss, two eager passes come before the first.
+    first, second = stepper(), stepper()
+    step(first, 3 if accumulate == 1 else 4, 1.0)
+    step(first, accumulate, 1.05)
+    second.load_state_dict(first.state_dict())
+    step(second, 2, 1.0)
+    assert "depends on Python state" not in caplog.text
+    step(second, 2, 1.05)
+    assert "depends on Python state" in caplog.text
+
+
 def test_a_resume_that_traces_the_other_branch_says_so(caplog):
     (_, first), (_, second) = (
         both(loss=Regression(lambda x: x if x < 20 else 3 * x)) for _ in "ab"
@@ -246,6 +290,39 @@ def test_two_losses_on_shared_layers():
         steppers[index] = type(stepper)(terms, stepper.optimizers[""])
     assert_alike(steppers, [data(), data()])
     assert len(steppers[1].graphs) == 2
+
+
+class OnFeatures(nn.Module):
+    def __init__(self, trunk):
+        super().__init__()
+        self.trunk, self.head = trunk, nn.Linear(4, 1)
+
+    def add_features(self, batch):
+        return batch.set("features", self.trunk(batch["x"]))
+
+    def forward(self, batch):
+        features = (batch if "features" in batch else self.add_features(batch))["features"]
+        return TensorDict(loss=(self.head(features) - batch["y"]).square().mean())
+
+
+def test_shared_work_is_in_the_graph_once_and_each_loss_keeps_its_weight():
+    trunk = nn.Sequential(nn.Linear(3, 4), nn.Tanh())
+    losses = nn.ModuleList([OnFeatures(trunk), Regression(), OnFeatures(trunk)])
+    steppers = []
+    for kind, own in ((Stepper, losses), (CompiledStepper, copy.deepcopy(losses))):
+        shared = own[0].add_features if kind is CompiledStepper else None
+        terms = {
+            "first": Term(own[0], 0.7, shared=shared),
+            "apart": Term(own[1], 2.0),
+            "last": Term(own[2], Exponential(0.3, rate=0.1, clock="updates"), shared=shared),
+        }
+        steppers.append(kind(terms, optim.SGD(own.parameters(), lr=0.05)))
+    assert_alike(steppers, [data(), data()])
+    (graph,) = steppers[1].graphs.values()
+    together, _ = graph.losses
+    assert [node.target for node in together.graph.graph.nodes].count(
+        torch.ops.aten.tanh.default
+    ) == 1
 
 
 @pytest.mark.parametrize(

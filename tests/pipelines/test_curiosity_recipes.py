@@ -252,11 +252,13 @@ def test_inverse_dynamics_ignores_inactive_agents(networks, float64):
     torch.testing.assert_close(expected, errors[active].mean())
 
 
+@pytest.mark.usefixtures("float64", "without_inductor")
+@pytest.mark.parametrize("compile", quick_only([False, True], False))
 @pytest.mark.parametrize("case", quick_only(["ppo", "a2c", "memory", "team"], "ppo", "a2c"))
-def test_one_pass_of_the_encoder_gives_the_gradient_of_separate_ones(case, float64):
+def test_one_pass_of_the_encoder_gives_the_gradient_of_separate_ones(case, compile):
     recipe, settings = CASES[case]
     settings = settings | {"curiosity": None, "inverse_dynamics_weight": 0.5, "max_grad_norm": None}
-    with built(recipe, settings | {"accumulate": 1}) as pipeline:
+    with built(recipe, settings | {"accumulate": 1, "compile": compile}) as pipeline:
         rows, stepper = first_rows(pipeline), pipeline.learner.stepper
     stepper.step(rows)  # The audit has passes of its own.
     policy_loss, inverse = (term.loss for term in stepper.terms.values())
@@ -269,7 +271,11 @@ def test_one_pass_of_the_encoder_gives_the_gradient_of_separate_ones(case, float
     calls = []
     inverse.encoder.register_forward_hook(lambda *_: calls.append(1))
     stepper.step(rows)
-    assert len(calls) == 1
+    if compile:
+        (graph,) = stepper.graphs.values()
+        assert [list(traced.terms) for traced in graph.losses] == [list(stepper.terms)]
+    else:
+        assert len(calls) == 1
     for parameter, gradient in zip(parameters, expected, strict=True):
         assert (parameter.grad - gradient).abs().max() < 1e-10
 
