@@ -320,9 +320,8 @@ def test_shared_work_is_in_the_graph_once_and_each_loss_keeps_its_weight():
     assert_alike(steppers, [data(), data()])
     (graph,) = steppers[1].graphs.values()
     together, _ = graph.losses
-    assert [node.target for node in together.graph.graph.nodes].count(
-        torch.ops.aten.tanh.default
-    ) == 1
+    operations = [node.target for node in together.graph.graph.nodes]
+    assert operations.count(torch.ops.aten.tanh.default) == 1
 
 
 @pytest.mark.parametrize(
