@@ -85,6 +85,7 @@ def marked_line(scenario):
         (hazards.NewMemory, "other memory"),
     ],
 )
+@pytest.mark.slow
 def test_what_cannot_be_compiled_gives_the_plain_results_and_one_line(scenario, reason, caplog):
     step = compiled_like_plain(scenario, steps=14 if scenario is hazards.ChangingNumber else 12)
     assert reason in step.given_up

@@ -45,6 +45,7 @@ def two(make_env, **options):
 @pytest.mark.parametrize("before", [2, 23])
 @pytest.mark.parametrize("simulator", SIMULATORS)
 @pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.slow
 def test_wrappers_resume_exactly(wrapper, simulator, before):
     make = two(lambda: WRAPPERS[wrapper](SIMULATORS[simulator]()))
     assert resumed(make, before, 15) == (True, [])

@@ -22,7 +22,16 @@ from truestep.components import (
 )
 from truestep.recipes import a2c, mappo, ppo
 
-from helpers import SMALL_ON_POLICY, SMALL_PPO, SMALL_VMAS, take, uniform_ppo, weights, with_ratios
+from helpers import (
+    SMALL_ON_POLICY,
+    SMALL_PPO,
+    SMALL_VMAS,
+    quick_only,
+    take,
+    uniform_ppo,
+    weights,
+    with_ratios,
+)
 
 pytestmark = pytest.mark.usefixtures("without_inductor", "float64", "no_export")
 
@@ -65,7 +74,7 @@ def _numbers(state):
     return {k: v for k, v in state.items() if v is not None} if isinstance(state, dict) else state
 
 
-@pytest.mark.parametrize("max_grad_norm", [None, 0.3])
+@pytest.mark.parametrize("max_grad_norm", quick_only([None, 0.3], 0.3))
 @pytest.mark.parametrize(
     ("optimizer", "graphs"),
     [
@@ -129,6 +138,7 @@ def test_masked_rows_of_ppo_count_for_nothing(left_out, padding):
 
 
 @pytest.mark.parametrize("kind", [InverseDynamicsLoss, ICMLoss])
+@pytest.mark.slow
 def test_masked_rows_of_a_dynamics_loss_count_for_nothing(kind):
     steppers, batches = both(loss=kind(nn.Linear(3, 4), spaces.Box(-1, 1, (1,)))), []
     for _ in range(2):
@@ -154,6 +164,7 @@ def test_a_branch_that_goes_the_other_way():
 
 
 @pytest.mark.parametrize("change", ["rate", "weight", "betas", "hook", "freeze"])
+@pytest.mark.slow
 def test_what_changes_between_updates_is_followed(change):
     steppers, seen = both(max_grad_norm=0.3), [[], []]
     assert_alike(steppers, [data()])
@@ -238,6 +249,7 @@ def test_a_gradient_that_is_a_little_off_must_be_so_twice_in_a_row(caplog):
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.slow
 def test_a_resume_remembers_that_the_last_gradient_was_a_little_off(accumulate, caplog):
     factor = [1.0]
 

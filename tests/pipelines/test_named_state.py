@@ -47,6 +47,7 @@ class Draws(RowNoise):
 
 @pytest.mark.parametrize("before", [False, True])
 @pytest.mark.parametrize("make_hook", [Counts, lambda: Draws(1, seed=7)])
+@pytest.mark.slow
 def test_a_hook_added_to_sac_starts_fresh_beside_a_stored_run(make_hook, before, caplog):
     def build(config):
         pipeline = sac.build(config)

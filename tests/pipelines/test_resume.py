@@ -242,6 +242,7 @@ def test_init_from_refuses_weights_that_would_mean_something_else():
         start(init_from="first")
 
 
+@pytest.mark.slow
 def test_a_scenario_s_generators_and_queues_are_restored():
     class Remembers(scenarios.Gather):
         def make_world(self, *args, **kwargs):

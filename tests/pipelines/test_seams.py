@@ -338,6 +338,7 @@ def test_evaluation_borrows_the_statistics_of_an_env_s_transforms(no_export):
         lambda: CatFrames(2, -1, ["observation"], ["stacked"]),
     ],
 )
+@pytest.mark.slow
 def test_a_batch_of_torchrl_envs_is_seeded_and_fits_any_number_of_envs(make, no_export):
     def build(config):
         return torchrl_ppo(config, lambda env: TransformedEnv(env, make()), batched=True)

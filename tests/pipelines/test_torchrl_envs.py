@@ -49,6 +49,7 @@ def test_the_exported_policy_earns_the_evaluation_return_in_the_bare_env(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_a_resumed_run_has_the_same_statistics_and_goes_on_exactly(kind, no_export):
     settings = SMALL | {"env": path(kind), "eval_episodes": 0}
     ppo.build(ppo.Config(**settings, run_dir="whole")).run()

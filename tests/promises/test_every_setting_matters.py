@@ -201,6 +201,7 @@ def cases():
 
 
 @pytest.mark.parametrize(("recipe", "name"), list(cases()))
+@pytest.mark.slow
 def test_changing_a_setting_changes_the_run(recipe, name, no_export):
     config_class = load_recipe(recipe).Config
     fields = config_class.model_fields

@@ -58,6 +58,7 @@ class Arms(gymnasium.Env):
 
 @pytest.mark.parametrize("length", quick_only([1, 10, math.inf], 1))
 @pytest.mark.parametrize("offset", quick_only([10, -1000, 1e6], 10, 1e6))
+@pytest.mark.slow
 def test_ppo_s_defaults_learn_whatever_the_offset(offset, length):
     # In longer episodes the later steps' luck is noise, so it takes longer at any offset.
     config = ppo.Config(total_frames=5120 if length == 1 else 20_480, eval_episodes=0)

@@ -180,6 +180,7 @@ def signal_in_iteration(number, monkeypatch):
 
 
 @pytest.mark.parametrize("iteration", [2, 6])
+@pytest.mark.slow
 def test_a_signal_stops_all_seeds_and_the_same_command_goes_on(iteration, monkeypatch, no_export):
     start("whole", seed=0).run()
     signal_in_iteration(iteration, monkeypatch)

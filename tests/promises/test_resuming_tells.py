@@ -78,6 +78,7 @@ def shorten(pipeline):
         (freeze, "frozen"),
     ],
 )
+@pytest.mark.slow
 def test_a_change_made_after_build_is_missed_unless_it_is_made_again(edit, name, caplog, no_export):
     for folder, iterations in (("whole", 6), ("again", 3), ("forgotten", 3)):
         with closing(start(folder)) as pipeline:

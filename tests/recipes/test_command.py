@@ -160,6 +160,7 @@ def test_eval_with_other_env_kwargs(capsys, no_export):
     assert capsys.readouterr().out.endswith("mean return 9, 95% interval [9, 9], over 3 episodes\n")
 
 
+@pytest.mark.slow
 def test_eval_plays_a_swapped_encoder_through_its_export():
     row = ppo.build(ppo.Config(**SHORT, run_dir="run"), encoder=torch.nn.Linear(4, 5)).run()
     assert evaluate("run", 2)[""].mean() == row["eval/return"]

@@ -86,6 +86,7 @@ def test_scores_are_normalised_by_task_and_aggregated():
     assert own.normalized["P"]["Pole"].tolist() == [0.5, 0.3]
 
 
+@pytest.mark.slow
 def test_the_command_writes_every_format(capsys):
     two_methods_on_two_tasks()
     main(["compare", "runs", "--plot=f/a.pdf", "--plot=f/a.svg", "--table=t.csv", "--table=t.md"])
@@ -147,6 +148,7 @@ def test_a_long_log_is_averaged_and_not_sampled():
     assert compare_runs("runs").curves["CartPole-v1"]["ppo"].value == pytest.approx(1, abs=0.21)
 
 
+@pytest.mark.slow
 def test_several_processes_read_each_run_s_own_log():
     for seed in range(16):
         stored(returns=[seed], seed=seed)

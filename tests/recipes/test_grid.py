@@ -192,6 +192,7 @@ def test_no_value_leads_outside_the_folder_or_into_another_run_s(capsys):
     assert all(name.count("/") == 1 and ".." not in name and len(name) < 70 for name in names)
 
 
+@pytest.mark.slow
 def test_a_failure_ends_no_other_run_and_is_tried_again(capsys, no_export):
     write_grid({"env_kwargs.how": ["raises", "dies", "never"]}, env="fragile.py:Fragile")
     Path("broken").touch()
@@ -210,6 +211,7 @@ def test_a_failure_ends_no_other_run_and_is_tried_again(capsys, no_export):
     assert read_rows("runs/how=dies/seed-0") == read_rows("runs/how=never/seed-0")
 
 
+@pytest.mark.slow
 def test_a_signal_saves_and_resume_finishes_the_grid_from_anywhere(monkeypatch, no_export):
     shared = {"env": "fragile.py:Fragile", "total_frames": 64 * 3, "checkpoint_every": 0}
     write_grid({"env_kwargs.how": ["interrupts", "never"]}, **shared)
