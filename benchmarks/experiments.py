@@ -117,7 +117,7 @@ EXPERIMENTS = {
         "baselines", {"env": "HalfCheetah-v5", "eval_episodes": 20}, seeds=1
     ),
     "ppo-hopper": _reference("ppo", "Hopper-v5", 20),
-    "sac-pendulum": Experiment("sac", _PENDULUM | {"eval_episodes": 100}, 3, -200),
+    "sac-pendulum": Experiment("sac", _PENDULUM | {"eval_episodes": 100, "compile": True}, 3, -200),
     **{
         name: experiment
         for key, workload in WORKLOADS.items()

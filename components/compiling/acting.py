@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.components.compiling import backend, traced_loss
+from truestep.components.compiling import backend, staleness, traced_loss
 from truestep.components.compiling.capture import NotCapturable, capture
 from truestep.components.compiling.watch import AttributeWatch
 from truestep.components.envs import trees
@@ -57,15 +57,15 @@ class CompiledActing:
 
         self._calls += 1
         expected = None
-        if traced_loss.is_check_due(self._calls - 1, self._calls):
+        if staleness.is_check_due(self._calls - 1, self._calls):
             with traced_loss.without_effects(self._policy):
                 expected = trees.leaves(self._policy.act(inputs, False))
         tensors = [tensor.contiguous() for tensor in trees.leaves(inputs)]
         *results, same_branches = self._run(*tensors, *self._state)
         if self._branches and not same_branches:
             return dict(self._policy.act(inputs, False))
-        if expected is not None and not all(map(traced_loss.is_close, expected, results)):
-            self._decline(traced_loss.STALE)
+        if expected is not None and not all(map(staleness.is_close, expected, results)):
+            self._decline(staleness.STALE)
             return dict(self._policy.act(inputs, False))
         return trees.filled(self._form, iter(results))
 

@@ -12,10 +12,10 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from truestep.components.compiling import backend, traced_loss
+from truestep.components.compiling import backend, staleness, traced_loss
 from truestep.components.compiling.cache import find_compiler
 from truestep.components.compiling.watch import AttributeWatch
-from truestep.components.optim.gradients import held_by, laid_out_like
+from truestep.components.optim.gradients import held_by, unflattened
 from truestep.components.optim.passes import evaluate, priority_key
 from truestep.components.optim.term import Term
 
@@ -54,9 +54,8 @@ class CompiledLoss:
         self._had_graphs: set[str] = set()
         self._watch: AttributeWatch | None = None
         self._branches = traced_loss.BranchRecord()
-        self._passes = 0
         self._declined = False
-        self._gradient_check = traced_loss.GradientCheck()
+        self._check = staleness.GradientCheck()
         self.seconds, self.graphs_made = 0.0, 0
 
     def backward(self, batch: TensorDictBase, scale: float) -> dict[str, Tensor] | None:
@@ -76,27 +75,25 @@ class CompiledLoss:
         if graph is None:
             return None
 
-        self._passes += 1
         traced, expected = graph.traced, None
-        if traced_loss.is_check_due(self._passes - 1, self._passes):
+        if self._check.is_due_after(1):
             with traced_loss.without_effects(self._term.loss):
                 losses = evaluate(self._name, self._term, batch.copy())[0]
-                expected = losses, traced_loss.flat_gradient(losses, traced.reached)
+                expected = losses, staleness.eager_gradients(losses, self._parameters, scale)
         with torch.no_grad():
             flat, *results, same_branches = graph.run(*inputs, *traced.state)
         outputs = {key: x for (_, key), x in zip(traced.output_keys, results, strict=False)}
         if not same_branches:
             return None
+        gradients = unflattened(flat, traced.reached)
         if expected is not None:
-            losses, gradient = expected
-            agrees = all(traced_loss.is_close(value, outputs[key]) for key, value in losses.items())
-            if not (agrees and self._gradient_check.passes(scale * gradient, flat)):
-                self._decline(traced_loss.STALE)
+            losses, eager = expected
+            agrees = all(staleness.is_close(value, outputs[key]) for key, value in losses.items())
+            if not (agrees and self._check.passes(eager, gradients)):
+                self._decline(staleness.STALE)
                 return None
 
-        sizes = [parameter.numel() for parameter in traced.reached]
-        for parameter, piece in zip(traced.reached, flat.split_with_sizes(sizes), strict=True):
-            gradient = laid_out_like(parameter, piece)
+        for parameter, gradient in gradients.items():
             parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
         if traced.priority_writers:
             batch.set(priority_key(self._term), results[-1])
@@ -144,18 +141,18 @@ class CompiledLoss:
         return {
             "sightings": dict(self._sightings),
             "had_graphs": sorted(self._had_graphs),
-            "counts": [self.graphs_made, self._passes],
+            "counts": [self.graphs_made, self._check.calls],
             "declined": self._declined,
-            "differed": self._gradient_check.differed,
+            "differed": self._check.differed,
             "branches": dict(self._branches.taken),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._graphs.clear()
         self._sightings, self._had_graphs = Counter(state["sightings"]), set(state["had_graphs"])
-        self.graphs_made, self._passes = state["counts"]
+        self.graphs_made, calls = state["counts"]
         self._declined = state["declined"]
-        self._gradient_check = traced_loss.GradientCheck(state.get("differed", False))
+        self._check = staleness.GradientCheck(calls, state.get("differed", False))
         self._branches = traced_loss.BranchRecord(state["branches"])
 
     def _decline(self, reason: str) -> None:

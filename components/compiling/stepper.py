@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import astuple
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torchrl.objectives import A2CLoss, ClipPPOLoss
 
-from truestep.components.compiling import optimizers, traced_loss
+from truestep.components.compiling import optimizers, staleness, traced_loss
 from truestep.components.compiling.update import UpdateGraph
 from truestep.components.compiling.watch import AttributeWatch
 from truestep.components.losses.forward_dynamics import ICMLoss
@@ -47,9 +48,10 @@ class CompiledStepper(Stepper):
         self._watches: dict[tuple[str, ...], AttributeWatch] = {}
         self._usual_rows: int | None = None
         self._branches = traced_loss.BranchRecord()
-        self._changes = self._calls = 0
+        self._changes = 0
         self._declined = self.ranks.size > 1
-        self._gradient_check = traced_loss.GradientCheck()
+        # By the losses that take part, so that a rare one is checked as often as the others.
+        self._checks: dict[str, staleness.GradientCheck] = {}
 
     def _learn(
         self,
@@ -206,8 +208,8 @@ class CompiledStepper(Stepper):
         entries: dict[NestedKey, Tensor],
         calls: int,
     ) -> bool:
-        self._calls += calls
-        if not traced_loss.is_check_due(self._calls - calls, self._calls):
+        check = self._checks.setdefault(repr(graph.names), staleness.GradientCheck())
+        if not check.is_due_after(calls):
             return True
         graph.halted.fill_(True)
         with torch.random.fork_rng():
@@ -219,12 +221,12 @@ class CompiledStepper(Stepper):
                 for name, result in evaluate_together(traced.terms, minibatch.copy()).items()
                 for key, value in result.losses.items()
             }
-            gradient = traced_loss.flat_gradient(expected, graph.parameters)
+            gradients = staleness.eager_gradients(expected, self._parameters())
         found = graph.outputs(outcome.numbers.tolist())
-        agrees = all(traced_loss.is_close(x, torch.tensor(found[k])) for k, x in expected.items())
-        if agrees and self._gradient_check.passes(gradient, outcome.gradients):
+        agrees = all(staleness.is_close(x, torch.tensor(found[k])) for k, x in expected.items())
+        if agrees and check.passes(gradients, graph.gradients(outcome)):
             return True
-        self._decline(traced_loss.STALE, logging.WARNING)
+        self._decline(staleness.STALE, logging.WARNING)
         return False
 
     def _forget_graphs(self) -> None:
@@ -238,19 +240,19 @@ class CompiledStepper(Stepper):
 
     def state_dict(self) -> dict[str, Any]:
         """Also what decides which updates are compiled whole, since those round differently."""
-        own = [
-            self._changes,
-            self._calls,
-            self._declined and self.ranks.size == 1,
-            dict(self._branches.taken),
-        ]
-        differed = self._gradient_check.differed
-        return super().state_dict() | {"whole_updates": own, "gradient_differed": differed}
+        own = {
+            "changes": self._changes,
+            "checks": {names: astuple(check) for names, check in self._checks.items()},
+            "declined": self._declined and self.ranks.size == 1,
+            "branches": dict(self._branches.taken),
+        }
+        return super().state_dict() | {"whole_updates": own}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self._forget_graphs()  # The optimizers' state is in new tensors.
-        self._changes, self._calls, declined, taken = state.get("whole_updates", (0, 0, False, {}))
-        self._branches = traced_loss.BranchRecord(taken)
-        self._gradient_check = traced_loss.GradientCheck(state.get("gradient_differed", False))
-        self._declined = declined or self.ranks.size > 1
+        own = state.get("whole_updates", {})
+        self._changes = own.get("changes", 0)
+        self._checks = {k: staleness.GradientCheck(*v) for k, v in own.get("checks", {}).items()}
+        self._declined = own.get("declined", False) or self.ranks.size > 1
+        self._branches = traced_loss.BranchRecord(own.get("branches"))

@@ -17,10 +17,6 @@ from truestep.components.optim.metrics import NOT_COMBINABLE
 from truestep.components.optim.passes import priority_key, total
 from truestep.components.optim.term import Term, all_modules
 
-_CHECK_EVERY = 128
-
-STALE = "it depends on Python state that has changed, and its latest calls may have missed that"
-
 
 @dataclass
 class TracedLoss:
@@ -146,31 +142,6 @@ def without_effects(module: nn.Module) -> Iterator[list[Tensor]]:
                 buffer.detach().copy_(buffers[buffer])
 
 
-def flat_gradient(losses: Mapping[str, Tensor], parameters: Sequence[nn.Parameter]) -> Tensor:
-    """The eager gradient of a loss's entries, to compare a graph's with."""
-    if not (losses and parameters):
-        return torch.zeros(0)
-    gradients = torch.autograd.grad(total(losses), parameters, materialize_grads=True)
-    return torch.cat([gradient.to_dense().reshape(-1) for gradient in gradients])
-
-
-class GradientCheck:
-    """Compares a graph's gradients with the eager ones, check after check.
-
-    Rounding may tip one row over a clipping bound, which moves a noisy gradient by some percent.
-    That is rare, so a small difference counts only if the check before had one too.
-    """
-
-    def __init__(self, differed: bool = False) -> None:
-        self.differed = differed
-
-    def passes(self, expected: Tensor, found: Tensor) -> bool:
-        share = float((found.to(expected) - expected).norm() / (expected.norm() + 5e-5))
-        allowed = 0.02 if self.differed else 0.5
-        self.differed = share > 0.02
-        return not share > allowed  # A gradient that is not finite is the stepper's to skip.
-
-
 class BranchRecord:
     """Which branches a run's graphs took. A resumed run may trace the other side first."""
 
@@ -184,18 +155,6 @@ class BranchRecord:
                 f"The graph of {name} was not restored as it was, because the loss branches on a "
                 "tensor. The run may round differently from here on."
             )
-
-
-def is_check_due(before: int, now: int) -> bool:
-    """Whether a count of calls has passed a power of two, or a multiple of 128.
-
-    Python state outside a module cannot be watched, so a graph is compared with its code then.
-    """
-    return now.bit_length() > before.bit_length() or now // _CHECK_EVERY > before // _CHECK_EVERY
-
-
-def is_close(expected: Tensor, found: Tensor) -> bool:
-    return torch.allclose(expected, found.to(expected), rtol=1e-3, atol=1e-5, equal_nan=True)
 
 
 def first_line(error: Exception) -> str:

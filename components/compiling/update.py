@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from truestep.components.compiling import backend, optimizers
 from truestep.components.compiling.capture import NotCapturable, capture
 from truestep.components.compiling.traced_loss import TracedLoss
-from truestep.components.optim.gradients import laid_out_like
+from truestep.components.optim.gradients import unflattened
 from truestep.components.optim.metrics import VARIANCE_MOMENTS, explained_variance, with_totals
 
 
@@ -49,7 +49,7 @@ class UpdateGraph:
         if any(loss.changes_buffers for loss in losses):
             raise NotCapturable("it updates buffers")
         self.losses, self._optimizers = losses, named_optimizers
-        self._names = [name for loss in losses for name in loss.terms]
+        self.names = [name for loss in losses for name in loss.terms]
         self._reached = list(dict.fromkeys(p for loss in losses for p in loss.reached))
         self._keys: list[str] = []
         self._like = self._reached[0].detach()
@@ -73,17 +73,12 @@ class UpdateGraph:
         self._count = len(examples)
         captured = capture(self._update, [*examples, self.halted, *self._held.values()])
         self._state = [self.halted, *self._held.values(), *captured.state]
-        what = f"the update from {' and '.join(self._names)}"
+        what = f"the update from {' and '.join(self.names)}"
         self._run = backend.compile_graph(captured.graph, [*examples, *self._state], what)
 
     def _hold(self, tensor: Tensor) -> Tensor:
         memory = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
         return self._held.setdefault(memory, tensor.detach())
-
-    @property
-    def parameters(self) -> list[nn.Parameter]:
-        """Those that it steps, in the order of an outcome's gradients."""
-        return list(self._stepped)
 
     def _optimizer_memory(self) -> set[int]:
         return {x for one in self._optimizers.values() for x in optimizers.memory_of(one)}
@@ -94,13 +89,13 @@ class UpdateGraph:
     def settings(self, weights: Mapping[str, float], max_grad_norm: float | None) -> Tensor:
         """The numbers that may change between updates, as an input."""
         groups = [group for one in self._optimizers.values() for group in one.param_groups]
-        numbers = [max_grad_norm or math.inf, *(float(weights[name]) for name in self._names)]
+        numbers = [max_grad_norm or math.inf, *(float(weights[name]) for name in self.names)]
         numbers += [float(group["lr"]) for group in groups]
         return torch.tensor(numbers, dtype=self._widest_type, device=self._like.device)
 
     def neutral_settings(self) -> Tensor:
         """Weights of 1, and no clipping."""
-        return self.settings(dict.fromkeys(self._names, 1.0), None)
+        return self.settings(dict.fromkeys(self.names, 1.0), None)
 
     @property
     def _widest_type(self) -> torch.dtype:
@@ -118,15 +113,17 @@ class UpdateGraph:
         norms = dict(zip(self._optimizers, numbers[1:], strict=False))
         return with_totals(self.outputs(numbers), weights, norms)
 
+    def gradients(self, outcome: Outcome) -> dict[nn.Parameter, Tensor]:
+        return unflattened(outcome.gradients, list(self._stepped))
+
     def show_gradients(self, outcome: Outcome) -> None:
         """Put them where hooks look for them."""
-        pieces = outcome.gradients.split_with_sizes([p.numel() for p in self._stepped])
-        for parameter, piece in zip(self._stepped, pieces, strict=True):
-            parameter.grad = laid_out_like(parameter, piece)
+        for parameter, gradient in self.gradients(outcome).items():
+            parameter.grad = gradient
 
     def _update(self, settings: Tensor, *tensors: Tensor) -> list[Tensor]:
         limit, *numbers = settings.unbind()
-        weights = dict(zip(self._names, numbers, strict=False))
+        weights = dict(zip(self.names, numbers, strict=False))
         rates = iter(numbers[len(weights) :])
         gradients, outputs, errors, is_valid = self._backward(tensors[: self._count - 1], weights)
 

@@ -24,7 +24,7 @@ _REMEMBERED_STEPS = 20_000
 class Curiosity:
     """Adds `weight` times a standardised bonus to the rewards of an `[envs, steps]` batch.
 
-    The bonus has a mean of 0, so it does not pay an agent to put off the end of an episode. The
+    Its recent mean is taken off, so it does not pay an agent to put off the end of an episode. The
     batch that is passed in keeps its rewards. A subclass defines `bonus`.
 
     Args:
@@ -51,6 +51,10 @@ class Curiosity:
         ranks: Ranks | None = None,
         reward_key: NestedKey = "reward",
     ) -> None:
+        if not isinstance(loss, InverseDynamicsLoss):
+            raise SetupError(
+                f"curiosity takes an InverseDynamicsLoss, but got a {type(loss).__name__}"
+            )
         if isinstance(weight, Schedule) and clocks is None:
             raise SetupError("a weight that is a schedule needs clocks, such as stepper.clocks")
         self.loss, self.weight, self._reward_key = loss, weight, reward_key
@@ -81,6 +85,11 @@ class Curiosity:
         valid = valid.reshape(reward.shape[:-1])
         # A rank without environments still takes part in the statistics.
         bonus = self.bonus(batch, valid).to(reward) if len(batch) else reward[..., 0]
+        if bonus.shape != valid.shape:
+            raise SetupError(
+                f"{type(self).__name__}.bonus must have the shape of `valid`, {list(valid.shape)}, "
+                f"but has {list(bonus.shape)}"
+            )
         bonus = bonus.where(valid, 0.0)
 
         moments, weight = self._moments, self._clocks.evaluate(self.weight)

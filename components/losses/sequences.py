@@ -8,6 +8,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
+from truestep.components.errors import SetupError
 from truestep.components.networks.agent_inputs import ALL_GROUPS
 from truestep.components.networks.critic import Critic
 from truestep.components.networks.memory import (
@@ -32,7 +33,9 @@ _STATES = (ACTOR_MEMORY, CRITIC_MEMORY)
 
 def episode_ends(batch: TensorDictBase) -> Tensor:
     """`[envs, steps]` flags for the frames with which the environment's episode ends."""
-    ends: Tensor = batch.get(EPISODE_END, batch.get(("next", "done")))
+    ends: Tensor | None = batch.get(EPISODE_END, batch.get(("next", "done"), None))
+    if ends is None:
+        raise SetupError("the batch has no ('next', 'done'), which says where its episodes end")
     return ends.flatten(2).any(-1)
 
 

@@ -47,3 +47,9 @@ def _gradients(parameters: Sequence[nn.Parameter]) -> list[Tensor]:
 def require_norm(value: float | None) -> None:
     if value is not None and not value > 0:
         raise SetupError(f"max_grad_norm must be positive or None, but got {value}")
+
+
+def unflattened(flat: Tensor, parameters: Sequence[nn.Parameter]) -> dict[nn.Parameter, Tensor]:
+    """Each parameter's gradient, from all of them in one flat tensor."""
+    pieces = flat.split_with_sizes([parameter.numel() for parameter in parameters])
+    return {p: laid_out_like(p, piece) for p, piece in zip(parameters, pieces, strict=True)}

@@ -107,11 +107,19 @@ def test_icm_s_bonus_is_its_model_s_error_which_does_not_train_the_encoder():
     assert loss.model[0].weight.grad.any()
 
 
+class ShapedLikeTheReward(Curiosity):
+    def bonus(self, batch, valid):
+        return torch.ones_like(batch["next", "reward"])
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
         (lambda: ICM(inverse()), "needs an ICMLoss"),
         (lambda: ICMLoss(nn.Identity(), spaces.Discrete(2)), "needs feature_size"),
+        (lambda: E3B(nn.Linear(3, 4)), "takes an InverseDynamicsLoss, but got a Linear"),
+        (lambda: E3B(inverse())(episodes().exclude(("next", "done"))), "where its episodes end"),
+        (lambda: ShapedLikeTheReward(inverse())(episodes()), r"\[2, 12\], but has \[2, 12, 1\]"),
         (lambda: E3B(inverse(), ridge=0), "ridge must be positive"),
         (lambda: E3B(inverse(), Linear(1, 0, duration=9)), "needs clocks"),
     ],

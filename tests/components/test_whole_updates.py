@@ -19,6 +19,7 @@ from truestep.components import (
     NonFiniteGradientError,
     Stepper,
     Term,
+    trainable_parameters,
 )
 from truestep.recipes import a2c, mappo, ppo
 
@@ -271,6 +272,41 @@ def test_a_resume_remembers_that_the_last_gradient_was_a_little_off(accumulate, 
     assert "depends on Python state" not in caplog.text
     step(second, 2, 1.05)
     assert "depends on Python state" in caplog.text
+
+
+def beside_another(loss, **options):
+    terms = {"main": Regression(lambda x: 300 * x), "other": Term(loss, **options)}
+    return CompiledStepper(terms, optim.SGD(trainable_parameters(*terms.values()), lr=1e-4))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("every", "factor"), [(1, -1.0), (2, 10.0), (3, 3.0)])
+def test_a_stale_loss_is_found_although_it_is_small_or_rare(every, factor, caplog):
+    factors = [1.0]
+    loss = Regression(lambda x: x.detach() + factors[0] * (x - x.detach()))
+    stepper = beside_another(loss, every=every)
+    for rows in [8] * 4 + [7] + [8] * 2:  # The odd one shifts the calls against the updates.
+        stepper.step(data(rows))
+    assert "depends on Python state" not in caplog.text
+    factors[0] = factor
+    for _ in range(20):
+        stepper.step(data(8))
+    assert "depends on Python state" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_layer_that_a_global_lets_learn_later_does_learn(accumulate, caplog):
+    frozen, loss = [True], Regression()
+    loss.layers[1].register_forward_hook(lambda _, __, x: x.detach() if frozen[0] else x)
+    _, stepper = both(loss=loss, accumulate=accumulate, audit=False)
+    first = stepper.terms["main"].loss.layers[0].weight
+    stepper.step_through(data(48), [8] * 6)
+    assert torch.equal(first, loss.layers[0].weight)
+    frozen[0] = False
+    stepper.step_through(data(48), [8] * 6)
+    assert "depends on Python state" in caplog.text
+    assert not torch.equal(first, loss.layers[0].weight)
 
 
 def test_a_resume_that_traces_the_other_branch_says_so(caplog):
