@@ -73,7 +73,8 @@ def trace_loss(
     def one_pass(*tensors: Tensor) -> list[Tensor]:
         values, scales = tensors[: len(entries)], tensors[len(entries) :]
         batch = TensorDict(dict(zip(entries, values, strict=True)), batch_size)
-        roots, seeds, outputs, errors = [], [], {}, {}
+        roots, seeds, errors = [], [], {}
+        outputs: dict[tuple[str, str], Tensor] = {}
         for (name, result), scale in zip(
             evaluate_together(terms, batch).items(), scales, strict=True
         ):
