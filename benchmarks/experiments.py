@@ -40,7 +40,6 @@ _NOISY = {
     "env": f"{Path(__file__).resolve().with_name('noisy_cartpole.py')}:NoisyCartPole",
     "total_frames": 50_000,
 }
-_INVERSE = {"inverse_dynamics_weight": 0.1}
 _BALANCE = {"env": "balance", "total_frames": 180_000}
 _SPREAD = {"env": "simple_spread", "total_frames": 180_000}
 _MILLION = {"total_frames": 1_020_000, "lr": 1e-3}
@@ -127,12 +126,10 @@ EXPERIMENTS = {
             f"benchmarl-{workload['env']}-1m": _team("benchmarl", workload=key, **_MILLION),
         }.items()
     },
-    "ppo-cartpole": Experiment("ppo", {}, 5, 475),
-    "ppo-cartpole-inverse": Experiment("ppo", _INVERSE, 5, 475),
+    "ppo-cartpole": Experiment("ppo", {}, 5, 475, True),
     "ppo-pendulum": Experiment("ppo", _PENDULUM, 5, -250, True),
-    "ppo-pendulum-inverse": Experiment("ppo", _PENDULUM | _INVERSE, 5, -250, True),
     "ppo-noise": Experiment("ppo", _NOISY, 5),
-    "ppo-noise-inverse": Experiment("ppo", _NOISY | _INVERSE, 5),
+    "ppo-noise-inverse": Experiment("ppo", _NOISY | {"inverse_dynamics_weight": 0.1}, 5),
     "ppo-taxi": Experiment("ppo", {"env": "Taxi-v4", "eval_episodes": 50}, 3, 5),
     "a2c-cartpole": Experiment("a2c", {}, 5, 475, True),
     **{f"{r}-pendulum": Experiment(r, _PENDULUM, 3, -200, True) for r in ("td3", "ddpg")},
@@ -153,7 +150,6 @@ EXPERIMENTS = {
     "mappo-tutorial-compiled": _team("mappo", 3, 2.6, **_TUTORIAL, compile=True),
     "ppo-cartpole-compiled": Experiment("ppo", {"compile": True}, 5, 475, True),
     "mappo-balance": _team("mappo", 5, **_BALANCE),
-    "mappo-balance-inverse": _team("mappo", 5, **_BALANCE, **_INVERSE),
     "ippo-balance": _team("ippo", **_BALANCE),
     **{f"{r}-simple_spread": _team(r, **_SPREAD) for r in ("mappo", "ippo")},
     "mpe2-spread": _particles("simple_spread", "agents"),
