@@ -6,6 +6,7 @@ The stack is sampled, since a tracing profiler would inflate the Python overhead
 import argparse
 import importlib
 import signal
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -34,6 +35,8 @@ def shares(pipeline, seconds: float) -> dict[str, float]:
 
     def sample(_, frame) -> None:
         nonlocal last
+        if sys.getprofile():  # A reset is being watched, and would seem to read the clock.
+            return
         stack = set()
         while frame is not None:
             stack.add(frame.f_code.co_qualname)
