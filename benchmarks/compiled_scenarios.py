@@ -17,8 +17,8 @@ from pathlib import Path
 import torch
 
 from truestep.components import VmasWorlds
-from truestep.components.envs.vmas_scenario import vmas
-from truestep.components.envs.vmas_state import state_roots, world_tensors
+from truestep.components.envs.vmas.scenario import vmas
+from truestep.components.envs.vmas.state import state_roots, world_tensors
 
 WORLDS, STEPS, TOLERANCE = 60, 200, 1e-4
 # A scenario that has fallen back has nothing to compare, and some take a second for a step.

@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from truestep.pipelines.records.run_folder import RunFolder
+from truestep.pipelines.runs.run_folder import RunFolder
 
 TRUESTEP = Path(sys.executable).with_name("truestep")
 

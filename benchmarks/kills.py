@@ -15,8 +15,8 @@ from pathlib import Path
 import torch
 
 from truestep.pipelines import resume
-from truestep.pipelines.records.checkpoints import find_checkpoint
-from truestep.pipelines.records.run_folder import RunFolder
+from truestep.pipelines.runs.checkpoints import find_checkpoint
+from truestep.pipelines.runs.run_folder import RunFolder
 from truestep.recipes import ppo_inverse_dynamics as recipe
 
 KILLS = 50

@@ -23,7 +23,7 @@ from tensordict import TensorDict
 
 from truestep.components import trainable_parameters
 from truestep.pipelines import evaluate, resume
-from truestep.pipelines.records.checkpoints import Checkpoints, find_checkpoint
+from truestep.pipelines.runs.checkpoints import Checkpoints, find_checkpoint
 from truestep.recipes import a2c, maddpg, mappo, masac, ppo, qmix, sac
 
 QUIET = {"total_frames": 10**9, "eval_episodes": 0, "preset": False}

@@ -28,16 +28,9 @@ INTRODUCTION = """# API reference
 
 ## What is public
 
-These keep working in every later release:
-
-- the names on this page;
-- each recipe's `Config` and `build`, every [setting](settings.md), and the `truestep` command;
-- what the first release offered in `truestep.components.errors`, `.networks.encoder` and
-  `.optim.schedules`, and in `truestep.pipelines.compare`, `.flags`, `.launch`, `.loop_settings`,
-  `.origin`, `.run_folder`, `.search_space`, `.setting_types`, `.settings`, `.settings_file` and
-  `.sweep`. `tests/released/` has the list.
-
-Any other module, and any name that starts with an underscore, may change.
+The names on this page, each recipe's `Config` and `build`, every [setting](settings.md) and the
+`truestep` command are public: a release that changes one gives the upgrade step in the
+[changelog](../CHANGELOG.md). Any other module, and any name that starts with an underscore, may change.
 """
 
 

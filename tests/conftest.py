@@ -31,14 +31,14 @@ def float64():
 @pytest.fixture
 def no_export(monkeypatch):
     """Exporting and plotting take seconds, which tests of other things need not spend."""
-    monkeypatch.setattr("truestep.pipelines.loops.exports.exported_files", lambda *args: {})
-    monkeypatch.setattr("truestep.pipelines.records.curves.Curves.end", lambda *args: None)
+    monkeypatch.setattr("truestep.pipelines.training.exports.exported_files", lambda *args: {})
+    monkeypatch.setattr("truestep.pipelines.logging.curves.Curves.end", lambda *args: None)
 
 
 @pytest.fixture
 def without_inductor(monkeypatch):
     """Run captured graphs as they are, which tests all but the code generator in no time."""
-    monkeypatch.setattr("truestep.components.compiling.backend._compile", run_as_it_is)
+    monkeypatch.setattr("truestep.components.compile.backend._compile", run_as_it_is)
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from truestep.pipelines.launch import parse_runs
+from truestep.pipelines.cli.launch import parse_runs
 from truestep.recipes.catalog import RECIPES, settings_of
 
 from helpers import ROOT, code_blocks, quick_only, run_examples

@@ -10,7 +10,7 @@ import grimp
 import pytest
 
 from truestep import components, pipelines
-from truestep.pipelines.records.origin import load_recipe
+from truestep.pipelines.runs.origin import load_recipe
 from truestep.recipes.catalog import RECIPES, settings_of
 from truestep.recipes.command import main
 
@@ -18,8 +18,7 @@ from helpers import ROOT, run_process
 
 
 def test_no_modules_import_each_other_in_a_circle_even_for_types():
-    packages = ["truestep.components", "truestep.pipelines", "truestep.recipes"]
-    graph = grimp.build_graph(*packages, cache_dir=None)
+    graph = grimp.build_graph("truestep", cache_dir=None)
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) > 100
 

@@ -10,9 +10,9 @@ from torchrl.envs import EnvBase, TransformedEnv
 from truestep.components.envs.batched import BatchedEnv
 from truestep.components.envs.spaces import Spaces
 from truestep.components.envs.specs import space_from_spec
-from truestep.components.envs.torchrl_envs import TorchRLEnvs, time_limit_under
-from truestep.components.envs.torchrl_layout import other_entries
-from truestep.components.envs.transforms import EnvTransforms
+from truestep.components.envs.torchrl.envs import TorchRLEnvs, time_limit_under
+from truestep.components.envs.torchrl.layout import other_entries
+from truestep.components.envs.torchrl.transforms import EnvTransforms
 
 
 def own_env(env: Any) -> BatchedEnv | None:

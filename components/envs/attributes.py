@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from truestep.components.envs.walk import Kind, kind_of
+from truestep.components.state.walk import Kind, kind_of
 from truestep.components.errors import SetupError, suggest
 
 

@@ -7,9 +7,9 @@ from typing import Any
 from gymnasium import wrappers
 from gymnasium.utils.env_checker import data_equivalence
 
-from truestep.components.envs.gym_factory import layers
-from truestep.components.envs.gym_state import NO_WAY, Failure, load_state_dict
-from truestep.components.envs.packing import set_generator_state
+from truestep.components.envs.gymnasium.factory import layers
+from truestep.components.envs.gymnasium.state import NO_WAY, Failure, load_state_dict
+from truestep.components.state.packing import set_generator_state
 
 
 def restore_env(monitor: Any, state: Mapping[str, Any], replays: bool) -> None:

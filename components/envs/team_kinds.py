@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from enum import Enum
 from typing import Any
 
-from truestep.components.envs.gym_factory import call_factory
+from truestep.components.envs.gymnasium.factory import call_factory
 from truestep.components.errors import SetupError
 from truestep.components.references import load_reference
-from truestep.components.seeding import RandomStream
+from truestep.components.state.seeding import RandomStream
 from truestep.components.user_code import split_reference
 
 

@@ -14,7 +14,7 @@ from torchrl.objectives import LossModule, TD3Loss
 
 from truestep.components import torchrl_internals
 from truestep.components.errors import SetupError
-from truestep.components.named_state import GeneratorState
+from truestep.components.state.parts import GeneratorState
 
 
 class RowNoise(GeneratorState):

@@ -8,15 +8,15 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import ExplorationType, set_exploration_type
 
-from truestep.components.envs.collector import initial_state
+from truestep.components.data.collector import initial_state
 from truestep.components.envs.spaces import Spaces, Tree
 from truestep.components.errors import SetupError
 from truestep.components.losses.off_policy import RowNoise
-from truestep.components.named_state import load_parts, save_parts
+from truestep.components.state.parts import load_parts, save_parts
 from truestep.components.networks.actor import ACTION_NOISE
 from truestep.components.networks.off_policy import OffPolicyActor
 from truestep.components.networks.team_context import OTHER_ACTIONS, ActionFeatures
-from truestep.components.seeding import derive_seed
+from truestep.components.state.seeding import derive_seed
 
 Acting = Callable[[TensorDictBase], TensorDictBase]
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torchrl.objectives import SoftUpdate
 
-from truestep.components.named_state import (
+from truestep.components.state.parts import (
     Stateful,
     default_name,
     load_parts,

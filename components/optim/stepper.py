@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
-from truestep.components.compiling.losses import CompiledLosses
-from truestep.components.compiling.traced_loss import without_effects
+from truestep.components.compile.losses import CompiledLosses
+from truestep.components.compile.traced_loss import without_effects
 from truestep.components.errors import NonFiniteGradientError, SetupError
-from truestep.components.named_state import (
+from truestep.components.state.parts import (
     load_parts,
     save_parts,
     unused_name,

@@ -16,10 +16,10 @@ from truestep.components.envs.spaces import Spaces
 from truestep.components.envs.specs import space_from_spec
 from truestep.components.envs.stacked_frames import StackedFrames
 from truestep.components.envs.team_kinds import EnvKind, kind_of_env
-from truestep.components.envs.zoo_envs import PettingZooEnvs
+from truestep.components.envs.pettingzoo.envs import PettingZooEnvs
 from truestep.components.errors import SetupError
 from truestep.components.references import load_reference
-from truestep.pipelines.capacity import require_memory
+from truestep.pipelines.training.capacity import require_memory
 from truestep.pipelines.env_sources.ready_made import torchrl_envs
 from truestep.pipelines.env_sources.source import EnvSource, evaluating
 from truestep.pipelines.settings.envs import TeamEnvSettings
@@ -63,8 +63,8 @@ def vmas_source(
     """Worlds of the scenario `config.env`, or of the class `scenario`."""
 
     def make(members: range, seed: int, device: torch.device, render: bool = False) -> BatchedEnv:
-        from truestep.components.checking.before_training import warn_about_scenario
-        from truestep.components.envs.vmas_envs import VmasWorlds
+        from truestep.components.envs.checks.before_training import warn_about_scenario
+        from truestep.components.envs.vmas.envs import VmasWorlds
 
         require_memory(len(members) * _BYTES_PER_WORLD, f"num_envs: {len(members):,} worlds")
         if members.start == 0 and not evaluating.get():

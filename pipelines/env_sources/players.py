@@ -2,7 +2,7 @@
 
 from truestep.components.envs.spaces import Spaces
 from truestep.components.errors import SetupError
-from truestep.components.networks.fixed import FixedPolicy
+from truestep.components.policies.fixed import FixedPolicy
 from truestep.components.references import load_reference
 from truestep.pipelines.settings.base import RunSettings
 from truestep.pipelines.settings.envs import TeamEnvSettings

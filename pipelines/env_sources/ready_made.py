@@ -10,11 +10,11 @@ import torch
 from torchrl.envs import EnvBase, ParallelEnv, StepCounter, TransformedEnv
 
 from truestep.components.envs.batched import BatchedEnv
-from truestep.components.envs.gym_chance import seeded_entropy, stream
-from truestep.components.envs.gym_factory import call_factory
-from truestep.components.envs.torchrl_envs import TorchRLEnvs
-from truestep.components.envs.torchrl_layout import TIME_LIMIT_KEY
-from truestep.components.envs.transforms import in_this_process
+from truestep.components.envs.gymnasium.rng import seeded_entropy, stream
+from truestep.components.envs.gymnasium.factory import call_factory
+from truestep.components.envs.torchrl.envs import TorchRLEnvs
+from truestep.components.envs.torchrl.layout import TIME_LIMIT_KEY
+from truestep.components.envs.torchrl.transforms import in_this_process
 from truestep.components.errors import SetupError
 from truestep.components.notices import notice
 from truestep.components.user_code import load_object, split_reference

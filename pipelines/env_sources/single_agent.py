@@ -9,13 +9,13 @@ import torch
 from torchrl.envs import EnvBase
 
 from truestep.components.envs.batched import BatchedEnv
-from truestep.components.envs.gym_envs import GymEnvs
-from truestep.components.envs.gym_factory import NotOneGymEnv, make_gym_env
-from truestep.components.envs.gym_vector_env import GymVectorEnv
+from truestep.components.envs.gymnasium.envs import GymEnvs
+from truestep.components.envs.gymnasium.factory import NotOneGymEnv, make_gym_env
+from truestep.components.envs.gymnasium.vector_env import GymVectorEnv
 from truestep.components.envs.spaces import unreadable_entries
 from truestep.components.errors import SetupError
 from truestep.components.notices import notice
-from truestep.pipelines.capacity import require_memory
+from truestep.pipelines.training.capacity import require_memory
 from truestep.pipelines.env_sources import ready_made
 from truestep.pipelines.env_sources.ready_made import Factory
 from truestep.pipelines.env_sources.source import EnvSource, evaluating

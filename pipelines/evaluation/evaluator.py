@@ -11,19 +11,19 @@ import torch
 from numpy.typing import NDArray
 from torchrl.envs import EnvBase
 
-from truestep.components.checksums import checksum
+from truestep.components.state.checksums import checksum
 from truestep.components.envs import any_env
-from truestep.components.envs.collector import make_collector
-from truestep.components.envs.gym_envs import GymEnvs
+from truestep.components.data.collector import make_collector
+from truestep.components.envs.gymnasium.envs import GymEnvs
 from truestep.components.envs.reset_rows import mask_reset_rows
-from truestep.components.envs.torchrl_envs import picture_under, time_limit_under
-from truestep.components.envs.transforms import EnvTransforms, in_this_process
+from truestep.components.envs.torchrl.envs import picture_under, time_limit_under
+from truestep.components.envs.torchrl.transforms import EnvTransforms, in_this_process
 from truestep.components.errors import SetupError, TruestepError
-from truestep.components.seeding import RandomStream, derive_seed, seed_everything
+from truestep.components.state.seeding import RandomStream, derive_seed, seed_everything
 from truestep.pipelines.env_sources import evaluating
 from truestep.pipelines.evaluation.episodes import EpisodeTracker
-from truestep.pipelines.learner import Learner, counting_inactive
-from truestep.pipelines.run import Run
+from truestep.pipelines.training.learner import Learner, counting_inactive
+from truestep.pipelines.training.run import Run
 
 _logger = logging.getLogger("truestep")
 _STEPS_PER_BATCH = 25

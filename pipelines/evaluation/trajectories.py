@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from truestep.components.envs import any_env
-from truestep.components.envs.collector import make_collector
+from truestep.components.data.collector import make_collector
 
 
 def play_episodes(

@@ -7,13 +7,13 @@ import torch
 from torch.export import ExportedProgram
 
 from truestep.components.errors import SetupError
-from truestep.pipelines.evaluation.deployed import Deployed
-from truestep.pipelines.evaluation.export import archive_of, cause_of, export_policy, policy_file
-from truestep.pipelines.evaluation.loaded_policy import LoadedGroups, LoadedPolicy
-from truestep.pipelines.evaluation.onnx_file import onnx_model, require_onnx
-from truestep.pipelines.records.checkpoints import choose_checkpoint
-from truestep.pipelines.records.outputs import write_output
-from truestep.pipelines.records.run_folder import RunFolder
+from truestep.pipelines.exporting.deployed import Deployed
+from truestep.pipelines.exporting.archive import archive_of, cause_of, export_policy, policy_file
+from truestep.pipelines.exporting.loaded_policy import LoadedGroups, LoadedPolicy
+from truestep.pipelines.exporting.onnx_file import onnx_model, require_onnx
+from truestep.pipelines.runs.checkpoints import choose_checkpoint
+from truestep.pipelines.runs.outputs import write_output
+from truestep.pipelines.runs.run_folder import RunFolder
 from truestep.pipelines.saved_runs.opened import load_run
 from truestep.pipelines.saved_runs.rebuilding import Build, needs_python
 from truestep.pipelines.settings.base import RunSettings

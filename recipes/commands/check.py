@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from truestep.components.errors import SetupError
 from truestep.pipelines.settings.files import parse
-from truestep.pipelines.settings.flags import Parser
+from truestep.pipelines.cli.flags import Parser
 
 
 def main(argv: Sequence[str]) -> None:
@@ -24,8 +24,8 @@ def main(argv: Sequence[str]) -> None:
     if not isinstance(kwargs, dict):
         raise SetupError("--env-kwargs takes a mapping, as in '{n_agents: 3}'")
 
-    from truestep.components.checking.findings import Verdict
-    from truestep.components.checking.suites import check_env
+    from truestep.components.envs.checks.findings import Verdict
+    from truestep.components.envs.checks.suites import check_env
 
     findings = check_env(
         options.env,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from truestep.components.errors import SetupError, suggest
-from truestep.pipelines.settings.flags import Parser
+from truestep.pipelines.cli.flags import Parser
 from truestep.recipes.catalog import RECIPES, source_to_copy
 
 

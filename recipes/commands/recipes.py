@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from truestep.components.errors import SetupError, suggest
-from truestep.pipelines.records.origin import load_recipe
+from truestep.pipelines.runs.origin import load_recipe
 from truestep.pipelines.settings.base import RunSettings
 from truestep.recipes.catalog import RECIPES, settings_of
 

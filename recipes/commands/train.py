@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from truestep.pipelines.launch import parse_runs, train_as_told
-from truestep.pipelines.records.origin import load_recipe
+from truestep.pipelines.cli.launch import parse_runs, train_as_told
+from truestep.pipelines.runs.origin import load_recipe
 from truestep.recipes.commands.recipes import config_class_of
 
 

@@ -2,9 +2,9 @@
 
 from truestep.components import E3B, ICM, Encoder, ICMLoss, InverseDynamicsLoss, SetupError, Spaces
 from truestep.components.networks.encoder import default_network
-from truestep.components.seeding import RandomStream
+from truestep.components.state.seeding import RandomStream
 from truestep.pipelines import Learner, Run
-from truestep.pipelines.capacity import require_memory
+from truestep.pipelines.training.capacity import require_memory
 from truestep.pipelines.stages import GroupView, flatten_time
 from truestep.recipes.parts.networks import make_preprocessor
 from truestep.recipes.parts.updates import OPTIMIZERS

@@ -5,8 +5,8 @@ from typing import Any
 from torchrl.data import LazyMemmapStorage, LazyTensorStorage, ReplayBuffer, TensorDictReplayBuffer
 
 from truestep.components import RowStorage, SetupError
-from truestep.components.disk_storage import DiskStorage
-from truestep.components.priorities import PrioritySampler
+from truestep.components.data.disk_storage import DiskStorage
+from truestep.components.data.priorities import PrioritySampler
 from truestep.pipelines import Run
 from truestep.pipelines.settings.loops import OffPolicyLoopSettings
 

@@ -1,7 +1,7 @@
 """The stages of an on-policy learner, from the settings."""
 
 from truestep.components import Critic
-from truestep.components.losses.sequences import CriticMemory, Sequences
+from truestep.components.stages.sequences import CriticMemory, Sequences
 from truestep.pipelines import Run
 from truestep.pipelines.stages import Stage, flatten_time
 from truestep.recipes.parts.networks import make_advantages

@@ -1,8 +1,5 @@
 """The settings that several recipes share. Each recipe's own are in its file."""
 
-import importlib
-from typing import Any
-
 from truestep.recipes.settings.off_policy import OffPolicySettings as OffPolicySettings
 from truestep.recipes.settings.off_policy import OffPolicyTeamSettings as OffPolicyTeamSettings
 from truestep.recipes.settings.off_policy import SACSettings as SACSettings
@@ -19,21 +16,3 @@ from truestep.recipes.settings.shared import GymnasiumSettings as GymnasiumSetti
 from truestep.recipes.settings.shared import NetworkSettings as NetworkSettings
 from truestep.recipes.settings.shared import Settings as Settings
 from truestep.recipes.settings.shared import TeamSettings as TeamSettings
-
-_RELEASED_NAMES = {
-    "PPOConfig": "ppo",
-    "PPOInverseDynamicsConfig": "ppo_inverse_dynamics",
-    "A2CConfig": "a2c",
-    "MAPPOConfig": "mappo",
-    "IPPOConfig": "ippo",
-    "SACConfig": "sac",
-    "TD3Config": "td3",
-    "DDPGConfig": "ddpg",
-}
-
-
-def __getattr__(name: str) -> Any:
-    """Copies of the first release's recipes import their `Config` from here."""
-    if name not in _RELEASED_NAMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return importlib.import_module(f"truestep.recipes.{_RELEASED_NAMES[name]}").Config

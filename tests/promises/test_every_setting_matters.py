@@ -14,13 +14,13 @@ import torch
 from gymnasium import spaces
 
 from truestep.components import EnvError
-from truestep.pipelines.records.origin import load_recipe
+from truestep.pipelines.runs.origin import load_recipe
 from truestep.pipelines.settings.fields import mentioned_types
 from truestep.pipelines.settings.files import read_settings
 from truestep.recipes.catalog import RECIPES, settings_of, source_to_copy
 
 import scenarios
-import zoo_envs
+import pettingzoo_envs
 from helpers import weights
 
 NO_EFFECT_ON_RESULTS = {
@@ -104,7 +104,7 @@ class Dial(gymnasium.Env):
 
 
 DIAL, GATHER = f"{__file__}:Dial", scenarios.path("Gather")
-DOORS = {"env": zoo_envs.path("Doors")}
+DOORS = {"env": pettingzoo_envs.path("Doors")}
 ATTENDS = {"actor_network": "attention", "agent_positions": [0, 1]}
 
 

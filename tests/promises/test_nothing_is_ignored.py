@@ -12,7 +12,7 @@ from torchrl.modules import EGreedyModule
 
 from truestep.components import Linear, SetupError, Stepper
 from truestep.pipelines import resume
-from truestep.pipelines.records.run_folder import RunFolder
+from truestep.pipelines.runs.run_folder import RunFolder
 from truestep.recipes import ddpg, mappo, ppo, sac, td3
 from truestep.recipes.command import main
 

@@ -9,11 +9,11 @@ import torch
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
 from truestep.components import Schedule, SetupError
-from truestep.components.seeding import RandomStream
+from truestep.components.state.seeding import RandomStream
 from truestep.pipelines import resume
-from truestep.pipelines.launch import parse_runs
-from truestep.pipelines.sweep.cluster import _scratch_home
-from truestep.pipelines.sweep.space import SearchSpace, round_counts
+from truestep.pipelines.cli.launch import parse_runs
+from truestep.pipelines.experiments.tune.cluster import _scratch_home
+from truestep.pipelines.experiments.tune.space import SearchSpace, round_counts
 from truestep.recipes import ppo, sac
 from truestep.recipes.command import main
 
@@ -58,7 +58,7 @@ def test_input_past_a_limit_is_refused(argv, content, message, capsys):
     [["ppo", "--device=cuda"], ["tune", "ppo", "--space=exponential_lr", "--gpus-per-trial=1"]],
 )
 def test_asking_for_a_gpu_where_there_is_none(argv, capsys, monkeypatch):
-    monkeypatch.setattr("truestep.pipelines.sweep.tuner.started_ray", None)
+    monkeypatch.setattr("truestep.pipelines.experiments.tune.tuner.started_ray", None)
     with pytest.raises(SystemExit, match="2"):
         main(argv)
     assert re.search("no GPU|has 0 GPUs", capsys.readouterr().err)

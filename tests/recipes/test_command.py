@@ -142,7 +142,7 @@ def test_the_terminal_says_what_is_compiled_and_when_compiling_would_pay(
     main(["mappo", *flags(SMALL_VMAS), "--total-frames=64", "--compile"])
     assert "navigation" in next(x for x in capsys.readouterr().out.splitlines() if "Compiling" in x)
     for seconds, hints in ((1e9, 0), (1e-9, 1)):
-        monkeypatch.setattr("truestep.pipelines.loops.console._LONG_RUN_SECONDS", seconds)
+        monkeypatch.setattr("truestep.pipelines.logging.console._LONG_RUN_SECONDS", seconds)
         main(["ppo", *flags(SMALL_PPO), "--total-frames=256"])
         assert capsys.readouterr().out.count("--compile would probably pay") == hints
 

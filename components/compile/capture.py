@@ -1,0 +1,92 @@
+"""Recording one forward and backward pass of a loss as a graph of tensor operations."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
+from torch.overrides import TorchFunctionMode
+
+from truestep.components.compile.cpu_forms import CPU_FORMS
+
+_LEAVE_THE_GRAPH = (Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__float__)
+
+
+class NotCapturable(Exception):
+    """A graph would not do what the Python code does. The message says why."""
+
+
+@dataclass
+class Capture:
+    """
+    Attributes:
+        graph: Takes the captured function's arguments, then `state`. It returns the function's
+            results, then whether every branch that the function took would be taken again.
+        state: The other tensors that the function read, such as buffers. They are inputs, so
+            that changing one in place changes the result.
+        branches: Which way the function went each time that it branched on a tensor.
+    """
+
+    graph: fx.GraphModule
+    state: list[Tensor]
+    branches: list[bool]
+
+
+class _BranchRecorder(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.conditions: list[Tensor] = []
+        self.taken: list[bool] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _LEAVE_THE_GRAPH:
+            raise NotCapturable(f"it turns a tensor into Python data with {func.__name__}")
+        if func is not Tensor.__bool__:
+            return func(*args, **(kwargs or {}))
+        with disable_proxy_modes_tracing():
+            taken = bool(args[0])
+        self.conditions.append((args[0] != 0 if taken else args[0] == 0).reshape(()))
+        self.taken.append(taken)
+        return taken
+
+
+def capture(function: Callable[..., list[Tensor]], arguments: Sequence[Tensor]) -> Capture:
+    """Run `function` once and record it."""
+    recorder = _BranchRecorder()
+
+    def with_branches(*inputs: Tensor) -> list[Tensor]:
+        with recorder:
+            results = function(*inputs)
+        always = torch.ones((), dtype=torch.bool, device=results[0].device)
+        return [*results, torch.stack([always, *recorder.conditions]).all()]
+
+    before = _host_random_state()
+    graph = make_fx(with_branches, CPU_FORMS)(*arguments)
+    if _host_random_state() != before:
+        raise NotCapturable("it draws random numbers outside torch")
+
+    state = []
+    last_input = [node for node in graph.graph.nodes if node.op == "placeholder"][-1]
+    for node in [node for node in graph.graph.nodes if node.op == "get_attr"]:
+        value = getattr(graph, node.target)
+        if not isinstance(value, Tensor):
+            raise NotCapturable(f"it uses a {type(value).__name__}")
+        state.append(value.detach())
+        with graph.graph.inserting_after(last_input):
+            last_input = graph.graph.placeholder(f"state_{len(state)}")
+        node.replace_all_uses_with(last_input)
+        graph.graph.erase_node(node)
+    for node in graph.graph.nodes:
+        node.meta.clear()  # Its example values would clash with the compiler's own.
+    graph.graph.set_codegen(fx.graph.CodeGen())
+    graph.recompile()
+    return Capture(graph, state, recorder.taken)
+
+
+def _host_random_state() -> tuple[Any, ...]:
+    _, keys, position, *_ = np.random.get_state()
+    return random.getstate(), bytes(np.asarray(keys)), position

@@ -1,0 +1,185 @@
+"""A loss's forward and backward pass as one compiled graph."""
+
+import logging
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from truestep.components.compile import backend
+from truestep.components.compile import staleness
+from truestep.components.compile import traced_loss
+from truestep.components.compile.cache import find_compiler
+from truestep.components.compile.watch import AttributeWatch
+from truestep.components.optim.gradients import held_by, unflattened
+from truestep.components.optim.passes import evaluate, priority_key
+from truestep.components.optim.term import Term
+
+_logger = logging.getLogger("truestep")
+
+# A shape is compiled when it comes up this often, so that one-off ragged batches stay eager.
+_SIGHTINGS = 3
+_MOST_GRAPHS = 4
+
+
+@dataclass
+class _Graph:
+    traced: traced_loss.TracedLoss
+    run: Callable[..., Sequence[Tensor]]
+
+
+class CompiledLoss:
+    """Stands in for a loss's eager pass where that gives the same result, and declines elsewhere.
+
+    Parameters, buffers and scheduled values are inputs of the graph. If a module's Python
+    attribute changes, the loss is compiled again, and after a few graphs it stays eager. Other
+    Python state cannot be watched, so now and then the graph is compared with the loss itself.
+
+    Attributes:
+        seconds: Spent compiling.
+        graphs_made: How often it has compiled.
+    """
+
+    def __init__(
+        self, name: str, term: Term, parameters: Sequence[nn.Parameter], hooks: Sequence[Any]
+    ) -> None:
+        self._name, self._term, self._hooks = name, term, hooks
+        self._parameters = list(parameters)
+        self._graphs: dict[Any, _Graph] = {}
+        self._sightings: Counter[str] = Counter()
+        self._had_graphs: set[str] = set()
+        self._watch: AttributeWatch | None = None
+        self._branches = traced_loss.BranchRecord()
+        self._declined = False
+        self._check = staleness.GradientCheck()
+        self.seconds, self.graphs_made = 0.0, 0
+
+    def backward(self, batch: TensorDictBase, scale: float) -> dict[str, Tensor] | None:
+        """Add `scale` times the gradient to the parameters' own, or return None to decline."""
+        if self._declined:
+            return None
+        if self._graphs and self._watch is not None and self._watch.has_changed():
+            self._graphs.clear()
+            self._had_graphs.clear()
+            if self.graphs_made >= _MOST_GRAPHS:
+                self._decline("its Python attributes keep changing")
+                return None
+        entries = traced_loss.entries_of(batch, [self._term])
+        signature = traced_loss.signature_of(entries)
+        inputs = [*entries.values(), self._parameters[0].new_full((), scale)]
+        graph = self._graphs.get(signature) or self._maybe_compile(signature, batch, inputs)
+        if graph is None:
+            return None
+
+        traced, expected = graph.traced, None
+        if self._check.is_due_after(1):
+            with traced_loss.without_effects(self._term.loss):
+                losses = evaluate(self._name, self._term, batch.copy())[0]
+                expected = losses, staleness.eager_gradients(losses, self._parameters, scale)
+        with torch.no_grad():
+            flat, *results, same_branches = graph.run(*inputs, *traced.state)
+        outputs = {key: x for (_, key), x in zip(traced.output_keys, results, strict=False)}
+        if not same_branches:
+            return None
+        gradients = unflattened(flat, traced.reached)
+        if expected is not None:
+            losses, eager = expected
+            agrees = all(staleness.is_close(value, outputs[key]) for key, value in losses.items())
+            if not (agrees and self._check.passes(eager, gradients)):
+                self._decline(staleness.STALE)
+                return None
+
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
+        if traced.priority_writers:
+            batch.set(priority_key(self._term), results[-1])
+        return outputs
+
+    def _maybe_compile(
+        self, signature: Any, batch: TensorDictBase, inputs: list[Tensor]
+    ) -> _Graph | None:
+        shape = _describe(signature)
+        if shape not in self._had_graphs:
+            if self.graphs_made >= _MOST_GRAPHS or len(self._sightings) > 1000:
+                return None
+            self._sightings[shape] += 1
+            if self._sightings[shape] < _SIGHTINGS:
+                return None
+        began = time.perf_counter()
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                graph = self._compile([key for key, _, _ in signature], batch, inputs)
+        except Exception as error:  # Tracing a user's code may fail in any way.
+            self._decline(traced_loss.first_line(error))
+            return None
+        finally:
+            self.seconds += time.perf_counter() - began
+        self._graphs[signature] = graph
+        if shape not in self._had_graphs:
+            self._had_graphs.add(shape)
+            self.graphs_made += 1
+        return graph
+
+    def _compile(self, keys: list[Any], batch: TensorDictBase, inputs: list[Tensor]) -> _Graph:
+        watch = self._watch = AttributeWatch(self._term.loss, self._parameters, self._hooks)
+        entries = dict(zip(keys, inputs, strict=False))
+        traced = traced_loss.trace_loss(
+            {self._name: self._term}, self._parameters, entries, batch.batch_size, watch
+        )
+        self._branches.add(f"{self._name!r} for {batch.batch_size[0]} rows", traced)
+        examples = [*(tensor.clone() for tensor in inputs), *traced.state]
+        return _Graph(
+            traced, backend.compile_graph(traced.graph, examples, f"the loss {self._name!r}")
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """What decides which passes are compiled, since those round differently from eager ones."""
+        return {
+            "sightings": dict(self._sightings),
+            "had_graphs": sorted(self._had_graphs),
+            "counts": [self.graphs_made, self._check.calls],
+            "declined": self._declined,
+            "differed": self._check.differed,
+            "branches": dict(self._branches.taken),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._graphs.clear()
+        self._sightings, self._had_graphs = Counter(state["sightings"]), set(state["had_graphs"])
+        self.graphs_made, calls = state["counts"]
+        self._declined = state["declined"]
+        self._check = staleness.GradientCheck(calls, state.get("differed", False))
+        self._branches = traced_loss.BranchRecord(state["branches"])
+
+    def _decline(self, reason: str) -> None:
+        self._declined = True
+        _logger.warning(f"The loss {self._name!r} runs without compilation: {reason}.")
+
+
+class CompiledLosses(dict[str, CompiledLoss]):
+    """A stepper's compiled losses by name. Each is made when it is first asked for."""
+
+    def __init__(self, stepper: Any) -> None:
+        super().__init__()
+        find_compiler()
+        self._stepper = stepper
+
+    def __missing__(self, name: str) -> CompiledLoss:
+        stepper = self._stepper
+        parameters = [p for optimizer in stepper.optimizers.values() for p in held_by(optimizer)]
+        self[name] = CompiledLoss(name, stepper.terms[name], parameters, stepper.before_update)
+        return self[name]
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name in state.keys() & self._stepper.terms.keys():
+            self[name].load_state_dict(state[name])
+
+
+def _describe(signature: Any) -> str:
+    return ", ".join(sorted(f"{key} {list(shape)} {dtype}" for key, shape, dtype in signature))

@@ -1,0 +1,260 @@
+"""A stepper whose ordinary updates are one compiled call each."""
+
+import logging
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+from torchrl.objectives import A2CLoss, ClipPPOLoss
+
+from truestep.components.compile import optimizers
+from truestep.components.compile import staleness
+from truestep.components.compile import traced_loss
+from truestep.components.compile.update import UpdateGraph
+from truestep.components.compile.watch import AttributeWatch
+from truestep.components.losses.forward_dynamics import ICMLoss
+from truestep.components.losses.inverse_dynamics import InverseDynamicsLoss
+from truestep.components.optim.audit import refuse_autograd_graph
+from truestep.components.optim.gradients import require_norm
+from truestep.components.optim.hooks import ScheduleHook
+from truestep.components.optim.joint_passes import evaluate_together, join_terms
+from truestep.components.optim.metrics import settings_used
+from truestep.components.optim.passes import Pass, priority_key
+from truestep.components.optim.schedules import Schedule
+from truestep.components.optim.stepper import Stepper
+from truestep.components.optim.term import valid_mask
+
+_logger = logging.getLogger("truestep")
+
+_MOST_CHANGES = 3
+
+
+class CompiledStepper(Stepper):
+    """A `Stepper(compile=True)` that also compiles clipping and the optimizers' steps.
+
+    That applies to an update on one rank, from one whole minibatch of the usual size, by plain
+    Adam, AdamW, RMSprop or SGD. Every other update goes the usual way, with compiled losses.
+
+    Attributes:
+        graphs: The compiled updates.
+    """
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        options["compile"] = True
+        super().__init__(*args, **options)
+        self.graphs: dict[Any, UpdateGraph] = {}
+        self._watches: dict[tuple[str, ...], AttributeWatch] = {}
+        self._usual_rows: int | None = None
+        self._branches = traced_loss.BranchRecord()
+        self._changes = 0
+        self._declined = self.ranks.size > 1
+        # By the losses that take part, so that a rare one is checked as often as the others.
+        self._checks: dict[str, staleness.GradientCheck] = {}
+
+    def _learn(
+        self,
+        passes: Mapping[str, list[Pass]],
+        totals: Mapping[str, float],
+        weights: dict[str, float],
+    ) -> bool:
+        minibatch = self.window[0]
+        is_one_pass = self._window_size == 1 and all(len(passes[name]) == 1 for name in totals)
+        if not (is_one_pass and self._suits(minibatch, list(totals))):
+            return super()._learn(passes, totals, weights)
+        for name in totals:
+            self._audit_aside(name, minibatch.copy)
+        entries = traced_loss.entries_of(minibatch, list(self.terms.values()))
+        graph = self._graph(list(totals), entries, minibatch, make=True)
+        if graph is None or not self._still_agrees(graph, minibatch, entries, calls=1):
+            return super()._learn(passes, totals, weights)
+
+        graph.halted.fill_(False)
+        outcome = graph(graph.settings(weights, self.max_grad_norm), list(entries.values()))
+        numbers = outcome.numbers.tolist()
+        if not numbers[0]:
+            return super()._learn(passes, totals, weights)
+        self._clear_gradients()
+        graph.show_gradients(outcome)
+        writers = [name for loss in graph.losses for name in loss.priority_writers]
+        for name, errors in zip(writers, outcome.errors, strict=True):
+            minibatch.set(priority_key(self.terms[name]), errors)
+        self.metrics = graph.metrics(numbers, weights) | self.scheduled
+        return True
+
+    def step_through(self, rows: TensorDictBase, sizes: Sequence[int]) -> list[dict[str, float]]:
+        """Where nothing looks at single updates, their metrics are read back together."""
+        usual = next((n for n, size in enumerate(sizes) if size != self._usual_rows), len(sizes))
+        reports = self._in_one_go(rows, usual) if usual > 1 and self._nothing_looks() else []
+        if len(reports) == len(sizes):
+            return reports
+        rest = rows[sum(sizes[: len(reports)]) :] if reports else rows
+        return reports + super().step_through(rest, sizes[len(reports) :])
+
+    def _in_one_go(self, rows: TensorDictBase, count: int) -> list[dict[str, float]]:
+        """The same updates as `step` would make, up to the first that the graph cannot."""
+        assert self._usual_rows is not None
+        first, names = rows[: self._usual_rows], list(self.terms)
+        if not self._suits(first, names) or not self._masks_suit(rows[: count * len(first)], names):
+            return []
+        if "priority_weight" in rows:  # Their sum may be 0 in some minibatch.
+            return []
+        if self.audit is not None:
+            refuse_autograd_graph(first)
+        for hook in self.before_update:
+            hook()
+        require_norm(self.max_grad_norm)
+        entries = traced_loss.entries_of(first, list(self.terms.values()))
+        graph = self._graph(names, entries, first, make=False)
+        if graph is None or not self._still_agrees(graph, first, entries, calls=count):
+            return []
+
+        weights = {name: self.clocks.evaluate(term.weight) for name, term in self.terms.items()}
+        settings = graph.settings(weights, self.max_grad_norm)
+        columns = [rows.get(key).contiguous().split(self._usual_rows)[:count] for key in entries]
+        graph.halted.fill_(False)
+        outcomes = [graph(settings, minibatch) for minibatch in zip(*columns, strict=True)]
+        applied = [n for n in torch.stack([one.numbers for one in outcomes]).tolist() if n[0]]
+        if not applied:
+            return []
+        self._clear_gradients()
+        graph.show_gradients(outcomes[len(applied) - 1])
+        self.scheduled = settings_used(self, weights, minibatches=1)
+        reports = [graph.metrics(numbers, weights) | self.scheduled for numbers in applied]
+        self.metrics, self._window_size, self._skipped_in_a_row = reports[-1], 1, 0
+        self.clocks.updates += len(reports)
+        return reports
+
+    def _nothing_looks(self) -> bool:
+        """Whether all that happens between updates would be the same for each of them."""
+        if self.window or self.after_update or self.accumulate != 1:
+            return False
+        if (self.micro_batch_size or self._usual_rows or 0) < (self._usual_rows or 0):
+            return False
+        for term in self.terms.values():
+            follows_updates = isinstance(term.weight, Schedule) and term.weight.clock == "updates"
+            if term.prepare is not None or term.every > 1 or follows_updates:
+                return False
+        return all(type(h) is ScheduleHook and h.clock != "updates" for h in self.before_update)
+
+    def _suits(self, minibatch: TensorDictBase, names: list[str]) -> bool:
+        if self._usual_rows is None:
+            self._usual_rows = len(minibatch)
+        if self._declined or len(minibatch) != self._usual_rows:
+            return False
+        for term in (self.terms[name] for name in names):
+            if term.count is not None or term.metrics_only:
+                return False
+        are_plain = all(map(optimizers.is_plain, self.optimizers.values()))
+        return are_plain and self._masks_suit(minibatch, names)
+
+    def _masks_suit(self, rows: TensorDictBase, names: list[str]) -> bool:
+        """Whether each usual minibatch in `rows` counts, and its losses may be given all of it.
+
+        Rows without a valid element are otherwise left out. A NaN in one makes the graph decline
+        the update, which then goes the usual way.
+        """
+        for loss in (self.terms[name].loss for name in names):
+            mask = valid_mask(loss, rows)
+            if mask is not None:
+                valid = mask.reshape(len(rows), -1).any(1).view(-1, self._usual_rows or 1)
+                obeys_masks = type(loss) in (ClipPPOLoss, A2CLoss, InverseDynamicsLoss, ICMLoss)
+                if not (valid.any(1) if obeys_masks else valid).all():
+                    return False
+        return True
+
+    def _graph(
+        self,
+        names: list[str],
+        entries: dict[NestedKey, Tensor],
+        minibatch: TensorDictBase,
+        make: bool,
+    ) -> UpdateGraph | None:
+        is_stale = any(graph.has_lost_its_state() for graph in self.graphs.values())
+        if is_stale or any(watch.has_changed() for watch in self._watches.values()):
+            self._forget_graphs()
+            self._changes += 1
+        constants = [optimizers.constants_of(optimizer) for optimizer in self.optimizers.values()]
+        key = (*names, traced_loss.signature_of(entries), *constants)
+        if key not in self.graphs and make:
+            # TD3 has one graph with its actor's loss and one without.
+            if self._changes > _MOST_CHANGES or len(self.graphs) > _MOST_CHANGES:
+                self._decline("the Python values in it keep changing")
+                return None
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    self.graphs[key] = self._compile(names, entries, minibatch.batch_size)
+            except Exception as error:  # Tracing a user's code may fail in any way.
+                self._decline(traced_loss.first_line(error))
+        return self.graphs.get(key)
+
+    def _compile(
+        self, names: list[str], entries: dict[NestedKey, Tensor], size: torch.Size
+    ) -> UpdateGraph:
+        parameters, losses = self._parameters(), []
+        for terms in join_terms({name: self.terms[name] for name in names}):
+            watch = AttributeWatch(traced_loss.losses_of(terms), parameters, self.before_update)
+            self._watches[tuple(terms)] = watch
+            losses.append(traced_loss.trace_loss(terms, parameters, entries, size, watch))
+            self._branches.add(" and ".join(map(repr, terms)), losses[-1])
+        with torch.no_grad(), torch.random.fork_rng():
+            return UpdateGraph(losses, self.optimizers, entries)
+
+    def _still_agrees(
+        self,
+        graph: UpdateGraph,
+        minibatch: TensorDictBase,
+        entries: dict[NestedKey, Tensor],
+        calls: int,
+    ) -> bool:
+        check = self._checks.setdefault(repr(graph.names), staleness.GradientCheck())
+        if not check.is_due_after(calls):
+            return True
+        graph.halted.fill_(True)
+        with torch.random.fork_rng():
+            outcome = graph(graph.neutral_settings(), list(entries.values()))
+        with torch.random.fork_rng():
+            expected = {
+                f"{name}/{key}": value
+                for traced in graph.losses
+                for name, result in evaluate_together(traced.terms, minibatch.copy()).items()
+                for key, value in result.losses.items()
+            }
+            gradients = staleness.eager_gradients(expected, self._parameters())
+        found = graph.outputs(outcome.numbers.tolist())
+        agrees = all(staleness.is_close(x, torch.tensor(found[k])) for k, x in expected.items())
+        if agrees and check.passes(gradients, graph.gradients(outcome)):
+            return True
+        self._decline(staleness.STALE, logging.WARNING)
+        return False
+
+    def _forget_graphs(self) -> None:
+        self.graphs.clear()
+        self._watches.clear()
+
+    def _decline(self, reason: str, level: int = logging.INFO) -> None:
+        self._declined = True
+        self._forget_graphs()
+        _logger.log(level, f"An update is not compiled as a whole: {reason}.")
+
+    def state_dict(self) -> dict[str, Any]:
+        """Also what decides which updates are compiled whole, since those round differently."""
+        own = {
+            "changes": self._changes,
+            "checks": {names: astuple(check) for names, check in self._checks.items()},
+            "declined": self._declined and self.ranks.size == 1,
+            "branches": dict(self._branches.taken),
+        }
+        return super().state_dict() | {"whole_updates": own}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._forget_graphs()  # The optimizers' state is in new tensors.
+        own = state.get("whole_updates", {})
+        self._changes = own.get("changes", 0)
+        self._checks = {k: staleness.GradientCheck(*v) for k, v in own.get("checks", {}).items()}
+        self._declined = own.get("declined", False) or self.ranks.size > 1
+        self._branches = traced_loss.BranchRecord(own.get("branches"))

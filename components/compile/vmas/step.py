@@ -1,0 +1,230 @@
+"""A step that runs as a program wherever that gives what the Python code would give."""
+
+import logging
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truestep.components.compile.vmas.effects import (
+    Backup,
+    Calls,
+    changed_labels,
+    unwatchable,
+)
+from truestep.components.compile.vmas.kernel import load_kernel
+from truestep.components.compile.vmas.places import Untraceable, first_line
+from truestep.components.compile.vmas.slots import Slots, layout
+from truestep.components.compile.vmas.tracing import Subject, Tensors, trace
+from truestep.components.compile.vmas.variant import Variant
+
+_logger = logging.getLogger("truestep")
+
+# Tracing costs as much as some tens of plain steps, so it is not repeated without end.
+_MOST_PATHS = 12
+# A step that falls back is watched, which makes it a few times slower than a plain one. So
+# compiling is given up once more steps have fallen back than these plus a tenth of all steps.
+_FREE_PLAIN_STEPS = 8
+
+
+class CompiledStep:
+    """Stands in for `subject.step`.
+
+    A step for which no program holds is first run plainly, and watched. If it changed Python state
+    or drew numbers outside torch, that run is the step. Otherwise it is taken back and traced, and
+    the new program takes the step. So which code computes a step depends on the worlds' state and
+    on `state_dict()`, but not on which programs exist yet: a restored run goes on bit for bit.
+
+    Attributes:
+        given_up: Why all steps are plain from now on, or "".
+        compiled_steps: How many steps programs have taken.
+        seconds: Spent tracing.
+    """
+
+    def __init__(self, name: str, subject: Subject) -> None:
+        self._name, self._subject = name, subject
+        self._variants: list[Variant] = []
+        self._said: set[str] = set()
+        self._paths: list[str] = []
+        self._steps = self._plain_steps = 0
+        self.given_up = ""
+        self.compiled_steps, self.seconds = 0, 0.0
+        world = subject.simulator.world
+        if torch.device(world.device).type != "cpu":
+            self._give_up(Untraceable(f"runs on {world.device}", "Only a CPU has a compiled step"))
+            return
+        load_kernel()
+        for joint in world.joints:
+            # A joint remembers its anchors when first asked, which would look like a change.
+            joint.pos_point(joint.entity_a)
+            joint.pos_point(joint.entity_b)
+
+    def __call__(self, arguments: Tensors) -> Tensors:
+        subject = self._subject
+        self._steps += 1
+        # In the first step a scenario makes the attributes that later steps only replace.
+        if self.given_up or self._steps == 1:
+            return subject.step(arguments)
+        settings = subject.settings()
+        for position, variant in enumerate(self._variants):
+            results = variant.run(arguments, settings, subject.stream)
+            if results is not None:
+                self._variants.insert(0, self._variants.pop(position))
+                self.compiled_steps += 1
+                return results
+        began = time.perf_counter()
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                return self._step_without_program(arguments)
+        finally:
+            self.seconds += time.perf_counter() - began
+
+    def _step_without_program(self, arguments: Tensors) -> Tensors:
+        subject, calls = self._subject, Calls()
+        try:
+            backup = Backup(subject.walk(), subject.stream)
+        except Exception as error:  # A scenario may hold anything, such as a sparse tensor.
+            reason = f"holds something that cannot be copied ({first_line(error)})"
+            self._give_up(Untraceable(reason, "Keep its state in ordinary tensors"))
+            return subject.step(arguments)
+        with calls.watching():
+            expected = subject.step(arguments)
+        after = subject.walk()
+        refusal = (
+            backup.foreign_draws(calls)
+            or calls.draw
+            or calls.outside
+            or _python_change(backup.slots, after, calls)
+            or unwatchable(subject.walk(calls.names()), calls)
+        )
+        if refusal is not None or after.signature != backup.slots.signature:
+            self._count_plain_step(refusal)
+            return expected
+
+        expected |= {
+            slot: x.clone() for slot, x in enumerate(after.values) if isinstance(x, Tensor)
+        }
+        expected_stream = subject.stream[0]
+        backup.undo()
+        if not self._variants:
+            _logger.info(f"Compiling the step of {self._name} for {self._worlds()} worlds.")
+        try:
+            variant = trace(subject, arguments, calls)
+            is_new = self._admit(variant, calls)
+            results = variant.run(arguments, subject.settings(), subject.stream)
+            if results is not None and is_new:
+                found = results | dict(enumerate(subject.walk().values))
+                _compare(expected, found, torch.equal(expected_stream, subject.stream[0]))
+        except Untraceable as error:
+            backup.undo()
+            self._give_up(error)
+            return subject.step(arguments)
+        if results is None:
+            reason = "has a value at the edge of what the compiled step holds exactly"
+            self._count_plain_step(Untraceable(reason, "Keep it smaller", variant.failed_at))
+            return subject.step(arguments)
+        self._variants = [variant, *self._variants[: 2 * _MOST_PATHS]]
+        self.compiled_steps += 1
+        return results
+
+    def _worlds(self) -> int:
+        return int(self._subject.simulator.num_envs)
+
+    def _admit(self, variant: Variant, calls: Calls) -> bool:
+        """Whether the run has not been on this path before. Refuses one path too many."""
+        if variant.key in self._paths:
+            return False
+        if len(self._paths) >= _MOST_PATHS:
+            raise self._why_so_many(variant, calls)
+        self._paths.append(variant.key)
+        return True
+
+    def _why_so_many(self, newest: Variant, calls: Calls) -> Untraceable:
+        for variant in self._variants:
+            if variant.failed_at:
+                return Untraceable(
+                    "branches on a value, or reads a number from a tensor, that keeps changing",
+                    "Compute both sides, and choose with torch.where",
+                    variant.failed_at,
+                )
+        labels = []
+        if self._variants:
+            labels = changed_labels(self._variants[0].watch.slots, newest.watch.slots)
+        return Untraceable(
+            f"reads {repr(labels[0]) if labels else 'Python state'}, which keeps changing",
+            "Keep it in a tensor, or set it by the setting curriculum. If you build VmasWorlds "
+            "yourself, name it in the argument variable_attributes",
+            calls.place_of(labels[:1]),
+        )
+
+    def _count_plain_step(self, refusal: Untraceable | None) -> None:
+        """A `refusal` of None stands for attributes that were made or replaced, which is usual."""
+        self._plain_steps += 1
+        if self._plain_steps > _FREE_PLAIN_STEPS + self._steps // 10:
+            advice = "Make them in make_world, and keep what changes in tensors"
+            self._give_up(refusal or Untraceable("keeps replacing its attributes", advice))
+        elif refusal is not None:
+            self._say(refusal, "Such steps run")
+
+    def _give_up(self, refusal: Untraceable) -> None:
+        self.given_up = f"it {refusal.reason}" + (f" ({refusal.place})" if refusal.place else "")
+        self._variants.clear()
+        self._say(refusal, "It runs")
+
+    def _say(self, refusal: Untraceable, which: str) -> None:
+        where = f" ({refusal.place})" if refusal.place else ""
+        if refusal.reason + where not in self._said:
+            self._said.add(refusal.reason + where)
+            _logger.warning(
+                f"The scenario {self._name} {refusal.reason}{where}. {which} without "
+                f"compilation. {refusal.advice}."
+            )
+
+    def begin_anew(self) -> None:
+        """Take the next step plainly, as new worlds would, so that a seed gives the same bits."""
+        self._steps = self._plain_steps = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_variants": []}  # A copy traces its own worlds.
+
+    def state_dict(self) -> dict[str, Any]:
+        counts = {"steps": self._steps, "plain_steps": self._plain_steps}
+        return counts | {"paths": list(self._paths), "given_up": self.given_up}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._steps, self._plain_steps = state["steps"], state["plain_steps"]
+        self._paths = list(state["paths"])
+        # A program that the saved run had yet to make must count as new when its turn comes.
+        self._variants = [variant for variant in self._variants if variant.key in self._paths]
+        if torch.device(self._subject.simulator.device).type == "cpu":
+            self.given_up = state["given_up"]
+        if state["given_up"]:
+            _logger.warning(f"The scenario {self._name} runs without compilation: {self.given_up}.")
+
+
+def _python_change(before: Slots, after: Slots, calls: Calls) -> Untraceable | None:
+    labels = changed_labels(before, after)
+    if not labels:
+        return None
+    return Untraceable(
+        f"changes {labels[0]!r}, which is Python state, in its step",
+        "Keep it in a tensor of a fixed shape",
+        calls.place_of(labels[:1]),
+    )
+
+
+def _compare(expected: Tensors, found: Mapping[Any, Any], same_draws: bool) -> None:
+    """A last safety net, for whatever the tracer has not thought of."""
+    if not same_draws or not all(_agrees(found.get(key), x) for key, x in expected.items()):
+        raise Untraceable("gives other results when it is traced", "Let it depend on tensors only")
+
+
+def _agrees(value: Any, plain: Tensor) -> bool:
+    if not isinstance(value, Tensor) or layout(value) != layout(plain):
+        return False
+    differs = ~torch.isclose(value, plain, rtol=1e-3, atol=1e-3, equal_nan=True)
+    rows = differs.flatten(1).any(1) if differs.dim() > 1 else differs
+    # In the odd world, a last bit decides whether a ray hits, or which way a joint pulls.
+    return int(rows.sum()) <= rows.numel() // 20

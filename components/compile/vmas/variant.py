@@ -1,0 +1,132 @@
+"""A program for one path through a step's Python code, with the conditions under which it holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from truestep.components.compile.vmas.runtime_scalars import Formula
+from truestep.components.compile.vmas.kernel import Program
+from truestep.components.compile.vmas.slots import layout
+from truestep.components.compile.vmas.watch import Watch
+
+# A tensor's size, strides and offset within another.
+View = tuple[tuple[int, ...], tuple[int, ...], int]
+Layout = tuple[tuple[int, ...], torch.dtype]
+
+
+@dataclass
+class Variant:
+    """
+    The program's tensors are numbered: first those from `sources`, then the new ones of `batches`,
+    then the results.
+
+    Attributes:
+        key: The same in every process for this path and this Python state.
+        arguments: The layout of each argument.
+        sources: For each input a slot's number, an argument's name, or a function of the dials.
+        sizes: Of the inputs, in bytes.
+        written: The inputs that the step changes in place.
+        twins: Pairs of slots that were traced as one tensor.
+        batches: The layout and the number of new tensors that are allocated together.
+        assignments: A slot, the number of the tensor that it gets, and which view of that.
+        places: The scenario's line for each of the program's guards.
+    """
+
+    key: str
+    watch: Watch
+    arguments: list[Any]
+    program: Program
+    sources: list[Any]
+    sizes: list[int]
+    written: list[int]
+    twins: list[tuple[int, int]]
+    batches: list[tuple[Layout, int]]
+    assignments: list[tuple[int, int, View | None]]
+    results: dict[Any, Layout]
+    draws: bool
+    decisions: list[tuple[Formula, Any, str]]
+    places: list[str]
+    # The line of the branch that went the other way in the latest run, if one did.
+    failed_at: str = field(default="", init=False)
+
+    def run(
+        self, arguments: dict[Any, Tensor], settings: Sequence[float], stream: list[Any]
+    ) -> dict[Any, Tensor] | None:
+        """Take the step and give its results, or change nothing and give None."""
+        self.failed_at = ""
+        if list(map(layout, arguments.values())) != self.arguments or not self.watch.holds():
+            return None
+        for formula, result, place in self.decisions:
+            if formula(settings) != result:
+                self.failed_at = place
+                return None
+        if not self.draws:
+            return self._run(arguments, settings)
+        outside = torch.get_rng_state()
+        torch.set_rng_state(stream[0])
+        try:
+            results = self._run(arguments, settings)
+            if results is not None:
+                stream[0] = torch.get_rng_state()
+            return results
+        finally:
+            torch.set_rng_state(outside)
+
+    def _run(
+        self, arguments: dict[Any, Tensor], settings: Sequence[float]
+    ) -> dict[Any, Tensor] | None:
+        watch, values = self.watch, self.watch.values
+        originals = [
+            values[x] if type(x) is int else x(settings) if callable(x) else arguments[x]
+            for x in self.sources
+        ]
+        tensors = [tensor.contiguous() for tensor in originals]
+        # The kernel trusts these sizes, and `resize_` could have changed one unseen.
+        if [tensor.nbytes for tensor in tensors] != self.sizes:
+            return None
+        if overlapping(originals, self.written):
+            return None
+        if not all(same_memory(values[i], values[j]) for i, j in self.twins):
+            return None
+
+        for (shape, dtype), count in self.batches:
+            tensors += torch.empty((count, *shape), dtype=dtype).unbind()
+        results = {key: torch.empty(size, dtype=kind) for key, (size, kind) in self.results.items()}
+        failed = self.program.run([tensor.data_ptr() for tensor in (*tensors, *results.values())])
+        if failed is not None:
+            self.failed_at = self.places[failed]
+            return None
+
+        for number in self.written:
+            if tensors[number] is not originals[number]:
+                originals[number].copy_(tensors[number])
+        for slot, number, view in self.assignments:
+            tensor = tensors[number]
+            if view is not None:
+                tensor = tensor.as_strided(view[0], view[1], tensor.storage_offset() + view[2])
+            watch.set(slot, tensor)
+        return results
+
+
+def same_memory(first: Tensor, second: Tensor) -> bool:
+    layouts = [(x.data_ptr(), x.shape, x.stride(), x.dtype) for x in (first, second)]
+    return layouts[0] == layouts[1]
+
+
+def overlapping(tensors: Sequence[Tensor], written: list[int]) -> bool:
+    """Whether a change to one of the `written` tensors would show in another of the tensors."""
+    if not written:
+        return False
+    starts = np.array([tensor.data_ptr() for tensor in tensors])
+    ends = starts + [x.nbytes if x.is_contiguous() else _extent(x) for x in tensors]
+    overlaps = (starts[written, None] < ends) & (starts < ends[written, None])
+    return bool(overlaps.sum(1).max() > 1)
+
+
+def _extent(tensor: Tensor) -> int:
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize

@@ -1,0 +1,1 @@
+"""Collectors, replay storages and samplers."""

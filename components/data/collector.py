@@ -1,0 +1,237 @@
+"""Collection without the cost of a TensorDict per step."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase, unravel_key
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+from torchrl.collectors import BaseCollector, Collector
+from torchrl.envs import EnvBase, ExplorationType
+
+from truestep.components.compile.acting import CompiledActing
+from truestep.components.envs import trees
+from truestep.components.envs.batched import DONE_KEYS, BatchedEnv, NotRestored
+from truestep.components.policies.module_policy import as_policy
+from truestep.components.envs.reset_rows import mask_reset_rows
+from truestep.components.envs.spaces import Tree
+from truestep.components.data.stepping import stepping_for
+from truestep.components.envs.torchrl.envs import TorchRLEnvs
+from truestep.components.envs.torchrl.layout import as_key
+from truestep.components.errors import SetupError
+from truestep.components.networks.actor import GroupPolicy
+
+
+def make_collector(
+    env: EnvBase,
+    policy: Any,
+    frames_per_batch: int,
+    *,
+    deterministic: bool = False,
+    compile: bool = False,
+) -> BaseCollector:
+    """A `LeanCollector` where it applies, and TorchRL's `Collector` for everything else."""
+    if not isinstance(env, BatchedEnv) and initial_state(policy, 1):
+        env = TorchRLEnvs([env], device=env.device or "cpu")
+    if isinstance(env, BatchedEnv) and getattr(policy, "can_act", False):
+        return LeanCollector(
+            env, policy, frames_per_batch, deterministic=deterministic, compile=compile
+        )
+    if isinstance(env, BatchedEnv) and _keeps_no_state_in_the_env(policy):
+        adapted = _adapted(policy, env)
+        return LeanCollector(env, adapted, frames_per_batch, deterministic=deterministic)
+    _refuse_state_that_never_arrives(env, policy)
+    return Collector(
+        env,
+        policy,
+        frames_per_batch=frames_per_batch,
+        exploration_type=ExplorationType.DETERMINISTIC if deterministic else ExplorationType.RANDOM,
+        auto_register_policy_transforms=False,
+    )
+
+
+def _keeps_no_state_in_the_env(policy: Any) -> bool:
+    """A recurrent TorchRL module leaves its state to a `TensorDictPrimer`."""
+    if isinstance(policy, GroupPolicy):
+        others = [one for one in policy.policies if not getattr(one, "can_act", False)]
+        return all(map(_keeps_no_state_in_the_env, others))
+    if not isinstance(policy, TensorDictModuleBase):
+        return False
+    return not any("next" in as_key(key)[:-1] for key in policy.out_keys)
+
+
+def _adapted(policy: Any, env: BatchedEnv) -> Any:
+    if not isinstance(policy, GroupPolicy):
+        return as_policy(policy)
+    return GroupPolicy({n: as_policy(p, env.groups[n].agent_shape) for n, p in policy._items()})
+
+
+def _refuse_state_that_never_arrives(env: EnvBase, policy: Any) -> None:
+    carried = {*env.observation_spec.keys(True), *env.state_spec.keys(True)}
+    for key in map(unravel_key, getattr(policy, "out_keys", ())):
+        is_state = isinstance(key, tuple) and "next" in key[:-1]
+        if is_state and (key[0] != "next" or unravel_key(key[1:]) not in carried):
+            raise SetupError(
+                f"the policy writes {key!r}, which nothing would carry to the next step or clear "
+                "when an episode ends. Subclass Policy and give it an initial_state, or add a "
+                "TensorDictPrimer to the environment."
+            )
+
+
+def initial_state(policy: Any, num_envs: int) -> dict[str, Any]:
+    """What the policy remembers when an episode begins. Most remember nothing."""
+    return dict(policy.initial_state(num_envs)) if hasattr(policy, "initial_state") else {}
+
+
+class LeanCollector(BaseCollector):
+    """Yields the same `[envs, steps]` batches as TorchRL's `Collector`, without end.
+
+    It serves a `BatchedEnv`, and a policy with `act` (one step, on nested
+    dicts) and `complete` (what can be added to the whole batch at once, such as log-probabilities).
+    State that `act` returns under "next" is an input of the following step, until the episode ends.
+    With `compile`, exploring is one compiled call per step.
+    """
+
+    def __init__(
+        self,
+        env: BatchedEnv,
+        policy: Any,
+        frames_per_batch: int,
+        *,
+        deterministic: bool = False,
+        compile: bool = False,
+    ) -> None:
+        super().__init__()
+        self.env, self.policy = env, policy
+        self._num_envs = env.batch_size[0]
+        if frames_per_batch < 1 or frames_per_batch % self._num_envs:
+            raise SetupError(
+                f"frames_per_batch ({frames_per_batch}) must be a positive multiple of the number "
+                f"of environments ({self._num_envs})"
+            )
+        self.requested_frames_per_batch = self.frames_per_batch = frames_per_batch
+        self.total_frames = -1
+        self.trajs_per_batch = None
+        self._deterministic = deterministic
+        self._compiled = (
+            CompiledActing(policy, self._num_envs) if compile and not deterministic else None
+        )
+        self._current: dict[str, Any] | None = None
+        self._trajectory_ids = torch.arange(self._num_envs, device=env.device)
+
+    def iterator(self) -> Iterator[TensorDictBase]:
+        while True:
+            yield self.rollout()
+
+    @torch.no_grad()
+    def rollout(self) -> TensorDictBase:
+        env, steps = self.env, self.frames_per_batch // self._num_envs
+        stored = self._play(steps)
+        done = stored["next"]["done"]
+        stored |= {key: torch.zeros_like(done) for key in DONE_KEYS}
+        stored["collector"] = {"traj_ids": self._number_trajectories(done[..., 0])}
+        self.policy.complete(stored)
+        batch = env.as_tensordict(stored, (self._num_envs, steps))
+        return mask_reset_rows(batch).refine_names(None, "time")
+
+    def _play(self, steps: int) -> dict[str, Any]:
+        """The entries of the next steps, as `[envs, steps, ...]` tensors."""
+        form, blank = stepping_for(self.env), initial_state(self.policy, self._num_envs)
+        act = self._acting(steps)
+        if self._current is None:
+            current = trees.merge(form.restart(), form.from_tensors(blank))
+        else:
+            current = form.from_tensors(self._current)
+        stored: dict[str, Any] = {}
+        columns: list[Any] = []
+        for step in range(steps):
+            acted = form.from_tensors(act(form.to_tensors(current)))
+            state = acted.pop("next", {})
+            if state.keys() != blank.keys():
+                raise SetupError(
+                    f"the policy returns the state {list(state)} under 'next', but its "
+                    f"initial_state has {list(blank)}"
+                )
+            following = trees.merge(form.advance(acted), state)
+            frame = {**trees.merge(current, acted), "next": following}
+            if step == 0:
+                stored = trees.mapped(partial(form.allocate, steps=steps), frame)
+                columns = trees.leaves(stored)
+            form.write(columns, step, trees.leaves(frame))
+            done = following["done"]
+            if not done.any():
+                current = trees.like(current, following)
+                continue
+            current = form.restart(done[:, 0])
+            if blank:
+                kept = _where(torch.as_tensor(done), blank, form.to_tensors(state))
+                current = trees.merge(current, form.from_tensors(kept))
+        self._current = form.to_tensors(current)
+        return form.to_tensors(stored)
+
+    def _acting(self, steps: int) -> Callable[[dict[str, Any]], dict[str, Any]]:
+        if self._compiled is None:
+            return lambda inputs: self.policy.act(inputs, self._deterministic)
+        self._compiled.begin(steps)
+        return self._compiled
+
+    def _number_trajectories(self, done: Tensor) -> Tensor:
+        """Number episodes in the order in which they begin, as TorchRL does."""
+        fresh = done.T.flatten().cumsum(0).view(done.T.shape).T + self._trajectory_ids.max()
+        ids = torch.cat([self._trajectory_ids[:, None], fresh * done], 1).cummax(1).values
+        self._trajectory_ids = ids[:, -1]
+        return ids[:, :-1].contiguous()
+
+    def reset(self) -> None:
+        """Begin the next batch with fresh episodes."""
+        self._current = None
+
+    def set_seed(self, seed: int, static_seed: bool = False) -> int:
+        self.reset()
+        return int(self.env.set_seed(seed, static_seed))
+
+    def state_dict(self) -> OrderedDict[str, Any]:
+        state: OrderedDict[str, Any] = OrderedDict(
+            simulators=None, trajectory_ids=self._trajectory_ids.clone()
+        )
+        if self._current is not None:
+            state["simulators"] = self.env.save_simulators()
+            remembered = trees.like(initial_state(self.policy, self._num_envs), self._current)
+            state["policy_state"] = copy.deepcopy(remembered)
+        if self._compiled is not None:
+            state["acting"] = self._compiled.state_dict()
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on in mid-episode, or raise `NotRestored`."""
+        self._current = None
+        if self._compiled is not None and "acting" in state_dict:
+            self._compiled.load_state_dict(state_dict["acting"])
+        if state_dict["simulators"] is not None:
+            remembered = state_dict.get("policy_state", {})
+            if remembered.keys() != initial_state(self.policy, self._num_envs).keys():
+                raise NotRestored("the policy keeps other state than the saved one")
+            observations = self.env.restore_simulators(state_dict["simulators"])
+            self._current = trees.mapped(
+                lambda x: x.to(self.env.device), trees.merge(observations, remembered)
+            )
+            self._trajectory_ids = state_dict["trajectory_ids"].to(self.env.device, copy=True)
+
+    def update_policy_weights_(self, *args: Any, **kwargs: Any) -> None:
+        """Nothing to do: this collector acts with the very policy that is trained."""
+
+    def shutdown(
+        self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True
+    ) -> None:
+        if close_env and not self.env.is_closed:
+            self.env.close()
+
+
+def _where(done: Tensor, blank: Tree, state: Tree) -> Tree:
+    if isinstance(blank, dict):
+        return {key: _where(done, value, state[key]) for key, value in blank.items()}
+    return torch.where(done.view(-1, *[1] * (blank.dim() - 1)), blank, state)

@@ -1,0 +1,1 @@
+"""Gymnasium environments, in this process, in workers, or as a ready vector env."""

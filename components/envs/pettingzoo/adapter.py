@@ -1,0 +1,177 @@
+"""A PettingZoo environment in Gymnasium's form, so that it has the same workers and checkpoints.
+
+This module imports no torch, so env workers stay light.
+"""
+
+import weakref
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector.utils import batch_space
+
+from truestep.components.envs.agent_groups import TAKEN, Members, group_agents
+from truestep.components.envs.spaces import Spaces
+from truestep.components.envs.pettingzoo.groups import Array, Outcome, ParallelApiError, ZooGroup
+from truestep.components.envs.pettingzoo.state import ParallelState
+from truestep.components.errors import SetupError
+
+_IN_USE: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+class ParallelAsGym(gymnasium.Env[Any, Any]):
+    """Its observation holds all that the agents got, rewards too, as arrays for each group.
+
+    The episode ends when no agent is left. It is truncated if any of the last agents was.
+
+    Attributes:
+        parallel: The PettingZoo environment.
+    """
+
+    def __init__(
+        self,
+        parallel: Any,
+        action_masks: bool = True,
+        state: bool = True,
+        members: Members | None = None,
+    ) -> None:
+        if id(parallel.unwrapped) in _IN_USE:
+            raise SetupError(
+                "env: the factory returned an environment that is already in use, but must make a "
+                "new one at each call. If there can be only one, set num_envs=1 and "
+                "eval_episodes=0."
+            )
+        self.parallel, self._saver = parallel, None
+        self.render_mode = getattr(parallel, "render_mode", None)
+        if hasattr(parallel.unwrapped, "state_dict"):
+            # Only an environment that has these is restored by them.
+            self._saver = ParallelState(parallel)
+            self.state_dict, self.load_state_dict = self._saver.save, self._saver.restore
+        agents = list(parallel.possible_agents)
+        self._possible = frozenset(agents)
+        first = self._reset(seed=0)  # Only a reset shows masks and the size of the state.
+        kinds = [(parallel.observation_space(a), parallel.action_space(a)) for a in agents]
+        indices = group_agents([str(agent) for agent in agents], kinds, members, TAKEN | {"state"})
+        self._groups = {
+            name: ZooGroup(
+                [agents[i] for i in own], *kinds[own[0]], first if action_masks else None
+            )
+            for name, own in indices.items()
+        }
+        self._state_space = self._find_state_space() if state else None
+        results: dict[str, Any] = {name: g.result_space for name, g in self._groups.items()}
+        if self._state_space is not None:
+            results["state"] = self._state_space
+        self.observation_space = spaces.Dict(results)
+        self.action_space = spaces.Dict(
+            {name: batch_space(g.spaces.action, len(g.agents)) for name, g in self._groups.items()}
+        )
+        _IN_USE[id(parallel.unwrapped)] = parallel.unwrapped
+
+    def group_spaces(self) -> dict[str, Spaces]:
+        state = self._state_space
+        return {name: replace(group.spaces, state=state) for name, group in self._groups.items()}
+
+    def _find_state_space(self) -> spaces.Box | None:
+        try:
+            return spaces.Box(-np.inf, np.inf, self._state().shape, np.float64)
+        except NotImplementedError:
+            return None
+        except AttributeError as error:
+            if error.name != "metadata":  # PettingZoo reads it to say that there is no state.
+                raise
+            return None
+
+    def unflattened_state_space(self) -> spaces.Space[Any]:
+        """The `state_space`, or one that fits the state. It tells which numbers are pixels."""
+        space = getattr(self.parallel, "state_space", None)
+        if isinstance(space, spaces.Space) and not isinstance(space, spaces.Box):
+            return space
+        state = np.asarray(self.parallel.state())
+        if isinstance(space, spaces.Box) and space.shape == state.shape:
+            return space
+        if state.dtype == np.uint8:
+            return spaces.Box(0, 255, state.shape, np.uint8)
+        return spaces.Box(-np.inf, np.inf, state.shape)
+
+    def _state(self) -> Array:
+        state, space = self.parallel.state(), getattr(self.parallel, "state_space", None)
+        if isinstance(space, spaces.Space) and not isinstance(space, spaces.Box):
+            state = spaces.flatten(space, state)
+        return np.array(state, np.float64).ravel()
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        super().reset(seed=seed)
+        # With a seed for each episode, a replay need not know where the environment draws from.
+        return self._read(self._reset(int(self.np_random.integers(2**31))))
+
+    def _reset(self, seed: int) -> Outcome:
+        result = self.parallel.reset(seed=seed)
+        if not _are_dicts(result, 2):
+            raise ParallelApiError("reset must return (observations, infos), as dicts by agent")
+        if not self.parallel.agents:
+            raise ParallelApiError("`agents` is empty after a reset")
+        return Outcome(result[0], result[1], self._present())
+
+    def _present(self) -> set[Any]:
+        present = set(self.parallel.agents)
+        if unknown := present - self._possible:
+            raise ParallelApiError(f"{min(map(str, unknown))} is not among possible_agents")
+        return present
+
+    def step(self, action: Any) -> tuple[dict[str, Any], float, bool, bool, dict[str, Any]]:
+        acted, actions = self._present(), dict[Any, Any]()
+        for name, group in self._groups.items():
+            actions |= group.actions(action[name], acted)
+        result = self.parallel.step(actions)
+        if not _are_dicts(result, 5):
+            raise ParallelApiError(
+                "step must return (observations, rewards, terminations, truncations, infos), as "
+                "dicts by agent"
+            )
+        observations, rewards, terminations, truncations, infos = result
+        terminated = {agent for agent in acted if terminations.get(agent)}
+        truncated = {agent for agent in acted if truncations.get(agent)} - terminated
+        listed = self._present()
+        present = listed - terminated - truncated
+        if present and present != listed:
+            raise ParallelApiError(
+                f"{min(map(str, listed - present))} has ended, but is still in `agents`"
+            )
+        seen, info = self._read(Outcome(observations, infos, present, acted, truncated, rewards))
+        return seen, 0.0, not (present or truncated), bool(truncated) and not present, info
+
+    def _read(self, outcome: Outcome) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The observation, and the info with each agent's under "group/row"."""
+        seen: dict[str, Any] = {name: group.read(outcome) for name, group in self._groups.items()}
+        if self._state_space is not None:
+            # After a termination nothing reads the state, and an environment may have none.
+            is_needed = outcome.present or outcome.truncated
+            seen["state"] = self._state() if is_needed else np.zeros(self._state_space.shape)
+        info = {key: value for key, value in outcome.infos.items() if key not in self._possible}
+        for name, group in self._groups.items():
+            for row, agent in enumerate(group.agents):
+                if agent in outcome.acted and (own := outcome.infos.get(agent)):
+                    info[f"{name}/{row}"] = {k: v for k, v in own.items() if k != "action_mask"}
+        return seen, info
+
+    def left_out(self) -> list[str]:
+        """What the last `load_state_dict` did not bring back."""
+        return [] if self._saver is None else self._saver.left_out
+
+    def render(self) -> Any:
+        return self.parallel.render()
+
+    def close(self) -> None:
+        _IN_USE.pop(id(self.parallel.unwrapped), None)
+        self.parallel.close()
+
+
+def _are_dicts(result: Any, count: int) -> bool:
+    is_tuple = isinstance(result, tuple) and len(result) == count
+    return is_tuple and all(isinstance(part, Mapping) for part in result)

@@ -1,0 +1,282 @@
+"""VMAS worlds as one TorchRL environment with agent groups."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from truestep.components.state.checksums import checksum
+from truestep.components.compile.vmas.step import CompiledStep
+from truestep.components.compile.vmas.tracing import Subject
+from truestep.components.envs.agent_groups import Members
+from truestep.components.envs.attributes import set_numbers
+from truestep.components.envs.batched import BatchedEnv, NotRestored
+from truestep.components.envs.rows import choose_rows
+from truestep.components.envs.spaces import Tree
+from truestep.components.envs.vmas.groups import find_groups
+from truestep.components.envs.vmas.info import WorldInfo
+from truestep.components.envs.vmas.reading import GroupedSimulator, Key, nest
+from truestep.components.envs.vmas.scenario import (
+    BATCHED_RESET_SCENARIOS,
+    BUNDLED_SCENARIOS,
+    SHARED_RANDOM_STATE,
+    explain,
+    find_attribute,
+    load_scenario,
+    make_simulator,
+)
+from truestep.components.envs.vmas.cached_resets import SpareStarts, copied_to
+from truestep.components.envs.vmas.state import ScenarioState, WorldRows, state_roots
+from truestep.components.errors import EnvError, SetupError, TruestepError
+
+__all__ = ["BATCHED_RESET_SCENARIOS", "BUNDLED_SCENARIOS", "VmasWorlds"]
+
+
+class VmasWorlds(BatchedEnv):
+    """A batch of worlds of one scenario, with a random stream of its own.
+
+    Agents whose names differ only in a final number, and whose spaces are equal, form a group.
+    An `"active"` entry in a scenario's info becomes `(group, "active")`. A scenario that sets
+    `batched_reset = True` has its finished worlds reset together.
+
+    Args:
+        scenario: A bundled scenario's name, a `path/to/file.py:Name`, or a scenario class.
+        num_envs: How many worlds.
+        max_episode_steps: Episodes are truncated, not terminated, after this many steps.
+        scenario_kwargs: For the scenario's `make_world`. One that it does not use is an error.
+        compile: Whether to step with a traced program wherever that gives the plain step's result.
+        variable_attributes: Floats of the scenario that will be set between steps, such as
+            "penalty" or "world.agents.0.mass". The compiled step takes them as inputs.
+        spare_starts: Whether to keep the start states that a batched reset leaves over, for worlds
+            that finish later. Starts have the same distribution, but are other draws.
+        members: Groups of your own, each with the names of its agents.
+
+    Attributes:
+        compiled_step: None without `compile`. Its `given_up` says why, if all steps are plain.
+    """
+
+    def __init__(
+        self,
+        scenario: str | Callable[[], Any],
+        num_envs: int,
+        *,
+        seed: int = 0,
+        device: torch.device | str = "cpu",
+        max_episode_steps: int | None = 100,
+        continuous_actions: bool = True,
+        multidiscrete_actions: bool = False,
+        scenario_kwargs: Mapping[str, Any] | None = None,
+        compile: bool = False,
+        variable_attributes: Iterable[str] = (),
+        spare_starts: bool = False,
+        members: Members | None = None,
+    ) -> None:
+        self._name = getattr(scenario, "__name__", str(scenario))
+        self._random = list(SHARED_RANDOM_STATE)
+        with self._own_random_stream():
+            loaded = load_scenario(scenario, self._name)
+            self._simulator, infos = make_simulator(
+                self._name,
+                loaded,
+                dict(scenario_kwargs or {}),
+                num_envs=num_envs,
+                device=device,
+                seed=seed,
+                continuous_actions=continuous_actions,
+                multidiscrete_actions=multidiscrete_actions,
+            )
+        if not infos:
+            raise SetupError(f"the scenario {self._name} has no agent to train")
+        bundled = isinstance(scenario, str) and scenario in BATCHED_RESET_SCENARIOS
+        self.batched_reset: bool = getattr(loaded, "batched_reset", bundled)
+        self._marks_active = any("active" in info for info in infos)
+        self._members, groups = find_groups(self._simulator, members)
+        super().__init__(groups, num_envs, device, max_episode_steps, self._marks_active)
+        self.scenario = loaded
+        self._dials = [find_attribute(loaded, path) for path in variable_attributes]
+        self._state = ScenarioState(loaded)
+        self._steps = torch.zeros(num_envs, dtype=torch.int64, device=device)
+        self._total_steps = 0
+        self._current: dict[str, Any] = {}
+        self._info = WorldInfo(self._simulator, self._members)
+        self._grouped = GroupedSimulator(self._simulator, self._members, self._marks_active)
+        self._spares = SpareStarts(loaded) if spare_starts else None
+        self.compiled_step: CompiledStep | None = None
+        if compile:
+            self.compile()
+
+    def compile(self, **options: Any) -> Any:
+        """Switch to the compiled step. With options, this is TorchRL's `compile` instead.
+
+        TorchRL takes the keyword `compile` out of every env's arguments, and calls this for it.
+        """
+        if options:
+            return super().compile(**options)
+        if self.compiled_step is None:
+            subject = Subject(self._simulator, self._plain_step, self._random, self._dials)
+            self.compiled_step = CompiledStep(self._name, subject)
+        return self
+
+    @contextlib.contextmanager
+    def _own_random_stream(self) -> Iterator[None]:
+        """All VMAS environments of a process draw from one list of states. Lend it ours."""
+        shared = SHARED_RANDOM_STATE
+        outside, shared[:] = shared[:], self._random
+        try:
+            yield
+        finally:
+            self._random[:], shared[:] = shared, outside
+
+    @contextlib.contextmanager
+    def _running_scenario(self) -> Iterator[None]:
+        try:
+            with self._own_random_stream():
+                yield
+        except TruestepError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise self._fault(explain(error, self.scenario)) from error
+
+    def _fault(self, cause: str) -> EnvError:
+        return EnvError(f"{self._name}, step {self._total_steps}: {cause}")
+
+    def advance(self, actions: Tree) -> dict[str, Any]:
+        arguments = {(group, "action"): actions[group]["action"] for group in self._members}
+        if self._marks_active:
+            arguments |= {
+                (group, "active"): self._current[group]["active"] for group in self._members
+            }
+        self._total_steps += 1
+        results = nest((self.compiled_step or self._plain_step)(arguments))
+        self._steps += 1
+        self._info.add(results.get("info", {}), self._current)
+        self._current = results["seen"]
+        groups = {
+            group: {**seen, "reward": results["reward"][group]}
+            for group, seen in self._current.items()
+        }
+        terminated = results["terminated"]
+        truncated = self._steps[:, None] >= (self.time_limit or torch.inf)
+        flags = {"done": terminated | truncated, "terminated": terminated, "truncated": truncated}
+        return groups | flags
+
+    def _plain_step(self, arguments: dict[Key, Tensor]) -> dict[Key, Tensor]:
+        with self._running_scenario():
+            return self._grouped.step(arguments)
+
+    def restart(self, finished: Tensor | None = None) -> dict[str, Any]:
+        if finished is None or finished.all():
+            self._current = self._reset_all()
+            self._steps.zero_()
+            return self._current
+        observations = None if self._spares is None else self._spares.start(finished, self._current)
+        if observations is None:
+            reset = self._reset_together if self.batched_reset else self._reset_one_by_one
+            observations = choose_rows(finished, reset(finished), self._current)
+        self._steps.masked_fill_(finished, 0)
+        self._current = dict(observations)
+        return self._current
+
+    def _reset_all(self) -> dict[str, Any]:
+        with self._running_scenario():
+            return self._grouped.read(*self._simulator.reset(return_info=True))
+
+    def _reset_for_spares(self) -> dict[str, Any]:
+        if self._marks_active:
+            return self._reset_all()
+        # Infos show the last step's rewards, and a start that has read those is soon out of date.
+        with self._running_scenario():
+            return self._grouped.read(self._simulator.reset(), [])
+
+    def _reset_together(self, finished: Tensor) -> Tree:
+        # Resetting one world costs VMAS as much as resetting all.
+        before = WorldRows(state_roots(self.scenario), len(finished))
+        if self._spares is None:
+            fresh = self._reset_all()
+        else:
+            fresh = self._spares.keep_from(self._reset_for_spares, finished)
+        before.put_back(~finished)
+        return fresh
+
+    def _reset_one_by_one(self, finished: Tensor) -> Tree:
+        simulator = self._simulator
+        # Where there are joints, VMAS's reset of one world moves bodies in the others.
+        bodies = [entity.state for entity in simulator.world.entities]
+        before = WorldRows({"bodies": bodies}, len(finished))
+        # It also works out anew, for all worlds, the angle that a stiff joint holds.
+        angles = [(joint, joint.fixed_rotation) for joint in simulator.world.joints]
+        with self._running_scenario():
+            for world in finished.nonzero()[:, 0].tolist():
+                simulator.reset_at(world, return_observations=False)
+            before.put_back(~finished)
+            for joint, angle in angles:
+                if isinstance(angle, Tensor):
+                    joint.fixed_rotation = choose_rows(finished, joint.fixed_rotation, angle)
+            return self._grouped.read(*simulator.get_from_scenario(True, False, True, False))
+
+    def pop_info(self) -> dict[str, tuple[float, float]]:
+        return self._info.pop()
+
+    def set_attributes(self, values: Mapping[str, float]) -> None:
+        set_numbers([self.scenario], values)
+
+    def random_state(self) -> int | None:
+        """A checksum that changes whenever the worlds draw a random number."""
+        return checksum(self._random)
+
+    def frame(self) -> np.ndarray[Any, Any]:
+        with self._own_random_stream():
+            return np.asarray(self._simulator.render(mode="rgb_array"))
+
+    def save_simulators(self) -> Any:
+        own: dict[str, Any] = {
+            "random": self._random,
+            "steps": self._steps,
+            "observations": self._current,
+        }
+        own["total_steps"] = self._total_steps
+        if self._spares is not None:
+            own["spares"] = self._spares.state_dict()
+        if self.compiled_step is not None:
+            own["compiled"] = self.compiled_step.state_dict()
+        with self._running_scenario():
+            scenario = self._state.save()
+        return {"scenario": scenario, **copy.deepcopy(own)}
+
+    def restore_simulators(self, state: Any) -> dict[str, Any]:
+        self.unrestored = []
+        if len(state["steps"]) != len(self._steps):
+            raise NotRestored("their number has changed")
+        try:
+            self.unrestored = self._state.restore(state["scenario"])
+        except SystemExit as error:
+            raise self._fault(explain(error, self.scenario)) from error
+        self._random[:] = state["random"]
+        self._steps.copy_(state["steps"])
+        self._total_steps = state["total_steps"]
+        self._current = copied_to(self.device, state["observations"])
+        if self._spares is not None:
+            self._spares.clear()
+            if "spares" in state:
+                self._spares.load_state_dict(state["spares"])
+        if self.compiled_step is not None and "compiled" in state:
+            self.compiled_step.load_state_dict(state["compiled"])
+        return self._current
+
+    def _set_seed(self, seed: int | None) -> None:
+        with self._own_random_stream():
+            self._simulator.seed(seed)
+        if self._spares is not None:
+            self._spares.clear()  # They were drawn before the seed.
+        if self.compiled_step is not None:
+            self.compiled_step.begin_anew()
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        if self._simulator.viewer is not None:
+            self._simulator.viewer.close()
+            self._simulator.viewer = None
+        super().close()

@@ -1,0 +1,1 @@
+"""Actors as they act: exploring, in groups, from users' modules, and on raw observations."""

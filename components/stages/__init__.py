@@ -1,0 +1,1 @@
+"""What turns a collected batch into the rows that a buffer stores."""

@@ -1,0 +1,1 @@
+"""Finding, saving and restoring the state of objects and random generators."""

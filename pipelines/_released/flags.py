@@ -1,1 +1,0 @@
-from truestep.pipelines.settings.flags import *

@@ -1,1 +1,0 @@
-from truestep.pipelines.settings.fields import *

@@ -1,0 +1,1 @@
+"""Many runs: grids, tuning, and reports on their results."""

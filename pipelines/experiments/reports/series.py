@@ -1,0 +1,67 @@
+"""One metric of one run, over frames or seconds."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from truestep.pipelines.runs import metrics_log
+from truestep.pipelines.runs.stored_run import StoredRun
+from truestep.pipelines.experiments.reports.statistics import Array
+
+
+@dataclass(frozen=True)
+class Series:
+    """
+    Attributes:
+        end: How far its last value holds, which is to the end of a run that has finished.
+    """
+
+    run: StoredRun
+    x: Array
+    values: Array
+    end: float
+
+    def covers(self, x: float) -> bool:
+        return bool(self.x[0] <= x <= self.end)
+
+    def at(self, x: float) -> float:
+        """The logged value, or one on the line between its neighbours."""
+        return float(np.interp(x, self.x, self.values))
+
+    def along(self, points: Array) -> Array:
+        """At evenly spaced points. Where it has several values near one, their mean is taken."""
+        between = np.interp(points, self.x, self.values)
+        if len(points) < 2:
+            return between
+        reach = (points[1] - points[0]) / 2
+        first, last = (np.searchsorted(self.x, points + shift) for shift in (-reach, reach))
+        sums = np.concatenate([[0], self.values.cumsum()])
+        counts = last - first
+        return np.where(counts > 1, (sums[last] - sums[first]) / counts.clip(1), between)
+
+
+def is_metric(key: str, metric: str) -> bool:
+    """A metric's name may leave out the group, and the loss, that its key starts with."""
+    return key == metric or key.endswith(f"/{metric}")
+
+
+def read_series(run: StoredRun, metrics: Sequence[str], against: str) -> dict[str, Series]:
+    """By key, for each key that is one of the metrics and has a value."""
+    log = run.path / metrics_log.NAME
+    batches: dict[str, list[Array]] = defaultdict(list)
+    for rows in metrics_log.partial_rows(log, metrics, against):
+        for key in dict.fromkeys(itertools.chain.from_iterable(rows)):
+            if any(is_metric(key, metric) for metric in metrics):
+                pairs = [[row[against] for row in rows], [row.get(key) for row in rows]]
+                batches[key].append(np.array(pairs, np.float64))
+    end = metrics_log.latest_values(log).get(against, 0) if run.status == "finished" else 0
+    found = {}
+    for key, own in batches.items():
+        points = np.concatenate(own, axis=1)
+        x, values = points[:, np.isfinite(points[1])]  # A missing value has become NaN.
+        if len(x):
+            found[key] = Series(run, x, values, float(max(end, x[-1])))
+    return found

@@ -1,0 +1,99 @@
+"""The deterministic policy as a file that needs only torch."""
+
+import contextlib
+import io
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.export import Dim, ExportedProgram
+from torch.utils import _pytree as pytree
+
+from truestep.components.errors import SetupError
+from truestep.components.notices import notice
+from truestep.pipelines.exporting.deployed import Deployed, Inputs, resized
+from truestep.pipelines.runs.run_folder import policy_file as policy_file
+
+
+def exported_files(
+    groups: Iterable[str], deploy: Callable[[str], Deployed]
+) -> dict[str, bytes | None]:
+    """The policies' files by group. One that cannot be exported is None, and gets a notice."""
+    files: dict[str, bytes | None] = {}
+    for group in groups:
+        try:
+            files[group] = archive_of(export_policy(deploy(group)))
+        except Exception as error:  # A user's network may fail to trace in any way.
+            files[group] = None
+            notice(
+                f"{policy_file(group)} was not written, because the policy cannot be exported "
+                f"({cause_of(error)}). Its weights are in the checkpoint."
+            )
+    return files
+
+
+def foretell_failures(groups: Iterable[str], deploy: Callable[[str], Deployed]) -> None:
+    """Say before training if a policy cannot even be put together with the env's transforms."""
+    for group in groups:
+        try:
+            deploy(group)
+        except Exception as error:  # A user's transform may fail in any way.
+            notice(f"This run will write no {policy_file(group)} ({cause_of(error)}).")
+
+
+def cause_of(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return first_line if isinstance(error, SetupError) else f"{type(error).__name__}: {first_line}"
+
+
+def archive_of(program: ExportedProgram) -> bytes:
+    archive = io.BytesIO()
+    torch.export.save(program, archive)
+    return archive.getvalue()
+
+
+def export_policy(policy: Deployed) -> ExportedProgram:
+    """For any size of batch, and with shared parameters for any number of agents.
+
+    Weights that acting does not use are dropped, from `policy` too.
+    """
+    program = _trace_for_any_team(policy)
+    if unused := _unused_weights(program):
+        for name in unused:
+            path, _, attribute = name.rpartition(".")
+            setattr(policy.get_submodule(path), attribute, None)
+        with contextlib.suppress(Exception):  # A network may read just the shape of a weight.
+            program = _trace_for_any_team(policy)
+    # The policy converts its inputs itself, so float32 and float64 observations may both pass.
+    for node in list(program.graph.nodes):
+        if node.target is torch.ops.aten._assert_tensor_metadata.default:
+            program.graph.erase_node(node)
+    return program
+
+
+def _trace_for_any_team(policy: Deployed) -> ExportedProgram:
+    inputs, batch = policy.example_inputs(), {0: Dim("batch")}
+    if policy.agent.agents is not None and policy.shares_parameters:
+        # A user's network may still be made for one size of team.
+        with contextlib.suppress(Exception):
+            team = resized(inputs, (2, max(policy.agent.agents, 2)))
+            return _trace(policy, team, batch | {1: Dim("agents")})
+    return _trace(policy, inputs, batch)
+
+
+def _trace(policy: Deployed, inputs: Inputs, free: dict[int, Any]) -> ExportedProgram:
+    arguments, keywords = inputs
+    shapes = pytree.tree_map(lambda _: free, (*arguments, *keywords.values()))
+    # A failed export prints whole graphs.
+    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+        return torch.export.export(policy, arguments, keywords, dynamic_shapes=shapes)
+
+
+def _unused_weights(program: ExportedProgram) -> list[str]:
+    names = program.graph_signature.inputs_to_parameters
+    inputs = [node for node in program.graph.nodes if node.name in names]
+    weights = program.state_dict
+    # Tied weights have several names, and only one of them is used.
+    used = {weights[names[node.name]].data_ptr() for node in inputs if node.users}
+    return [name for name in names.values() if weights[name].data_ptr() not in used]

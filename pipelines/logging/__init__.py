@@ -1,0 +1,1 @@
+"""Observers of a run: the console, TensorBoard, W&B, MLflow and plots."""

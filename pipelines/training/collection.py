@@ -1,0 +1,185 @@
+"""A pipeline's side of the collector: batches in one shape, episode totals, and saved episodes."""
+
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tensordict import TensorDictBase
+from torch import Tensor
+from torch.utils import _pytree as pytree
+from torchrl.collectors import AsyncBatchedCollector, MultiAsyncCollector
+
+from truestep.components.envs import any_env
+from truestep.components.envs.batched import NotRestored
+from truestep.components.data.collector import LeanCollector
+from truestep.components.envs.info import LONGEST_VECTOR, InfoSums
+from truestep.components.envs.reset_rows import frames_in, mask_reset_rows
+from truestep.components.envs.torchrl.envs import add_tensordict
+from truestep.components.envs.torchrl.transforms import EnvTransforms
+from truestep.components.errors import SetupError
+from truestep.components.state.parts import Stateful
+from truestep.components.notices import notice
+from truestep.pipelines.evaluation.episodes import EpisodeTracker
+from truestep.pipelines.groups import prefixed
+from truestep.pipelines.training.learner import Learner, counting_inactive
+from truestep.pipelines.training.reward_watch import RewardWatch
+from truestep.pipelines.training.tally import Tally
+from truestep.pipelines.training.run import Run
+
+
+class Collection:
+    """
+    Attributes:
+        groups: The spaces of each group, where the environment tells them.
+        transforms: The environment's, if it has any.
+    """
+
+    def __init__(self, run: Run, collector: Any, learners: Mapping[str, Learner]) -> None:
+        _check_order(collector, getattr(run.config, "n_step", 1))
+        groups = list(learners)
+        self._run, self._collector, self._names = run, collector, groups
+        env = getattr(collector, "env", None)
+        self._env = any_env.own_env(env)
+        has_workers = env is None
+        if has_workers and run.envs is not None:
+            env = run.envs  # It tells the spaces, and holds the workers' statistics.
+            weakref.finalize(self, env.close, raise_if_closed=False)
+        self.groups = {} if env is None else any_env.spaces_of(env, groups)
+        self.transforms = None if env is None else self._shared_transforms(env, has_workers)
+        self._info, self._info_left_out = InfoSums(), set[str]()
+        self._batches: Iterator[TensorDictBase] | None = None
+        self._watch = RewardWatch()
+        # Where agents can be inactive, the whole episode's return is a column of its own.
+        specs = {} if env is None else env.observation_spec
+        marked = [name for name in groups if name and "active" in specs.get(name, {})]
+        whole = [groups.index(name) for name in counting_inactive(learners)]
+        whole += range(len(groups), len(groups) + len(marked))
+        self._episodes = EpisodeTracker(groups + marked, whole)
+        self._keys = [prefixed(name, "train/return") for name in groups]
+        self._keys += [prefixed(name, "train/episode_return") for name in marked]
+        self._empty: TensorDictBase | None = None
+
+    def _shared_transforms(self, env: Any, has_workers: bool) -> EnvTransforms | None:
+        transforms = any_env.transforms_of(env)
+        if not transforms:
+            return None
+        if isinstance(self._collector, MultiAsyncCollector):
+            self._collector.shutdown()
+            raise SetupError(
+                f"{type(self._collector).__name__} keeps collecting during updates, so its "
+                "transforms cannot share the run's statistics. Use a MultiSyncCollector."
+            )
+        if has_workers:
+            transforms.share_with(self._collector)
+        if self._run.ranks.size > 1:
+            state = pytree.tree_map_only(Tensor, Tensor.cpu, transforms.state_dict())
+            transforms.load_state_dict(self._run.ranks.gather(state)[0])
+        return transforms
+
+    def stateful_transforms(self) -> dict[str, Stateful]:
+        return {} if self.transforms is None else {"transforms": self.transforms}
+
+    def next_batch(self, tally: Tally) -> TensorDictBase:
+        """This rank's next `[envs, steps]` batch, which on an idle rank has no environments."""
+        run = self._run
+        batch = None if run.idle else self._from_collector()
+        if self.transforms is not None:
+            self.transforms.join(run.ranks)
+        if self._empty is None and run.ranks.size > run.config.num_envs:
+            self._empty = run.ranks.gather(None if batch is None else batch[:0].clone().cpu())[0]
+        if batch is None:
+            assert self._empty is not None
+            return self._empty.to(run.device).copy()
+        tally.frames += frames_in(batch)
+        tally.add_episodes(self._keys, self._episodes.update(batch)[1])
+        self._watch.look_at(self._episodes.rewards)
+        for group in self._names:  # TorchRL's collectors keep the info in the batch.
+            info = batch.get(("next", group, "info") if group else ("next", "info"), None)
+            if info is not None:
+                add_tensordict(self._info, prefixed(group, "info"), info)
+        return batch
+
+    def _from_collector(self) -> TensorDictBase:
+        if self._batches is None:
+            if self.transforms is not None and not isinstance(self._collector, LeanCollector):
+                self._collector.reset()  # Its first observations were made with other statistics.
+            self._batches = iter(self._collector)
+        self._collector.update_policy_weights_()
+        batch = next(self._batches, None)
+        if batch is None:
+            raise SetupError("the collector ended before the run did: give it total_frames=-1")
+        return mask_reset_rows(batch if batch.dim() == 2 else batch.reshape(-1, batch.shape[-1]))
+
+    def add_info(self, tally: Tally) -> None:
+        if self._env is not None:
+            self._info.merge(self._env.pop_info())
+        left_out = []
+        for key, (total, count) in self._info.pop().items():
+            if count:
+                tally.add(key, total, count)
+            elif key not in self._info_left_out:
+                left_out.append(key)
+        if left_out:
+            self._info_left_out.update(left_out)
+            notice(
+                f"Left out of the log: {', '.join(left_out)}. Only numbers and arrays of up to "
+                f"{LONGEST_VECTOR} numbers are logged."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        lean = isinstance(self._collector, LeanCollector)
+        return {
+            "collector": self._collector.state_dict() if lean else None,
+            "open_episodes": self._episodes.open,
+        }
+
+    def restore(self, state: Mapping[str, Any], seed: int, obstacle: str | None) -> bool:
+        """Go on with the saved episodes if every rank can; otherwise say so and start afresh."""
+        if state["collector"] is None or not isinstance(self._collector, LeanCollector):
+            obstacle = "only a LeanCollector saves them"
+        if obstacle is None:
+            try:
+                self._collector.load_state_dict(state["collector"])
+            except NotRestored as reason:
+                obstacle = str(reason)
+        obstacle = next(filter(None, self._run.ranks.gather(obstacle)), None)
+        if obstacle is not None:
+            self._episodes.open = None
+            self._collector.set_seed(seed)
+            notice(f"The environments were not restored ({obstacle}), so fresh episodes begin.")
+            return False
+        self._episodes.open = self._with_every_column(state["open_episodes"])
+        self._report_unrestored()
+        return True
+
+    def _with_every_column(self, totals: Any) -> Any:
+        """Format 1 kept no total of the whole episode, so the return so far stands in for it."""
+        if totals is None or totals.shape[1] == len(self._keys) + 1:
+            return totals
+        sources = [self._keys.index(key.replace("episode_", "")) for key in self._keys]
+        return totals[:, [*sources, -1]]
+
+    def _report_unrestored(self) -> None:
+        own = [] if self._env is None else self._env.unrestored
+        names = list(dict.fromkeys(name for one in self._run.ranks.gather(own) for name in one))
+        if names:
+            more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+            notice(
+                f"Part of the environments' state was not restored, so the run may differ: "
+                f"{', '.join(names[:5])}{more}. A state_dict and load_state_dict can cover it."
+            )
+
+
+def _check_order(collector: Any, n_step: int) -> None:
+    takes_turns = isinstance(collector, MultiAsyncCollector) and collector.num_workers > 1
+    if not takes_turns and not isinstance(collector, AsyncBatchedCollector):
+        return
+    cause = f"{type(collector).__name__} gives batches from whichever environments are ready"
+    advice = "Use a MultiSyncCollector, or the setting env_workers."
+    if n_step > 1:
+        collector.shutdown()
+        raise SetupError(f"{cause}, so n_step would join the steps of different ones. {advice}")
+    notice(
+        f"{cause}, so train/return, and whatever else follows an episode from one batch to the "
+        f"next, mixes their episodes. Evaluation is not affected. {advice}"
+    )

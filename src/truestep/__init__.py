@@ -1,0 +1,3 @@
+"""A modular reinforcement-learning pipeline on TorchRL."""
+
+__version__ = "0.2.0"
