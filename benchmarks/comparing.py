@@ -20,9 +20,9 @@ from pathlib import Path
 
 import numpy as np
 
+from truestep.pipelines.experiments.reports.compare import compare_runs
 from truestep.pipelines.runs.origin import Origin
 from truestep.pipelines.runs.run_folder import RunFolder
-from truestep.pipelines.experiments.reports.compare import compare_runs
 from truestep.recipes.catalog import settings_of
 
 HERE = Path(__file__).resolve().parent

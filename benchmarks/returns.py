@@ -15,8 +15,8 @@ from pathlib import Path
 
 from truestep.components.tables import format_table
 from truestep.pipelines import resume
-from truestep.pipelines.runs.run_folder import RunFolder
 from truestep.pipelines.experiments.reports.statistics import estimate
+from truestep.pipelines.runs.run_folder import RunFolder
 from truestep.recipes import ppo
 
 from experiments import EXPERIMENTS, Experiment

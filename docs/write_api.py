@@ -30,7 +30,8 @@ INTRODUCTION = """# API reference
 
 The names on this page, each recipe's `Config` and `build`, every [setting](settings.md) and the
 `truestep` command are public: a release that changes one gives the upgrade step in the
-[changelog](../CHANGELOG.md). Any other module, and any name that starts with an underscore, may change.
+[changelog](../CHANGELOG.md). Any other module, and any name that starts with an underscore, may
+change.
 """
 
 

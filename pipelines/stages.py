@@ -17,8 +17,8 @@ from typing import Self
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from truestep.components.stages.sequences import EPISODE_END, NOT_LEARNT_FROM
 from truestep.components.networks.agent_inputs import ALL_GROUPS
+from truestep.components.stages.sequences import EPISODE_END, NOT_LEARNT_FROM
 from truestep.pipelines.groups import group_view
 
 _logger = logging.getLogger("truestep")

@@ -3,18 +3,10 @@
 import sys
 from collections.abc import Callable, Sequence
 
+from truestep.pipelines.cli import compare, crossplay, evaluate, export, resume
 from truestep.pipelines.cli.launch import exit_on_error
 from truestep.recipes.catalog import RECIPES, settings_of
-from truestep.recipes.commands import check
-from truestep.pipelines.cli import compare
-from truestep.recipes.commands import copy
-from truestep.pipelines.cli import crossplay
-from truestep.pipelines.cli import evaluate
-from truestep.pipelines.cli import export
-from truestep.recipes.commands import grid
-from truestep.pipelines.cli import resume
-from truestep.recipes.commands import train
-from truestep.recipes.commands import tune
+from truestep.recipes.commands import check, copy, grid, train, tune
 
 
 def main(argv: Sequence[str] | None = None) -> None:

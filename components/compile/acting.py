@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.components.compile import backend
-from truestep.components.compile import staleness
-from truestep.components.compile import traced_loss
+from truestep.components.compile import backend, staleness, traced_loss
 from truestep.components.compile.capture import NotCapturable, capture
 from truestep.components.compile.watch import AttributeWatch
 from truestep.components.envs import trees

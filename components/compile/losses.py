@@ -12,9 +12,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from truestep.components.compile import backend
-from truestep.components.compile import staleness
-from truestep.components.compile import traced_loss
+from truestep.components.compile import backend, staleness, traced_loss
 from truestep.components.compile.cache import find_compiler
 from truestep.components.compile.watch import AttributeWatch
 from truestep.components.optim.gradients import held_by, unflattened

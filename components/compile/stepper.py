@@ -11,9 +11,7 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torchrl.objectives import A2CLoss, ClipPPOLoss
 
-from truestep.components.compile import optimizers
-from truestep.components.compile import staleness
-from truestep.components.compile import traced_loss
+from truestep.components.compile import optimizers, staleness, traced_loss
 from truestep.components.compile.update import UpdateGraph
 from truestep.components.compile.watch import AttributeWatch
 from truestep.components.losses.forward_dynamics import ICMLoss

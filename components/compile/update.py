@@ -10,8 +10,7 @@ from tensordict import NestedKey
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from truestep.components.compile import backend
-from truestep.components.compile import optimizers
+from truestep.components.compile import backend, optimizers
 from truestep.components.compile.capture import NotCapturable, capture
 from truestep.components.compile.traced_loss import TracedLoss
 from truestep.components.optim.gradients import unflattened

@@ -14,16 +14,16 @@ from torchrl.collectors import BaseCollector, Collector
 from torchrl.envs import EnvBase, ExplorationType
 
 from truestep.components.compile.acting import CompiledActing
+from truestep.components.data.stepping import stepping_for
 from truestep.components.envs import trees
 from truestep.components.envs.batched import DONE_KEYS, BatchedEnv, NotRestored
-from truestep.components.policies.module_policy import as_policy
 from truestep.components.envs.reset_rows import mask_reset_rows
 from truestep.components.envs.spaces import Tree
-from truestep.components.data.stepping import stepping_for
 from truestep.components.envs.torchrl.envs import TorchRLEnvs
 from truestep.components.envs.torchrl.layout import as_key
 from truestep.components.errors import SetupError
 from truestep.components.networks.actor import GroupPolicy
+from truestep.components.policies.module_policy import as_policy
 
 
 def make_collector(

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from truestep.components.state.walk import Kind, kind_of
 from truestep.components.errors import SetupError, suggest
+from truestep.components.state.walk import Kind, kind_of
 
 
 def find_number(roots: Sequence[Any], path: str) -> tuple[Any, str]:

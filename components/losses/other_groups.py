@@ -12,10 +12,10 @@ from truestep.components.data.collector import initial_state
 from truestep.components.envs.spaces import Spaces, Tree
 from truestep.components.errors import SetupError
 from truestep.components.losses.off_policy import RowNoise
-from truestep.components.state.parts import load_parts, save_parts
 from truestep.components.networks.actor import ACTION_NOISE
 from truestep.components.networks.off_policy import OffPolicyActor
 from truestep.components.networks.team_context import OTHER_ACTIONS, ActionFeatures
+from truestep.components.state.parts import load_parts, save_parts
 from truestep.components.state.seeding import derive_seed
 
 Acting = Callable[[TensorDictBase], TensorDictBase]

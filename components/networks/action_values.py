@@ -14,8 +14,8 @@ from truestep.components.errors import SetupError
 from truestep.components.networks.actions import ActionLayout
 from truestep.components.networks.actor import ACTION_NOISE, Policy, features_of
 from truestep.components.networks.encoder import Encoder
-from truestep.components.policies.module_inputs import add_env_names, require_only_the_observation
 from truestep.components.networks.off_policy import linear_head
+from truestep.components.policies.module_inputs import add_env_names, require_only_the_observation
 
 
 class GreedyActor(Policy):

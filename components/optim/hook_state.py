@@ -9,6 +9,8 @@ from typing import Any
 from torch.optim import Optimizer
 from torchrl.objectives import SoftUpdate
 
+from truestep.components.optim.hooks import Every, ScheduleHook
+from truestep.components.optim.term import Term
 from truestep.components.state.parts import (
     Stateful,
     default_name,
@@ -17,8 +19,6 @@ from truestep.components.state.parts import (
     unused_name,
     with_state,
 )
-from truestep.components.optim.hooks import Every, ScheduleHook
-from truestep.components.optim.term import Term
 
 
 def owner_of(hook: Any) -> Any:

@@ -16,11 +16,6 @@ from torch.optim import Optimizer
 from truestep.components.compile.losses import CompiledLosses
 from truestep.components.compile.traced_loss import without_effects
 from truestep.components.errors import NonFiniteGradientError, SetupError
-from truestep.components.state.parts import (
-    load_parts,
-    save_parts,
-    unused_name,
-)
 from truestep.components.optim.audit import GradientAudit, refuse_autograd_graph
 from truestep.components.optim.clocks import Clocks
 from truestep.components.optim.gradients import clip, gradient_norm, held_by, require_norm
@@ -51,6 +46,11 @@ from truestep.components.optim.term import (
     check_splittable,
     listed,
     require_count,
+)
+from truestep.components.state.parts import (
+    load_parts,
+    save_parts,
+    unused_name,
 )
 
 

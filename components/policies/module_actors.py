@@ -17,13 +17,13 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from truestep.components.envs.spaces import Spaces, Tree
 from truestep.components.envs.specs import observation_specs
 from truestep.components.errors import SetupError
-from truestep.components.policies.module_inputs import add_env_names, require_only_the_observation
 from truestep.components.networks.off_policy import (
     CategoricalActor,
     DeterministicActor,
     OffPolicyActor,
     SquashedGaussianActor,
 )
+from truestep.components.policies.module_inputs import add_env_names, require_only_the_observation
 
 _OWN_EXPLORATION = (
     modules.AdditiveGaussianModule,

@@ -8,9 +8,9 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torchrl.objectives.value.functional import generalized_advantage_estimate
 
-from truestep.components.stages.reward_scaling import RewardScaler
 from truestep.components.networks.normalizer import RunningMoments
 from truestep.components.optim.ranks import Ranks
+from truestep.components.stages.reward_scaling import RewardScaler
 
 
 class Advantages:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from truestep.components.errors import SetupError
 from truestep.components.tables import printable
-from truestep.pipelines.experiments.reports.tables import Table, require_table_file
 from truestep.pipelines.cli.flags import Parser
+from truestep.pipelines.experiments.reports.tables import Table, require_table_file
 
 if TYPE_CHECKING:
     from truestep.pipelines.experiments.reports.comparison import Comparison

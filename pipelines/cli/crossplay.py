@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from truestep.pipelines.experiments.reports.tables import require_table_file
 from truestep.pipelines.cli.flags import Parser
+from truestep.pipelines.experiments.reports.tables import require_table_file
 
 
 def main(argv: Sequence[str]) -> None:

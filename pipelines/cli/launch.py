@@ -12,6 +12,7 @@ from typing import Any
 
 from truestep.components.errors import EnvError, SetupError, TruestepError
 from truestep.components.errors import Interrupted as Interrupted
+from truestep.pipelines.cli.flags import EPILOG, Parser, parse_settings
 from truestep.pipelines.experiments.grid.folders import train_grid
 from truestep.pipelines.experiments.grid.jobs import Recipe
 from truestep.pipelines.experiments.grid.matching import Wanted
@@ -22,7 +23,6 @@ from truestep.pipelines.runs.run_folder import RunFolder, new_run_path, refuse_e
 from truestep.pipelines.runs.stored_run import StoredRun
 from truestep.pipelines.runs.wording import short_env_name
 from truestep.pipelines.settings.base import RunSettings
-from truestep.pipelines.cli.flags import EPILOG, Parser, parse_settings
 
 _logger = logging.getLogger("truestep")
 

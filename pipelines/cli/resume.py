@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from truestep.components.errors import SetupError
+from truestep.pipelines.cli.flags import EPILOG, Parser, parse_own_flags, parse_settings
 from truestep.pipelines.experiments.grid.folders import holds_runs, resume_all
 from truestep.pipelines.experiments.grid.runner import Options
 from truestep.pipelines.runs.run_folder import RunFolder
 from truestep.pipelines.settings.base import RunSettings
-from truestep.pipelines.cli.flags import EPILOG, Parser, parse_own_flags, parse_settings
 from truestep.recipes.commands.recipes import config_class_of
 from truestep.recipes.settings import Settings
 

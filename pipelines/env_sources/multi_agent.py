@@ -12,18 +12,18 @@ from torchrl.envs import EnvBase
 from truestep.components.envs.agent_groups import Members
 from truestep.components.envs.any_env import spaces_of
 from truestep.components.envs.batched import BatchedEnv
+from truestep.components.envs.pettingzoo.envs import PettingZooEnvs
 from truestep.components.envs.spaces import Spaces
 from truestep.components.envs.specs import space_from_spec
 from truestep.components.envs.stacked_frames import StackedFrames
 from truestep.components.envs.team_kinds import EnvKind, kind_of_env
-from truestep.components.envs.pettingzoo.envs import PettingZooEnvs
 from truestep.components.errors import SetupError
 from truestep.components.references import load_reference
-from truestep.pipelines.training.capacity import require_memory
 from truestep.pipelines.env_sources.ready_made import torchrl_envs
 from truestep.pipelines.env_sources.source import EnvSource, evaluating
 from truestep.pipelines.settings.envs import TeamEnvSettings
 from truestep.pipelines.settings.groups import GroupSettings
+from truestep.pipelines.training.capacity import require_memory
 
 # Lower bounds: a VMAS world, a PettingZoo environment, and a process that has imported one.
 _BYTES_PER_WORLD, _BYTES_PER_ENV, _BYTES_PER_WORKER = 200, 5_000, 40_000_000

@@ -10,8 +10,8 @@ import torch
 from torchrl.envs import EnvBase, ParallelEnv, StepCounter, TransformedEnv
 
 from truestep.components.envs.batched import BatchedEnv
-from truestep.components.envs.gymnasium.rng import seeded_entropy, stream
 from truestep.components.envs.gymnasium.factory import call_factory
+from truestep.components.envs.gymnasium.rng import seeded_entropy, stream
 from truestep.components.envs.torchrl.envs import TorchRLEnvs
 from truestep.components.envs.torchrl.layout import TIME_LIMIT_KEY
 from truestep.components.envs.torchrl.transforms import in_this_process

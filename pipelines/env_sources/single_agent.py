@@ -15,11 +15,11 @@ from truestep.components.envs.gymnasium.vector_env import GymVectorEnv
 from truestep.components.envs.spaces import unreadable_entries
 from truestep.components.errors import SetupError
 from truestep.components.notices import notice
-from truestep.pipelines.training.capacity import require_memory
 from truestep.pipelines.env_sources import ready_made
 from truestep.pipelines.env_sources.ready_made import Factory
 from truestep.pipelines.env_sources.source import EnvSource, evaluating
 from truestep.pipelines.settings.envs import GymnasiumEnvSettings
+from truestep.pipelines.training.capacity import require_memory
 
 # Lower bounds: a wrapped CartPole, and a Python process that has imported Gymnasium.
 _BYTES_PER_ENV, _BYTES_PER_WORKER = 5_000, 40_000_000

@@ -11,14 +11,14 @@ import torch
 from numpy.typing import NDArray
 from torchrl.envs import EnvBase
 
-from truestep.components.state.checksums import checksum
-from truestep.components.envs import any_env
 from truestep.components.data.collector import make_collector
+from truestep.components.envs import any_env
 from truestep.components.envs.gymnasium.envs import GymEnvs
 from truestep.components.envs.reset_rows import mask_reset_rows
 from truestep.components.envs.torchrl.envs import picture_under, time_limit_under
 from truestep.components.envs.torchrl.transforms import EnvTransforms, in_this_process
 from truestep.components.errors import SetupError, TruestepError
+from truestep.components.state.checksums import checksum
 from truestep.components.state.seeding import RandomStream, derive_seed, seed_everything
 from truestep.pipelines.env_sources import evaluating
 from truestep.pipelines.evaluation.episodes import EpisodeTracker

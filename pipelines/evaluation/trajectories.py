@@ -6,8 +6,8 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from truestep.components.envs import any_env
 from truestep.components.data.collector import make_collector
+from truestep.components.envs import any_env
 
 
 def play_episodes(

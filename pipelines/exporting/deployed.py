@@ -12,7 +12,6 @@ from torch.utils import _pytree as pytree
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from truestep.components.data.collector import initial_state
-from truestep.components.policies.raw_policy import on_raw_observations
 from truestep.components.envs.spaces import (
     Spaces,
     discrete_leaves,
@@ -27,6 +26,7 @@ from truestep.components.envs.torchrl.transforms import EnvTransforms
 from truestep.components.networks.actor import Policy
 from truestep.components.networks.encoder import PerAgent
 from truestep.components.policies.module_inputs import names_of_other_entries, names_read
+from truestep.components.policies.raw_policy import on_raw_observations
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 """A policy's positional arguments and its keyword arguments."""

@@ -16,8 +16,8 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from truestep.components.errors import SetupError, missing_extra
-from truestep.pipelines.exporting.deployed import resized
 from truestep.pipelines.exporting.archive import cause_of
+from truestep.pipelines.exporting.deployed import resized
 
 _CHECKED_ROWS = 17
 

@@ -9,11 +9,11 @@ from tqdm import tqdm
 from truestep.components.compile.cache import has_compiler
 from truestep.components.optim.schedules import Schedule
 from truestep.pipelines.groups import prefixed
-from truestep.pipelines.training.learner import steppers_of
 from truestep.pipelines.logging.observers import Observer, RunStatus
 from truestep.pipelines.runs.run_folder import Row, RunFolder
 from truestep.pipelines.runs.wording import describe_returns, duration, shortest
 from truestep.pipelines.settings.base import RunSettings
+from truestep.pipelines.training.learner import steppers_of
 
 _logger = logging.getLogger("truestep")
 

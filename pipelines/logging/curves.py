@@ -1,7 +1,7 @@
 """The learning curves in a run's folder."""
 
-from truestep.pipelines.runs import metrics_log
 from truestep.pipelines.logging.observers import Observer, RunStatus
+from truestep.pipelines.runs import metrics_log
 from truestep.pipelines.runs.run_folder import RunFolder
 
 _POINTS = 2000

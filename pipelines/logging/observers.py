@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from truestep.pipelines.training.learner import Learner
 from truestep.pipelines.runs.origin import Origin
 from truestep.pipelines.runs.run_folder import Row
 from truestep.pipelines.settings.base import RunSettings
+from truestep.pipelines.training.learner import Learner
 
 _logger = logging.getLogger("truestep")
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from truestep.components.errors import SetupError, suggest
 from truestep.components.networks.actor import joint_policy
+from truestep.pipelines.experiments.reports.pairings import Pairings, names_of
 from truestep.pipelines.runs.checkpoints import choose_checkpoint
 from truestep.pipelines.runs.stored_run import runs_under
-from truestep.pipelines.experiments.reports.pairings import Pairings, names_of
 from truestep.pipelines.saved_runs.playing import Players, open_players
 
 

@@ -7,8 +7,8 @@ import torch
 from torch.export import ExportedProgram
 
 from truestep.components.errors import SetupError
-from truestep.pipelines.exporting.deployed import Deployed
 from truestep.pipelines.exporting.archive import archive_of, cause_of, export_policy, policy_file
+from truestep.pipelines.exporting.deployed import Deployed
 from truestep.pipelines.exporting.loaded_policy import LoadedGroups, LoadedPolicy
 from truestep.pipelines.exporting.onnx_file import onnx_model, require_onnx
 from truestep.pipelines.runs.checkpoints import choose_checkpoint

@@ -10,16 +10,16 @@ from torch import Tensor, nn
 
 from truestep.components.compile.cache import has_compiler
 from truestep.components.errors import SetupError, suggest
-from truestep.components.state.parts import load_parts
 from truestep.components.networks.actor import joint_policy
+from truestep.components.state.parts import load_parts
 from truestep.components.state.seeding import RandomStream
 from truestep.pipelines.evaluation.trajectories import play_episodes
-from truestep.pipelines.training.learner import Learner
-from truestep.pipelines.training.pipeline import Pipeline
 from truestep.pipelines.runs.checkpoints import choose_checkpoint, find_checkpoint
 from truestep.pipelines.saved_runs.rebuilding import Build, needs_python, rebuild, saved_config
 from truestep.pipelines.settings.base import RunSettings
 from truestep.pipelines.settings.envs import CurriculumSettings
+from truestep.pipelines.training.learner import Learner
+from truestep.pipelines.training.pipeline import Pipeline
 
 
 class SavedRun:

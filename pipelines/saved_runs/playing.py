@@ -12,15 +12,15 @@ from torch import nn
 
 from truestep.components.errors import SetupError, suggest
 from truestep.components.networks.actor import joint_policy
+from truestep.pipelines.evaluation.video import VideoWriter
 from truestep.pipelines.exporting.archive import policy_file
 from truestep.pipelines.exporting.exported_policy import ExportedPolicy
-from truestep.pipelines.evaluation.video import VideoWriter
-from truestep.pipelines.training.pipeline import Pipeline
 from truestep.pipelines.runs.checkpoints import Checkpoints, choose_checkpoint, find_checkpoint
 from truestep.pipelines.runs.run_folder import RunFolder
 from truestep.pipelines.saved_runs.opened import for_playing
 from truestep.pipelines.saved_runs.rebuilding import Build, needs_python, rebuild, saved_config
 from truestep.pipelines.settings.base import RunSettings
+from truestep.pipelines.training.pipeline import Pipeline
 
 Returns = dict[str, NDArray[np.float64]]
 

@@ -5,13 +5,13 @@ from contextlib import ExitStack
 from typing import Any
 
 from truestep.components.errors import SetupError
-from truestep.pipelines.training.pipeline import Pipeline
 from truestep.pipelines.runs.origin import load_recipe, recipe
 from truestep.pipelines.runs.run_folder import RunFolder
-from truestep.pipelines.training.run import Run
 from truestep.pipelines.settings import usage
 from truestep.pipelines.settings.base import RunSettings
 from truestep.pipelines.settings.stored import as_stored
+from truestep.pipelines.training.pipeline import Pipeline
+from truestep.pipelines.training.run import Run
 
 Build = Callable[[Any], Pipeline]
 

@@ -8,13 +8,13 @@ from typing import Any
 from truestep.components.errors import SetupError
 from truestep.components.notices import notice
 from truestep.components.optim.hooks import ScheduleHook
-from truestep.pipelines.training.learner import steppers_of
-from truestep.pipelines.training.pipeline import Pipeline
 from truestep.pipelines.runs.checkpoints import Checkpoints
 from truestep.pipelines.runs.run_folder import RunFolder
 from truestep.pipelines.saved_runs.rebuilding import Build, needs_python, rebuild, saved_config
 from truestep.pipelines.settings.base import RunSettings
 from truestep.pipelines.settings.stored import changed_on_resume
+from truestep.pipelines.training.learner import steppers_of
+from truestep.pipelines.training.pipeline import Pipeline
 
 
 def resume(

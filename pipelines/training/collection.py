@@ -9,22 +9,22 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torchrl.collectors import AsyncBatchedCollector, MultiAsyncCollector
 
+from truestep.components.data.collector import LeanCollector
 from truestep.components.envs import any_env
 from truestep.components.envs.batched import NotRestored
-from truestep.components.data.collector import LeanCollector
 from truestep.components.envs.info import LONGEST_VECTOR, InfoSums
 from truestep.components.envs.reset_rows import frames_in, mask_reset_rows
 from truestep.components.envs.torchrl.envs import add_tensordict
 from truestep.components.envs.torchrl.transforms import EnvTransforms
 from truestep.components.errors import SetupError
-from truestep.components.state.parts import Stateful
 from truestep.components.notices import notice
+from truestep.components.state.parts import Stateful
 from truestep.pipelines.evaluation.episodes import EpisodeTracker
 from truestep.pipelines.groups import prefixed
 from truestep.pipelines.training.learner import Learner, counting_inactive
 from truestep.pipelines.training.reward_watch import RewardWatch
-from truestep.pipelines.training.tally import Tally
 from truestep.pipelines.training.run import Run
+from truestep.pipelines.training.tally import Tally
 
 
 class Collection:

@@ -12,12 +12,12 @@ from typing import Any
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from truestep.components.state.checksums import checksum
 from truestep.components.notices import notice
 from truestep.components.optim.hook_state import owner_of, schedule_hooks
 from truestep.components.optim.hooks import ScheduleHook
 from truestep.components.optim.stepper import Stepper
 from truestep.components.optim.term import all_modules
+from truestep.components.state.checksums import checksum
 from truestep.pipelines.groups import prefixed
 from truestep.pipelines.training.learner import Learner
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from truestep.components.policies.fixed import FixedPolicy
-from truestep.pipelines.exporting.deployed import Deployed, deploy
 from truestep.pipelines.exporting.archive import exported_files, foretell_failures
-from truestep.pipelines.training.learner import Learner
+from truestep.pipelines.exporting.deployed import Deployed, deploy
 from truestep.pipelines.training.collection import Collection
+from truestep.pipelines.training.learner import Learner
 
 
 class Exports:

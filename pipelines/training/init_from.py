@@ -11,9 +11,9 @@ from truestep.components.errors import SetupError
 from truestep.components.notices import notice
 from truestep.components.optim.hook_state import schedule_hooks
 from truestep.components.torchrl_internals import is_value_estimator_state
-from truestep.pipelines.training.learner import Learner
 from truestep.pipelines.runs.checkpoints import find_checkpoint
 from truestep.pipelines.settings.base import RunSettings
+from truestep.pipelines.training.learner import Learner
 
 
 def take_initial_weights(learners: Mapping[str, Learner], config: RunSettings) -> None:

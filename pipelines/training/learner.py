@@ -10,6 +10,9 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from truestep.components.errors import SetupError
+from truestep.components.networks.preprocessor import Preprocessor
+from truestep.components.optim.ranks import Ranks
+from truestep.components.optim.stepper import Stepper
 from truestep.components.stages.advantages import Advantages
 from truestep.components.state.parts import (
     Stateful,
@@ -18,9 +21,6 @@ from truestep.components.state.parts import (
     save_parts,
     unused_name,
 )
-from truestep.components.networks.preprocessor import Preprocessor
-from truestep.components.optim.ranks import Ranks
-from truestep.components.optim.stepper import Stepper
 from truestep.pipelines.stages import GroupView, Stage
 
 

@@ -11,29 +11,28 @@ import numpy as np
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 
+from truestep.components.data.priorities import PrioritySampler
 from truestep.components.envs.reset_rows import MASK, frames_in, without_reset_rows
 from truestep.components.errors import SetupError
-from truestep.components.stages.n_step import NStep
-from truestep.components.state.parts import GeneratorState, unused_name
 from truestep.components.notices import notice
 from truestep.components.optim.hook_state import schedule_hooks
 from truestep.components.optim.stepper import Stepper
 from truestep.components.optim.window_hooks import PriorityUpdate
-from truestep.components.data.priorities import PrioritySampler
+from truestep.components.stages.n_step import NStep
+from truestep.components.state.parts import GeneratorState, unused_name
 from truestep.components.state.seeding import RandomStream
-from truestep.pipelines.training.capacity import transition_bytes
 from truestep.pipelines.groups import JointState, prefixed
-from truestep.pipelines.training.learner import Learner, steppers_of
-from truestep.pipelines.training import joint_rows
-from truestep.pipelines.training import replay
+from truestep.pipelines.settings.loops import OffPolicyLoopSettings
+from truestep.pipelines.stages import Stage
+from truestep.pipelines.training import joint_rows, replay
+from truestep.pipelines.training.capacity import transition_bytes
 from truestep.pipelines.training.demonstrations import checked_transitions, rows_from_transitions
+from truestep.pipelines.training.learner import Learner, steppers_of
 from truestep.pipelines.training.pipeline import Pipeline
+from truestep.pipelines.training.run import Run
 from truestep.pipelines.training.run_state import Parts
 from truestep.pipelines.training.staging import stateful_stages, through_stages
 from truestep.pipelines.training.tally import Tally
-from truestep.pipelines.training.run import Run
-from truestep.pipelines.settings.loops import OffPolicyLoopSettings
-from truestep.pipelines.stages import Stage
 
 
 class Exploring(Protocol):

@@ -8,20 +8,20 @@ from typing import Any
 from tensordict import TensorDictBase
 from torchrl.data import ReplayBuffer, SamplerWithoutReplacement
 
+from truestep.components.data.storage import RowStorage
 from truestep.components.errors import SetupError
-from truestep.components.stages.sequences import Sequences
 from truestep.components.notices import notice
 from truestep.components.optim.stepper import Stepper
-from truestep.components.data.storage import RowStorage
-from truestep.pipelines.training.capacity import require_memory, transition_bytes
+from truestep.components.stages.sequences import Sequences
 from truestep.pipelines.groups import pixel_ranges
+from truestep.pipelines.stages import GroupView, Stage, flatten_time
+from truestep.pipelines.training.capacity import require_memory, transition_bytes
 from truestep.pipelines.training.learner import Learner, steppers_of
 from truestep.pipelines.training.pipeline import Pipeline
+from truestep.pipelines.training.run import Run
 from truestep.pipelines.training.run_state import Parts
 from truestep.pipelines.training.staging import stateful_stages, through_stages
 from truestep.pipelines.training.tally import Tally
-from truestep.pipelines.training.run import Run
-from truestep.pipelines.stages import GroupView, Stage, flatten_time
 
 
 class OnPolicyPipeline(Pipeline):

@@ -12,31 +12,31 @@ from numpy.typing import NDArray
 
 from truestep.components.envs.spaces import Spaces
 from truestep.components.errors import SetupError
-from truestep.components.state.parts import Stateful, with_state
 from truestep.components.networks.actor import joint_policy
 from truestep.components.optim.clocks import Clocks
+from truestep.components.state.parts import Stateful, with_state
 from truestep.components.state.seeding import RandomStream
 from truestep.pipelines.env_sources.curriculum import follow_curriculum
 from truestep.pipelines.evaluation.evaluator import Evaluator, make_evaluator
 from truestep.pipelines.groups import prefixed
-from truestep.pipelines.training.learner import Learner, steppers_of
+from truestep.pipelines.logging.console import Console
+from truestep.pipelines.logging.curves import Curves
+from truestep.pipelines.logging.loggers import make_loggers
+from truestep.pipelines.logging.observers import Observer, Observers, Progress, RunStatus
+from truestep.pipelines.logging.tensorboard import TensorBoardEvents
+from truestep.pipelines.runs.origin import Origin
+from truestep.pipelines.runs.run_folder import Row, RunFolder
 from truestep.pipelines.training.callbacks import Callback, Callbacks
 from truestep.pipelines.training.collection import Collection
-from truestep.pipelines.logging.console import Console
 from truestep.pipelines.training.edits import Edits
 from truestep.pipelines.training.exports import Exports
+from truestep.pipelines.training.init_from import take_initial_weights
+from truestep.pipelines.training.learner import Learner, steppers_of
+from truestep.pipelines.training.recorder import Recorder
+from truestep.pipelines.training.run import Run
 from truestep.pipelines.training.run_state import Parts, RunState
 from truestep.pipelines.training.stopping import Stopping
 from truestep.pipelines.training.tally import Tally
-from truestep.pipelines.logging.curves import Curves
-from truestep.pipelines.logging.tensorboard import TensorBoardEvents
-from truestep.pipelines.training.init_from import take_initial_weights
-from truestep.pipelines.logging.loggers import make_loggers
-from truestep.pipelines.logging.observers import Observer, Observers, Progress, RunStatus
-from truestep.pipelines.runs.origin import Origin
-from truestep.pipelines.training.recorder import Recorder
-from truestep.pipelines.runs.run_folder import Row, RunFolder
-from truestep.pipelines.training.run import Run
 
 
 class Pipeline:

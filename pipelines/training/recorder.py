@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from truestep.pipelines.runs.checkpoints import Checkpoints
 from truestep.pipelines.logging.observers import Progress
+from truestep.pipelines.runs.checkpoints import Checkpoints
 from truestep.pipelines.runs.origin import Origin
 from truestep.pipelines.runs.run_folder import (
     Row,
@@ -14,8 +14,8 @@ from truestep.pipelines.runs.run_folder import (
     policy_file,
     refuse_existing_run,
 )
-from truestep.pipelines.training.run import Run
 from truestep.pipelines.settings.stored import implied_settings
+from truestep.pipelines.training.run import Run
 
 
 class Recorder:

@@ -10,11 +10,11 @@ from torch import Tensor
 from torchrl.data import LazyMemmapStorage, RandomSampler, TensorStorage
 
 from truestep.components import torchrl_internals
+from truestep.components.data.priorities import PrioritySampler
 from truestep.components.errors import SetupError
 from truestep.components.optim.schedules import Schedule
-from truestep.components.data.priorities import PrioritySampler
-from truestep.pipelines.training.capacity import require_memory
 from truestep.pipelines.settings.loops import OffPolicyLoopSettings
+from truestep.pipelines.training.capacity import require_memory
 
 _ROWS_PER_WRITE = 10_000
 

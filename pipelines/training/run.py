@@ -22,11 +22,11 @@ from truestep.components.errors import SetupError, TruestepError
 from truestep.components.notices import notice
 from truestep.components.optim.ranks import Ranks
 from truestep.components.state.seeding import RandomStream, derive_seed
-from truestep.pipelines.training.capacity import keep_freed_memory, require_memory
 from truestep.pipelines.env_sources import Envs, EnvSource, evaluating
 from truestep.pipelines.env_sources.curriculum import with_curriculum
 from truestep.pipelines.settings import usage
 from truestep.pipelines.settings.base import RunSettings
+from truestep.pipelines.training.capacity import keep_freed_memory, require_memory
 
 T = TypeVar("T")
 

@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from truestep.components.errors import NonFiniteGradientError, SetupError
-from truestep.components.state.parts import Stateful, load_parts, save_parts
 from truestep.components.optim.gradients import held_by
+from truestep.components.state.parts import Stateful, load_parts, save_parts
 from truestep.components.state.seeding import RandomStream
-from truestep.pipelines.training.learner import Learner, steppers_of
-from truestep.pipelines.training.collection import Collection
-from truestep.pipelines.runs.formats import FORMAT, migrate_state
 from truestep.pipelines.logging.observers import Progress
+from truestep.pipelines.runs.formats import FORMAT, migrate_state
+from truestep.pipelines.training.collection import Collection
+from truestep.pipelines.training.learner import Learner, steppers_of
 from truestep.pipelines.training.run import Run
 
 

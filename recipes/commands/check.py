@@ -5,8 +5,8 @@ import textwrap
 from collections.abc import Sequence
 
 from truestep.components.errors import SetupError
-from truestep.pipelines.settings.files import parse
 from truestep.pipelines.cli.flags import Parser
+from truestep.pipelines.settings.files import parse
 
 
 def main(argv: Sequence[str]) -> None:

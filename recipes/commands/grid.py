@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from truestep.pipelines.cli.flags import Parser, parse_own_flags, parse_settings
 from truestep.pipelines.experiments.grid.folders import train_grid
 from truestep.pipelines.experiments.grid.plan import expand
 from truestep.pipelines.experiments.grid.runner import Options
 from truestep.pipelines.settings.files import read_settings
-from truestep.pipelines.cli.flags import Parser, parse_own_flags, parse_settings
 from truestep.recipes.commands.recipes import config_class_of
 
 _EPILOG = """A grid file is a settings file with one more key, as in `grid: {recipe: [mappo, ippo],

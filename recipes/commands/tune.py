@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from truestep.components.errors import SetupError
-from truestep.pipelines.settings.files import read_settings
 from truestep.pipelines.cli.flags import EPILOG, Parser, parse_settings
 from truestep.pipelines.experiments.tune.space import SearchSpace
 from truestep.pipelines.experiments.tune.tuner import SEARCHERS, Sweep
+from truestep.pipelines.settings.files import read_settings
 from truestep.recipes.commands.recipes import config_class_of
 from truestep.recipes.settings import Settings
 

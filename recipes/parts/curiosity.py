@@ -4,8 +4,8 @@ from truestep.components import E3B, ICM, Encoder, ICMLoss, InverseDynamicsLoss,
 from truestep.components.networks.encoder import default_network
 from truestep.components.state.seeding import RandomStream
 from truestep.pipelines import Learner, Run
-from truestep.pipelines.training.capacity import require_memory
 from truestep.pipelines.stages import GroupView, flatten_time
+from truestep.pipelines.training.capacity import require_memory
 from truestep.recipes.parts.networks import make_preprocessor
 from truestep.recipes.parts.updates import OPTIMIZERS
 from truestep.recipes.settings import OnPolicySettings

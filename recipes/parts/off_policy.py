@@ -20,8 +20,8 @@ from truestep.components import (
 )
 from truestep.components.losses.other_groups import Acting, OtherActions
 from truestep.components.networks.encoder import Network
-from truestep.components.policies.module_actors import as_off_policy_actor
 from truestep.components.networks.off_policy import OffPolicyActor
+from truestep.components.policies.module_actors import as_off_policy_actor
 from truestep.pipelines import Run
 from truestep.pipelines.env_sources.players import fixed_player
 from truestep.recipes.parts.networks import make_encoder

@@ -9,8 +9,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
 from truestep.components import SetupError, Spaces
-from truestep.components.policies import module_inputs
-from truestep.components.policies import torchrl_actor
+from truestep.components.policies import module_inputs, torchrl_actor
 from truestep.components.state.seeding import RandomStream
 from truestep.pipelines import Run
 from truestep.recipes.settings import OnPolicySettings

@@ -19,8 +19,8 @@ from truestep.pipelines.settings.fields import mentioned_types
 from truestep.pipelines.settings.files import read_settings
 from truestep.recipes.catalog import RECIPES, settings_of, source_to_copy
 
-import scenarios
 import pettingzoo_envs
+import scenarios
 from helpers import weights
 
 NO_EFFECT_ON_RESULTS = {

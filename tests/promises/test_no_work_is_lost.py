@@ -15,9 +15,9 @@ import torch
 
 from truestep.components import EnvError, SetupError, TruestepError
 from truestep.pipelines import evaluate, resume
+from truestep.pipelines.experiments.tune.report import Trial, summarize
 from truestep.pipelines.runs.checkpoints import Checkpoints, find_checkpoint
 from truestep.pipelines.runs.run_folder import RunFolder
-from truestep.pipelines.experiments.tune.report import Trial, summarize
 from truestep.recipes import a2c, ppo, sac
 from truestep.recipes.command import main
 

@@ -28,8 +28,8 @@ from truestep.pipelines import Learner, resume
 from truestep.pipelines.stages import GroupView, flatten_time
 from truestep.recipes import a2c, mappo, parts, ppo
 
-import toys
 import pettingzoo_envs
+import toys
 from helpers import (
     ROOT,
     SMALL_ON_POLICY,

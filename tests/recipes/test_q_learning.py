@@ -15,8 +15,8 @@ from truestep.components import Linear, SetupError
 from truestep.pipelines import resume
 from truestep.recipes import dqn, iql, qmix, sac, td3, vdn
 
-import scenarios
 import pettingzoo_envs
+import scenarios
 from helpers import SUPPORT, assert_same_run, run_process, take, torchrun, weights
 
 pytestmark = pytest.mark.usefixtures("no_export")

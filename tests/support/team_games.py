@@ -6,8 +6,8 @@ from pettingzoo import ParallelEnv
 
 from truestep.recipes import maddpg, masac
 
-import scenarios
 import pettingzoo_envs
+import scenarios
 from helpers import SMALL
 
 SMALL_TEAMS = SMALL | {

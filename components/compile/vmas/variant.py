@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truestep.components.compile.vmas.runtime_scalars import Formula
 from truestep.components.compile.vmas.kernel import Program
+from truestep.components.compile.vmas.runtime_scalars import Formula
 from truestep.components.compile.vmas.slots import layout
 from truestep.components.compile.vmas.watch import Watch
 

@@ -6,18 +6,16 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from truestep.components.envs.checks import general
-from truestep.components.envs.checks import scenario_resets
-from truestep.components.envs.checks import paired_envs
-from truestep.components.envs.checks.findings import Finding, Verdict
 from truestep.components.compile.vmas.places import is_library
-from truestep.components.state import packing
+from truestep.components.envs.checks import general, paired_envs, scenario_resets
+from truestep.components.envs.checks.findings import Finding, Verdict
 from truestep.components.envs.vmas.scenario import BUNDLED_SCENARIOS
-from truestep.components.state.walk import Kind, kind_of
 from truestep.components.errors import TruestepError
 from truestep.components.notices import notice
 from truestep.components.references import load_reference
+from truestep.components.state import packing
 from truestep.components.state.seeding import RandomStream
+from truestep.components.state.walk import Kind, kind_of
 
 _STEPS = 2
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from truestep.components.envs.checks.player import agree
-from truestep.components.state.checksums import checksum
 from truestep.components.envs.rows import choose_rows
 from truestep.components.envs.vmas.state import state_roots, world_tensors
+from truestep.components.state.checksums import checksum
 from truestep.components.state.walk import Kind, walk
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from truestep.components.envs.checks.findings import Finding, note, ok, problem
-from truestep.components.envs.checks.player import Player
-from truestep.components.envs.checks.paired_envs import Make
 from truestep.components.compile.cache import has_compiler
+from truestep.components.envs.checks.findings import Finding, note, ok, problem
+from truestep.components.envs.checks.paired_envs import Make
+from truestep.components.envs.checks.player import Player
 from truestep.components.errors import SetupError, TruestepError
 
 

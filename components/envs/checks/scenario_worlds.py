@@ -7,9 +7,16 @@ import torch
 
 from truestep.components.envs.checks import general
 from truestep.components.envs.checks.findings import Finding, listed, note, ok, problem
+from truestep.components.envs.checks.paired_envs import (
+    MIDDLE,
+    WORLDS,
+    Make,
+    drew_alike,
+    holdings,
+    only,
+)
 from truestep.components.envs.checks.player import Player, first_difference
 from truestep.components.envs.checks.scenario_state import shared_draws
-from truestep.components.envs.checks.paired_envs import MIDDLE, WORLDS, Make, drew_alike, holdings, only
 
 
 def check_starts(make: Make, steps: int) -> Iterator[Finding]:

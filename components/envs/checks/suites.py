@@ -10,8 +10,8 @@ from truestep.components.envs.checks import general
 from truestep.components.envs.checks.findings import Finding, Verdict, note, problem
 from truestep.components.envs.gymnasium.envs import GymEnvs
 from truestep.components.envs.gymnasium.factory import make_gym_env
-from truestep.components.envs.team_kinds import EnvKind, kind_of_env
 from truestep.components.envs.pettingzoo.envs import PettingZooEnvs
+from truestep.components.envs.team_kinds import EnvKind, kind_of_env
 from truestep.components.errors import SetupError, TruestepError
 
 Source = str | Callable[..., Any]
@@ -100,10 +100,12 @@ def _scenario_suite(
     scenario: Source, kwargs: dict[str, Any], continuous_actions: bool, compile: bool
 ) -> _Suite:
     # These import VMAS.
-    from truestep.components.envs.checks import scenario_resets
-    from truestep.components.envs.checks import scenario_uses
-    from truestep.components.envs.checks import scenario_worlds
-    from truestep.components.envs.checks import paired_envs
+    from truestep.components.envs.checks import (
+        paired_envs,
+        scenario_resets,
+        scenario_uses,
+        scenario_worlds,
+    )
 
     of_one: list[Check] = [
         scenario_worlds.check_starts,

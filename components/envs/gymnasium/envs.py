@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from truestep.components.envs import trees
-from truestep.components.envs.gymnasium.array_envs import ArrayEnvs, in_numpy
 from truestep.components.envs.batched import NotRestored
+from truestep.components.envs.gymnasium.array_envs import ArrayEnvs, in_numpy
 from truestep.components.envs.gymnasium.factory import Env
 from truestep.components.envs.gymnasium.monitor import monitored
 from truestep.components.envs.gymnasium.workers import InProcess, Workers

@@ -13,10 +13,10 @@ from gymnasium import wrappers
 
 from truestep.components.envs import format_1
 from truestep.components.envs.attributes import set_numbers
-from truestep.components.envs.gymnasium.rng import Chance, seeded_entropy, stream, take_over_worker
 from truestep.components.envs.gymnasium.factory import Env, entries_left_out, layers
 from truestep.components.envs.gymnasium.masks import flat_mask
 from truestep.components.envs.gymnasium.replay import Recording
+from truestep.components.envs.gymnasium.rng import Chance, seeded_entropy, stream, take_over_worker
 from truestep.components.envs.gymnasium.state import EnvState, Failure
 from truestep.components.envs.info import InfoSums
 from truestep.components.envs.spaces import leaves, lookup, mask_size

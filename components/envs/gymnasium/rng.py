@@ -12,7 +12,12 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from truestep.components.envs.gymnasium.factory import Env, has_simple_wrappers, is_gymnasiums, layers
+from truestep.components.envs.gymnasium.factory import (
+    Env,
+    has_simple_wrappers,
+    is_gymnasiums,
+    layers,
+)
 from truestep.components.state.packing import generator_state, set_generator_state
 
 # NumPy calls this module's `randbits` whenever a generator is made without a seed.

@@ -13,11 +13,16 @@ from typing import Any
 import gymnasium
 from gymnasium import wrappers
 
-from truestep.components.state.checksums import checksum
-from truestep.components.state import packing
-from truestep.components.envs.gymnasium.rng import Chance
-from truestep.components.envs.gymnasium.factory import Env, has_simple_wrappers, is_gymnasiums, layers
+from truestep.components.envs.gymnasium.factory import (
+    Env,
+    has_simple_wrappers,
+    is_gymnasiums,
+    layers,
+)
 from truestep.components.envs.gymnasium.replay import LONGEST_REPLAY, Recording, saved_episodes
+from truestep.components.envs.gymnasium.rng import Chance
+from truestep.components.state import packing
+from truestep.components.state.checksums import checksum
 from truestep.components.state.snapshots import StateKeeper, describe, size_of
 from truestep.components.state.walk import Kind, kind_of
 

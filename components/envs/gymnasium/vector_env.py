@@ -9,14 +9,14 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from torchrl import data
 
 from truestep.components.envs import trees
-from truestep.components.envs.gymnasium.array_envs import Array, ArrayEnvs, in_numpy
 from truestep.components.envs.batched import NotRestored
+from truestep.components.envs.gymnasium.array_envs import Array, ArrayEnvs, in_numpy
 from truestep.components.envs.gymnasium.state import is_description
 from truestep.components.envs.info import InfoSums
 from truestep.components.envs.reset_rows import RESETTING
-from truestep.components.state.snapshots import StateKeeper, describe
 from truestep.components.envs.spaces import Spaces, Tree, lookup, mask_size, nest, readable_part
 from truestep.components.errors import EnvError, SetupError
+from truestep.components.state.snapshots import StateKeeper, describe
 
 
 class GymVectorEnv(ArrayEnvs):

@@ -14,9 +14,9 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
 from truestep.components.envs.agent_groups import TAKEN, Members, group_agents
-from truestep.components.envs.spaces import Spaces
 from truestep.components.envs.pettingzoo.groups import Array, Outcome, ParallelApiError, ZooGroup
 from truestep.components.envs.pettingzoo.state import ParallelState
+from truestep.components.envs.spaces import Spaces
 from truestep.components.errors import SetupError
 
 _IN_USE: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()

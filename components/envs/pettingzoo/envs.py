@@ -13,8 +13,8 @@ from truestep.components.envs import trees
 from truestep.components.envs.agent_groups import Members
 from truestep.components.envs.batched import DONE_KEYS, BatchedEnv
 from truestep.components.envs.gymnasium.envs import GymEnvs
-from truestep.components.envs.spaces import Tree
 from truestep.components.envs.pettingzoo.factory import make_zoo_env
+from truestep.components.envs.spaces import Tree
 from truestep.components.networks.pixels import flat_ranges
 from truestep.components.notices import notice
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from truestep.components.state import packing
 from truestep.components.envs.gymnasium.state import data_checksums
+from truestep.components.state import packing
 from truestep.components.state.snapshots import StateKeeper, describe
 
 

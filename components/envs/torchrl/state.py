@@ -19,8 +19,8 @@ from torchrl.envs import (
 from truestep.components import torchrl_internals
 from truestep.components.envs.batched import BatchedEnv, NotRestored
 from truestep.components.envs.gymnasium.state import is_description
-from truestep.components.state.snapshots import StateKeeper, describe
 from truestep.components.envs.torchrl.transforms import each_transform
+from truestep.components.state.snapshots import StateKeeper, describe
 
 # What every TorchRL environment and transform has is no state of an episode. That includes a
 # transform's buffers, which are saved with the statistics.

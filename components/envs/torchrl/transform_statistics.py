@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torchrl.envs import Transform, VecNorm, VecNormV2
 
-from truestep.components.state.checksums import checksum
 from truestep.components.errors import SetupError
 from truestep.components.optim.ranks import Ranks
+from truestep.components.state.checksums import checksum
 
 State = dict[str, Any]
 

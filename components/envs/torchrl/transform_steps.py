@@ -13,8 +13,8 @@ from torch import nn
 from torchrl import envs
 
 from truestep.components.envs.torchrl import pure_steps
-from truestep.components.envs.torchrl.pure_steps import Step
 from truestep.components.envs.torchrl.layout import Key, Layout, as_key, numeric_keys
+from truestep.components.envs.torchrl.pure_steps import Step
 from truestep.components.envs.torchrl.transforms import EnvTransforms
 from truestep.components.errors import SetupError
 from truestep.components.torchrl_internals import transform_step

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truestep.components.state.checksums import checksum
 from truestep.components.compile.vmas.step import CompiledStep
 from truestep.components.compile.vmas.tracing import Subject
 from truestep.components.envs.agent_groups import Members
@@ -17,6 +16,7 @@ from truestep.components.envs.attributes import set_numbers
 from truestep.components.envs.batched import BatchedEnv, NotRestored
 from truestep.components.envs.rows import choose_rows
 from truestep.components.envs.spaces import Tree
+from truestep.components.envs.vmas.cached_resets import SpareStarts, copied_to
 from truestep.components.envs.vmas.groups import find_groups
 from truestep.components.envs.vmas.info import WorldInfo
 from truestep.components.envs.vmas.reading import GroupedSimulator, Key, nest
@@ -29,9 +29,9 @@ from truestep.components.envs.vmas.scenario import (
     load_scenario,
     make_simulator,
 )
-from truestep.components.envs.vmas.cached_resets import SpareStarts, copied_to
 from truestep.components.envs.vmas.state import ScenarioState, WorldRows, state_roots
 from truestep.components.errors import EnvError, SetupError, TruestepError
+from truestep.components.state.checksums import checksum
 
 __all__ = ["BATCHED_RESET_SCENARIOS", "BUNDLED_SCENARIOS", "VmasWorlds"]
 

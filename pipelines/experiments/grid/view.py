@@ -9,10 +9,10 @@ from tqdm import tqdm
 from truestep.components.tables import printable
 from truestep.pipelines.experiments.grid.jobs import Job
 from truestep.pipelines.experiments.grid.work import LOG, Outcome
+from truestep.pipelines.experiments.reports.tables import Table
 from truestep.pipelines.runs import metrics_log
 from truestep.pipelines.runs.metrics_log import Row
 from truestep.pipelines.runs.wording import describe_returns, duration, shortest
-from truestep.pipelines.experiments.reports.tables import Table
 
 _MOST_BARS = 12
 _BAR = "{percentage:3.0f}%|{bar:20}| {desc}"

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from truestep.pipelines.runs.wording import shortest
 from truestep.pipelines.experiments.reports.comparison import Comparison, Task
 from truestep.pipelines.experiments.reports.series import Series
 from truestep.pipelines.experiments.reports.sorting import SortedRun, differing
 from truestep.pipelines.experiments.reports.tables import format_number
+from truestep.pipelines.runs.wording import shortest
 
 
 def caveats(comparison: Comparison, runs: Sequence[SortedRun]) -> Iterator[str]:

@@ -12,16 +12,25 @@ from typing import Literal
 import numpy as np
 
 from truestep.components.errors import SetupError, suggest
+from truestep.pipelines.experiments.reports.caveats import caveats
+from truestep.pipelines.experiments.reports.comparison import Comparison, Task
+from truestep.pipelines.experiments.reports.naming import (
+    method_names,
+    task_names,
+    unsaid_differences,
+)
+from truestep.pipelines.experiments.reports.series import Series, is_metric, read_series
+from truestep.pipelines.experiments.reports.sorting import (
+    SortedRun,
+    grouped,
+    sort_runs,
+    without_repeats,
+)
+from truestep.pipelines.experiments.reports.statistics import Array
+from truestep.pipelines.experiments.reports.tables import format_number
 from truestep.pipelines.runs import metrics_log
 from truestep.pipelines.runs.stored_run import StoredRun, run_paths_under
 from truestep.pipelines.runs.wording import counted, shortest
-from truestep.pipelines.experiments.reports.caveats import caveats
-from truestep.pipelines.experiments.reports.comparison import Comparison, Task
-from truestep.pipelines.experiments.reports.naming import method_names, task_names, unsaid_differences
-from truestep.pipelines.experiments.reports.series import Series, is_metric, read_series
-from truestep.pipelines.experiments.reports.sorting import SortedRun, grouped, sort_runs, without_repeats
-from truestep.pipelines.experiments.reports.statistics import Array
-from truestep.pipelines.experiments.reports.tables import format_number
 
 _logger = logging.getLogger("truestep")
 

@@ -15,11 +15,11 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from truestep.components.errors import SetupError
 from truestep.components.tables import printable
-from truestep.pipelines.logging.plots import as_text
 from truestep.pipelines.experiments.reports.comparison import Comparison
 from truestep.pipelines.experiments.reports.paper import COLUMN_INCHES, paper_style, save_figure
 from truestep.pipelines.experiments.reports.statistics import Band
 from truestep.pipelines.experiments.reports.tables import Estimate
+from truestep.pipelines.logging.plots import as_text
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Dashes serve a grey print.
 _COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")

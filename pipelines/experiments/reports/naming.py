@@ -5,9 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from truestep.pipelines.runs.run_folder import RunFolder
-from truestep.pipelines.runs.stored_run import StoredRun
-from truestep.pipelines.runs.wording import short_env_name
 from truestep.pipelines.experiments.reports.sorting import (
     MINOR,
     USUAL,
@@ -18,6 +15,9 @@ from truestep.pipelines.experiments.reports.sorting import (
     identity,
     sort_runs,
 )
+from truestep.pipelines.runs.run_folder import RunFolder
+from truestep.pipelines.runs.stored_run import StoredRun
+from truestep.pipelines.runs.wording import short_env_name
 
 _MOST_CHARACTERS = 20  # Of a value.
 _UNSAID_PREFIXES = ("env_kwargs.", "groups.", "swapped.")

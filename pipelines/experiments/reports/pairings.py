@@ -11,12 +11,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from truestep.pipelines.logging.plots import as_text
-from truestep.pipelines.runs.run_folder import RunFolder
 from truestep.pipelines.experiments.reports.naming import short_labels
 from truestep.pipelines.experiments.reports.paper import COLUMN_INCHES, paper_style, save_figure
 from truestep.pipelines.experiments.reports.statistics import estimate
 from truestep.pipelines.experiments.reports.tables import Cell, Estimate, Table, format_number
+from truestep.pipelines.logging.plots import as_text
+from truestep.pipelines.runs.run_folder import RunFolder
 
 _INCHES_PER_CELL = 0.45
 _INCHES_PER_LETTER = 0.05

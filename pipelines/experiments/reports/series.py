@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from truestep.pipelines.experiments.reports.statistics import Array
 from truestep.pipelines.runs import metrics_log
 from truestep.pipelines.runs.stored_run import StoredRun
-from truestep.pipelines.experiments.reports.statistics import Array
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from types import ModuleType
 from typing import Any
 
 from truestep.components.errors import SetupError, suggest
+from truestep.pipelines.experiments.tune.space import round_counts
 from truestep.pipelines.runs.origin import load_recipe, recipe
 from truestep.pipelines.runs.run_folder import Row, RunFolder
 from truestep.pipelines.settings.base import RunSettings
 from truestep.pipelines.settings.files import overlay
-from truestep.pipelines.experiments.tune.space import round_counts
 
 
 def trainable(

@@ -12,14 +12,14 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from truestep.components.errors import SetupError, missing_extra
-from truestep.pipelines.runs.formats import FORMAT, require_known_format
-from truestep.pipelines.runs.origin import load_recipe, recipe
-from truestep.pipelines.runs.run_folder import RunFolder, atomic_write
-from truestep.pipelines.settings.files import read_settings, to_yaml
 from truestep.pipelines.experiments.tune.cluster import started_ray
 from truestep.pipelines.experiments.tune.report import Trial, summarize
 from truestep.pipelines.experiments.tune.space import SearchSpace, round_counts
 from truestep.pipelines.experiments.tune.trials import metric_key, trainable
+from truestep.pipelines.runs.formats import FORMAT, require_known_format
+from truestep.pipelines.runs.origin import load_recipe, recipe
+from truestep.pipelines.runs.run_folder import RunFolder, atomic_write
+from truestep.pipelines.settings.files import read_settings, to_yaml
 
 SEARCHERS = ("hyperopt", "optuna", "random", "grid")
 

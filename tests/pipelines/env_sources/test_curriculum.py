@@ -10,8 +10,8 @@ import torch
 from truestep.components import SetupError
 from truestep.recipes import mappo, ppo, sac
 
-import scenarios
 import pettingzoo_envs
+import scenarios
 from helpers import take, weights
 
 # 1, 0, -1 and -2 in four iterations, and -3 at the end.

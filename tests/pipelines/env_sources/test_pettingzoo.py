@@ -11,8 +11,8 @@ from pettingzoo.utils.conversions import turn_based_aec_to_parallel
 from torchrl.envs import check_env_specs
 
 from truestep.components import EnvError, SetupError
-from truestep.components.envs.stacked_frames import StackedFrames
 from truestep.components.envs.pettingzoo.envs import PettingZooEnvs
+from truestep.components.envs.stacked_frames import StackedFrames
 from truestep.pipelines import evaluate
 from truestep.pipelines.groups import group_view
 from truestep.pipelines.runs.origin import load_recipe
@@ -121,7 +121,9 @@ def test_an_agent_s_first_observation_fills_its_stack():
         (SPREAD, {"env_kwargs": {"max_cycles": 5}, "frame_stack": 2}),
         (pettingzoo_envs.path("SavedDoors"), {}),
         (pettingzoo_envs.path("Doors"), {"replay_episodes": True}),
-        pytest.param(pettingzoo_envs.path("SavedDoors"), {"env_workers": True}, marks=pytest.mark.slow),
+        pytest.param(
+            pettingzoo_envs.path("SavedDoors"), {"env_workers": True}, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_resumed_run_is_exact(env, settings, caplog):

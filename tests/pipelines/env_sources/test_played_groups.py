@@ -17,8 +17,8 @@ from truestep.components.policies.fixed import FixedPolicy
 from truestep.pipelines import evaluate, load_policy, resume
 from truestep.pipelines.runs.origin import load_recipe
 
-import scenarios
 import pettingzoo_envs
+import scenarios
 from helpers import quick_only, take, weights
 
 BALANCE = "vmas.scenarios.balance:HeuristicPolicy"

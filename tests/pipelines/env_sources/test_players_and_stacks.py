@@ -12,8 +12,8 @@ from truestep.components.policies.fixed import FixedPolicy
 from truestep.pipelines.runs.origin import load_recipe
 from truestep.recipes import mappo
 
-import scenarios
 import pettingzoo_envs
+import scenarios
 from helpers import quick_only, take, weights
 
 

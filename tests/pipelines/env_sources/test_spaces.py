@@ -11,8 +11,8 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 from torch.utils import _pytree as pytree
 
 from truestep.components import SetupError
-from truestep.pipelines.exporting.deployed import Deployed
 from truestep.pipelines.exporting.archive import archive_of, export_policy
+from truestep.pipelines.exporting.deployed import Deployed
 from truestep.recipes import a2c, mappo, ppo, ppo_inverse_dynamics, sac, td3
 
 import toys

@@ -11,8 +11,8 @@ from pettingzoo import ParallelEnv
 from truestep.components.envs.pettingzoo.envs import PettingZooEnvs
 from truestep.pipelines.runs.origin import load_recipe
 
-import scenarios
 import pettingzoo_envs
+import scenarios
 from helpers import quick_only, take, weights
 
 IMAGE = spaces.Box(0, 255, (8, 8, 3), np.uint8)
@@ -116,7 +116,10 @@ def test_a_group_may_be_named_like_an_entry_of_a_minibatch(name, groups):
     ("env", "settings"),
     [
         (pettingzoo_envs.path("Doors"), {"continuous_actions": True}),
-        (pettingzoo_envs.path("Doors"), {"continuous_actions": False, "multidiscrete_actions": True}),
+        (
+            pettingzoo_envs.path("Doors"),
+            {"continuous_actions": False, "multidiscrete_actions": True},
+        ),
         (scenarios.path("Gather"), {"action_masks": False, "env_state": False}),
         (scenarios.path("Gather"), {"env_workers": True, "replay_episodes": True}),
     ],

@@ -16,7 +16,7 @@ from truestep.pipelines import resume
 from truestep.pipelines.experiments.reports.compare import compare
 from truestep.pipelines.runs.run_folder import RunFolder
 from truestep.recipes import a2c, ppo, sac
-from truestep.recipes.catalog import RECIPES, settings_of
+from truestep.recipes.catalog import settings_of
 
 from helpers import SMALL_PPO, TESTS, MeanProduct, read_rows, rows, start, take, weights
 

@@ -17,14 +17,14 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from torch import nn
 
 from truestep.components import SetupError
-from truestep.pipelines.runs.fingerprint import fingerprint
-from truestep.pipelines.runs.origin import Origin
-from truestep.pipelines.logging.plots import changing_metrics
-from truestep.pipelines.runs.run_folder import RunFolder
 from truestep.pipelines.experiments.reports.compare import compare_runs
 from truestep.pipelines.experiments.reports.figures import draw
 from truestep.pipelines.experiments.reports.naming import short_labels
 from truestep.pipelines.experiments.reports.tables import Estimate, Table
+from truestep.pipelines.logging.plots import changing_metrics
+from truestep.pipelines.runs.fingerprint import fingerprint
+from truestep.pipelines.runs.origin import Origin
+from truestep.pipelines.runs.run_folder import RunFolder
 from truestep.recipes import ppo
 from truestep.recipes.catalog import settings_of
 from truestep.recipes.command import main

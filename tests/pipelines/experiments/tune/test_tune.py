@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from truestep.components import SetupError
-from truestep.pipelines.settings.files import read_settings
 from truestep.pipelines.experiments.tune.space import SearchSpace, round_counts
 from truestep.pipelines.experiments.tune.trials import metric_key
+from truestep.pipelines.settings.files import read_settings
 from truestep.recipes import mappo, ppo
 from truestep.recipes.command import main
 
