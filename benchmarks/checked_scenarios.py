@@ -5,9 +5,9 @@ python benchmarks/checked_scenarios.py [--no-compile] [NAME ...]
 
 import argparse
 
-from truestep.components.envs.checks.findings import Verdict
-from truestep.components.envs.checks.suites import check_env
-from truestep.components.envs.vmas.envs import BUNDLED_SCENARIOS
+from truestep.components.compile.check import check_env
+from truestep.components.envs.checks.player import Verdict
+from truestep.components.envs.vmas.scenario import BUNDLED_SCENARIOS
 
 STEPS = 6
 

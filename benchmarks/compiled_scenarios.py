@@ -15,9 +15,9 @@ import time
 from pathlib import Path
 
 import torch
+import vmas
 
 from truestep.components import VmasWorlds
-from truestep.components.envs.vmas.scenario import vmas
 from truestep.components.envs.vmas.state import state_roots, world_tensors
 
 WORLDS, STEPS, TOLERANCE = 60, 200, 1e-4

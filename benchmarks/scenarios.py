@@ -7,7 +7,7 @@ import itertools
 import sys
 import tempfile
 
-from truestep.components.envs.vmas.envs import BUNDLED_SCENARIOS
+from truestep.components.envs.vmas.scenario import BUNDLED_SCENARIOS
 from truestep.recipes import mappo
 
 if __name__ == "__main__":

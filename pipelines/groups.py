@@ -2,19 +2,21 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from tensordict import TensorDict, TensorDictBase
-from torch import Tensor, nn
+from torch import Tensor
 
 from truestep.components.envs.batched import DONE_KEYS
+from truestep.components.envs.pixels import pixel_range
 from truestep.components.envs.spaces import Spaces, leaves
-from truestep.components.errors import SetupError, suggest
-from truestep.components.networks.pixels import pixel_range
+from truestep.components.errors import SetupError
 from truestep.components.networks.preprocessor import Preprocessor
+
+T = TypeVar("T")
 
 
 def prefixed(group: str, key: str) -> str:
@@ -58,8 +60,9 @@ def group_view(
     if active is not None:
         view.set(("collector", "mask"), active[..., 0])
         view.set(("next", "active"), _is_present(batch.get(("next", group))))
-    if active is not None and not count_inactive:
-        view.set(("next", "reward"), reward.where(active, 0.0))
+        # A scenario may leave an inactive agent's reward undefined.
+        while_inactive = reward.nan_to_num(0.0, 0.0, 0.0) if count_inactive else 0.0
+        view.set(("next", "reward"), reward.where(active, while_inactive))
     if names := list(state_of):
         view.set("state", _state(batch, names, pixels))
         view.set(("next", "state"), _state(batch.get("next"), names, pixels, bootstraps=True))
@@ -76,8 +79,12 @@ def _flags_by_agent(
         for key in DONE_KEYS
         if key in following
     }
-    if count_inactive:
+    if count_inactive and "truncated" not in own:
         return flags
+    if count_inactive:  # One that was truncated has a future, for which its value stands in.
+        is_cut, has_ended = own.get("truncated"), own.get("terminated")
+        terminated = flags["terminated"] | (flags["done"] & has_ended)
+        return {"done": flags["done"] | is_cut, "terminated": terminated & ~is_cut}
     flags |= {key: own.get(key) for key in DONE_KEYS if key in own}
     if "active" in own:
         flags["done"] = flags["done"] | ~own.get("active")
@@ -156,21 +163,16 @@ class JointState:
         return torch.cat(parts, -1)
 
 
-def by_group(names: Iterable[str], **parts: Any) -> dict[str, dict[str, Any]]:
-    """Each group's parts, from arguments that give one part for all groups or a dict by group."""
-    names = list(names)
-    for argument, part in parts.items():
-        unknown = [name for name in part if name not in names] if isinstance(part, dict) else []
-        if unknown:
-            hint = suggest(unknown[0], names)
-            raise SetupError(f"{argument}: there is no group {unknown[0]!r}, only {names}{hint}")
-        if isinstance(part, nn.Module) and len(names) > 1:
-            raise SetupError(
-                f"{argument}: groups cannot share one module; pass a function or a dict"
-            )
-    return {
-        name: {
-            key: part.get(name) if isinstance(part, dict) else part for key, part in parts.items()
-        }
-        for name in names
-    }
+def refuse_uncounted_rewards(batch: TensorDictBase, group: str, remedy: str) -> None:
+    """For a learner that cannot count what agents get while inactive, and was not told not to."""
+    active = batch.get((group, "active"), None)
+    if active is not None and batch.get(("next", group, "reward"))[~active].nan_to_num(0.0).any():
+        raise SetupError(
+            f"inactive agents of the group {group!r} get rewards, which this learner would leave "
+            f"out, so that an agent could learn to drop out to escape a cost. {remedy}"
+        )
+
+
+def by_name(given: T | Mapping[str, T]) -> dict[str, T]:
+    """Things by the name of their group. A single agent's has none."""
+    return dict(given) if isinstance(given, Mapping) else {"": given}

@@ -10,18 +10,16 @@ A stage is any callable from a TensorDict to a TensorDict. It may also have:
 - `single(rows)`, which demonstrations go through instead, if it joins steps or should skip them.
 """
 
-import logging
 from collections.abc import Callable, Iterable, Mapping
 from typing import Self
 
 from tensordict import TensorDictBase
-from torch import Tensor, nn
+from torch import nn
 
+from truestep.components.errors import SetupError
 from truestep.components.networks.agent_inputs import ALL_GROUPS
 from truestep.components.stages.sequences import EPISODE_END, NOT_LEARNT_FROM
-from truestep.pipelines.groups import group_view
-
-_logger = logging.getLogger("truestep")
+from truestep.pipelines.groups import group_view, refuse_uncounted_rewards
 
 Stage = Callable[[TensorDictBase], TensorDictBase]
 
@@ -32,7 +30,9 @@ class GroupView:
     Args:
         group: The group's name.
         state_of: The groups whose observations are joined into "state", for a centralised critic.
-        count_inactive: Whether an agent's return goes on after it has become inactive.
+        count_inactive: Whether an agent's return goes on after it has become inactive. That takes
+            `Advantages(count_masked=True)` and an `InactiveValueLoss`. With None, a reward for an
+            inactive agent is an error.
         agents_of: The groups whose agents a critic attends over, which go under "all_groups".
         pixels: What the images that go into "state" are divided by. See `pixel_ranges`.
     """
@@ -41,13 +41,12 @@ class GroupView:
         self,
         group: str,
         state_of: Iterable[str] = (),
-        count_inactive: bool = False,
+        count_inactive: bool | None = None,
         agents_of: Iterable[str] = (),
         pixels: Mapping[tuple[str, ...], float] | None = None,
     ) -> None:
         self.group, self.state_of, self.count_inactive = group, list(state_of), count_inactive
         self.agents_of, self.pixels = list(agents_of), pixels
-        self._warned = False
 
     @classmethod
     def for_critic(
@@ -55,7 +54,7 @@ class GroupView:
         critic: nn.Module | None,
         group: str,
         groups: Iterable[str],
-        count_inactive: bool = False,
+        count_inactive: bool | None = None,
         pixels: Mapping[tuple[str, ...], float] | None = None,
     ) -> Self:
         """The view with as much of the other `groups` as the critic reads."""
@@ -69,10 +68,10 @@ class GroupView:
         )
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
-        active = batch.get((self.group, "active"), None)
-        if active is not None and not (self.count_inactive or self._warned):
-            self._warn_if_paid(batch.get(("next", self.group, "reward"))[~active])
-        view = group_view(batch, self.group, self.state_of, self.count_inactive, self.pixels)
+        if self.count_inactive is None:
+            remedy = "Count them as mappo does, or give its GroupView count_inactive=False."
+            refuse_uncounted_rewards(batch, self.group, remedy)
+        view = group_view(batch, self.group, self.state_of, bool(self.count_inactive), self.pixels)
         for name in self.agents_of:
             other = group_view(batch, name)
             for when, agents in (((), other), (("next",), other.get("next"))):
@@ -80,16 +79,17 @@ class GroupView:
                 view.set((*when, ALL_GROUPS, name), seen.to_dict())
         return view.set(EPISODE_END, batch.get(("next", "done")))
 
-    def _warn_if_paid(self, rewards: Tensor) -> None:
-        if rewards.nan_to_num(0.0).any():
-            self._warned = True
-            _logger.warning(
-                f"Inactive agents of the group {self.group!r} are paid, and learning ignores that. "
-                "An agent may learn to drop out to escape a cost. To count these rewards, set "
-                "inactive_rewards: count."
-            )
-
 
 def flatten_time(batch: TensorDictBase) -> TensorDictBase:
     """A stage that makes each frame of an `[envs, steps]` batch a row of its own."""
     return batch.exclude(*NOT_LEARNT_FROM).reshape(batch.shape.numel())
+
+
+def through(stages: Iterable[Stage], batch: TensorDictBase) -> TensorDictBase:
+    """What the stages make of a batch, which stays as it is."""
+    batch = batch.copy()
+    for stage in stages:
+        batch = stage(batch)
+        if not isinstance(batch, TensorDictBase):
+            raise SetupError(f"the stage {stage!r} must return the batch, not {batch!r:.60}")
+    return batch

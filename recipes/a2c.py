@@ -5,45 +5,22 @@ from typing import Any
 
 from torchrl.data import ReplayBuffer, SamplerWithoutReplacement
 from torchrl.objectives import A2CLoss
+from torchrl.objectives.value import GAE
 
 from truestep.components import (
     RowStorage,
+    Stepper,
     make_collector,
     run_shared_encoder_once,
     trainable_parameters,
 )
 from truestep.pipelines import Learner, OnPolicyPipeline, Run, main, recipe
 from truestep.pipelines.env_sources import gymnasium_source
-from truestep.pipelines.settings.fields import ScheduledCount
-from truestep.recipes import parts
-from truestep.recipes.settings import PRESETS, SingleAgentSettings
+from truestep.recipes import configs, parts
 
 
-class Config(
-    SingleAgentSettings,
-    defaults={
-        "total_frames": 500_000,
-        "frames_per_batch": 128,
-        "gae_lambda": 1.0,
-        "optimizer": "rmsprop",
-        "lr": 7e-4,
-        "standardize_advantages": "none",
-    },
-):
+class Config(configs.A2C):
     """Advantage actor-critic: one update from each rollout, on n-step returns."""
-
-    presets_file = PRESETS / "a2c.yaml"
-
-    accumulate: ScheduledCount | None = None  # type: ignore[assignment]
-    """Minibatches per update. By default all those of a rollout."""
-
-    @property
-    def minibatches_per_rollout(self) -> int:
-        return self.row_sizes(self.memory is not None).minibatches
-
-    def _updates_in(self, iterations: int) -> int | None:
-        per_rollout = 1 if self.accumulate is None else self._updates_per_epoch()
-        return None if per_rollout is None else iterations * per_rollout
 
 
 @recipe
@@ -65,8 +42,9 @@ def build(
 
         frames = run.local_frames(config.frames_per_batch)
         collector = make_collector(envs, actor, frames, compile=config.compile)
-        stages = parts.make_stages(run, config, value)
-        sizes = config.row_sizes(sequences=value.memory is not None)
+        estimator = GAE(
+            gamma=config.gamma, lmbda=config.gae_lambda, value_network=None, vectorized=False
+        )
         buffer = ReplayBuffer(
             storage=RowStorage(frames, device=run.device),
             sampler=SamplerWithoutReplacement(),
@@ -77,22 +55,25 @@ def build(
         losses = parts.with_auxiliary_losses(run, config, {"a2c": a2c}, actor, extra_losses)
 
         parameters = trainable_parameters(*losses.values())
-        stepper = parts.make_stepper(
-            run,
-            config,
+        sizes = config.row_sizes(sequences=value.memory is not None)
+        stepper = Stepper(
             losses,
             parts.make_optimizer(config, parameters, optimizer),
             accumulate=config.accumulate or sizes.minibatches,
             micro_batch_size=sizes.micro_batch,
-            critic=parts.only_in(value, actor),
+            max_grad_norm=config.max_grad_norm,
+            allow_unused=config.allow_unused,
+            process_group=run.ranks.group,
         )
+        stepper = parts.compile_if_asked(stepper, config)
+        parts.schedule_rates(stepper, config, critic=parts.only_in(value, actor))
         for name in ("entropy_coeff", "critic_coeff"):
             stepper.schedule(a2c, name, getattr(config, name))
 
         learner = Learner(
             actor=actor,
             critic=value,
-            stages=stages,
+            stages=parts.stages_around(run, config, value, estimator),
             buffer=buffer,
             stepper=stepper,
             minibatch_size=sizes.minibatch,

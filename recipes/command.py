@@ -3,10 +3,11 @@
 import sys
 from collections.abc import Callable, Sequence
 
-from truestep.pipelines.cli import compare, crossplay, evaluate, export, resume
+from truestep.pipelines.cli import compare
+from truestep.pipelines.cli.commands import check, crossplay, evaluate, export
 from truestep.pipelines.cli.launch import exit_on_error
 from truestep.recipes.catalog import RECIPES, settings_of
-from truestep.recipes.commands import check, copy, grid, train, tune
+from truestep.recipes.commands import copy, grid, resume, train, tune
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -17,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         elif words[0] in _COMMANDS:
             _COMMANDS[words[0]](words[1:])
         else:
-            train.main(words[0], words[1:], list(_COMMANDS))
+            train(words[0], words[1:], list(_COMMANDS))
 
 
 def _help() -> str:
@@ -34,13 +35,13 @@ def _help() -> str:
 
 
 _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
-    "grid": grid.main,
-    "resume": resume.main,
-    "eval": evaluate.main,
-    "export": export.main,
-    "crossplay": crossplay.main,
+    "grid": grid,
+    "resume": resume,
+    "eval": evaluate,
+    "export": export,
+    "crossplay": crossplay,
     "compare": compare.main,
-    "check": check.main,
-    "tune": tune.main,
-    "copy": copy.main,
+    "check": check,
+    "tune": tune,
+    "copy": copy,
 }

@@ -3,10 +3,10 @@
 from typing import Any
 
 from truestep.pipelines import OffPolicyPipeline, main, recipe
-from truestep.recipes import td3
+from truestep.recipes import configs, td3
 
 
-class Config(td3.Config, defaults={"target_noise": 0.0, "policy_delay": 1, "num_critics": 1}):
+class Config(configs.DDPG, td3.Config):
     """Deep deterministic policy gradient: TD3 without its three additions."""
 
 

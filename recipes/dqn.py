@@ -3,38 +3,23 @@
 from collections.abc import Callable
 from typing import Any
 
-from torchrl.data import ReplayBuffer
+from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
 
 from truestep.components import (
     EpsilonGreedy,
     NStep,
     QLoss,
+    Stepper,
     make_collector,
     trainable_parameters,
 )
 from truestep.pipelines import Learner, OffPolicyPipeline, Run, main, recipe
 from truestep.pipelines.env_sources import gymnasium_source
-from truestep.recipes import parts
-from truestep.recipes.settings import PRESETS, OffPolicySettings, QLearningSettings
+from truestep.recipes import configs, parts
 
 
-class Config(
-    OffPolicySettings,
-    QLearningSettings,
-    defaults={
-        "num_envs": 1,
-        "hidden_sizes": (256, 256),
-        "activation": "relu",
-        "normalize_observations": False,
-        "max_grad_norm": 10.0,
-        "lr": 5e-4,
-        "minibatch_size": 128,
-        "buffer_size": 100_000,
-    },
-):
+class Config(configs.DQN):
     """Deep Q-learning, for discrete actions."""
-
-    presets_file = PRESETS / "dqn.yaml"
 
 
 @recipe
@@ -55,24 +40,32 @@ def build(
         collector = make_collector(
             envs, explorer, run.local_frames(config.collection_frames), compile=config.compile
         )
+        if buffer is None:
+            sampler = parts.make_sampler(config)
+            buffer = TensorDictReplayBuffer(storage=parts.make_storage(config), sampler=sampler)
 
         dqn = QLoss(q_actor, **parts.q_loss_options(config))
         losses = parts.with_auxiliary_losses(run, config, {"dqn": dqn}, q_actor, extra_losses)
         parameters = trainable_parameters(*losses.values())
-        stepper = parts.make_stepper(
-            run,
-            config,
+        stepper = Stepper(
             losses,
             parts.make_optimizer(config, parameters, optimizer),
+            accumulate=config.accumulate,
+            micro_batch_size=config.micro_batch_size,
+            max_grad_norm=config.max_grad_norm,
+            allow_unused=config.allow_unused,
+            process_group=run.ranks.group,
             replicated=True,
         )
+        stepper = parts.compile_if_asked(stepper, config)
+        parts.schedule_rates(stepper, config)
         stepper.schedule(explorer, "epsilon", config.epsilon)
         stepper.add_hook("targets", parts.make_target_update(config, dqn, stepper))
 
         learner = Learner(
             actor=q_actor,
             stages=[NStep(config.n_step, config.gamma)],
-            buffer=parts.make_buffer(config, buffer),
+            buffer=buffer,
             stepper=stepper,
             minibatch_size=config.minibatch_size,
         )

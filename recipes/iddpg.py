@@ -3,10 +3,10 @@
 from typing import Any
 
 from truestep.pipelines import OffPolicyPipeline, main, recipe
-from truestep.recipes import maddpg
+from truestep.recipes import configs, maddpg
 
 
-class Config(maddpg.Config, defaults={"centralized_critic": False}):
+class Config(configs.IDDPG, maddpg.Config):
     """Independent DDPG: each agent's critic sees only its own observation and action."""
 
 

@@ -3,10 +3,10 @@
 from typing import Any
 
 from truestep.pipelines import OnPolicyPipeline, main, recipe
-from truestep.recipes import mappo
+from truestep.recipes import configs, mappo
 
 
-class Config(mappo.Config, defaults={"centralized_critic": False}):
+class Config(configs.IPPO, mappo.Config):
     """Independent PPO on VMAS: each agent's critic sees only what the agent sees."""
 
 

@@ -3,10 +3,10 @@
 from typing import Any
 
 from truestep.pipelines import OffPolicyPipeline, main, recipe
-from truestep.recipes import qmix
+from truestep.recipes import configs, qmix
 
 
-class Config(qmix.Config, defaults={"mixing": "independent"}):
+class Config(configs.IQL, qmix.Config):
     """Independent Q-learning: each agent learns from its own reward."""
 
 

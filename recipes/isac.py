@@ -3,10 +3,10 @@
 from typing import Any
 
 from truestep.pipelines import OffPolicyPipeline, main, recipe
-from truestep.recipes import masac
+from truestep.recipes import configs, masac
 
 
-class Config(masac.Config, defaults={"centralized_critic": False}):
+class Config(configs.ISAC, masac.Config):
     """Independent soft actor-critic: critics see only an agent's own observation and action."""
 
 

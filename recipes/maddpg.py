@@ -6,7 +6,7 @@ With `num_critics: 2`, `policy_delay: 2` and `target_noise: 0.2`, it is the mult
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torchrl.data import ReplayBuffer
+from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
 from torchrl.objectives import TD3Loss
 
 from truestep.components import (
@@ -27,20 +27,12 @@ from truestep.components import (
 )
 from truestep.pipelines import Learner, OffPolicyPipeline, Run, main, recipe
 from truestep.pipelines.env_sources import groups_of, team_source
-from truestep.recipes import parts
+from truestep.recipes import configs, parts
 from truestep.recipes.parts.groups import PerGroup, swaps_by_group
-from truestep.recipes.settings import PRESETS, OffPolicyTeamSettings, TD3Settings, TeamSettings
 
 
-class Config(
-    OffPolicyTeamSettings,
-    TD3Settings,
-    TeamSettings,
-    defaults={"exploration_noise": 0.3, "target_noise": 0.0, "policy_delay": 1, "num_critics": 1},
-):
+class Config(configs.MADDPG):
     """Multi-agent DDPG, with a critic that sees what every agent sees and does."""
-
-    presets_file = PRESETS / "maddpg.yaml"
 
 
 @recipe
@@ -64,7 +56,9 @@ def build(
             acting={"actor": actor, "encoder": encoder},
             learning={"critic": critic, "optimizer": optimizer, "extra_losses": extra_losses},
         )
-        buffer = parts.make_buffer(config, buffer)
+        if buffer is None:
+            sampler = parts.make_sampler(config)
+            buffer = TensorDictReplayBuffer(storage=parts.make_storage(config), sampler=sampler)
 
         actors = parts.make_off_policy_actors(run, config, groups, swaps, stochastic=False)
         explorers = parts.make_explorers(run, actors)
@@ -121,7 +115,18 @@ def _stepper(
 
     critics = td3.qvalue_network_params.parameters()
     optimizers = parts.make_optimizers(config, losses, swaps["optimizer"], critic=critics)
-    stepper = parts.make_stepper(run, config, losses, optimizers, replicated=True)
+    stepper = Stepper(
+        losses,
+        optimizers,
+        accumulate=config.accumulate,
+        micro_batch_size=config.micro_batch_size,
+        max_grad_norm=config.max_grad_norm,
+        allow_unused=config.allow_unused,
+        process_group=run.ranks.group,
+        replicated=True,
+    )
+    stepper = parts.compile_if_asked(stepper, config)
+    parts.schedule_rates(stepper, config)
     stepper.add_hook(
         "targets", Every(delay, LeanSoftUpdate(td3, tau=config.tau).step, stepper.clocks)
     )

@@ -1,10 +1,11 @@
 """Multi-agent PPO (Yu et al., 2022) on a VMAS scenario, with one learner for each agent group."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Literal
+from typing import Any
 
 from torchrl.data import ReplayBuffer, SamplerWithoutReplacement
 from torchrl.objectives import ClipPPOLoss
+from torchrl.objectives.value import GAE
 
 from truestep.components import (
     GroupPolicy,
@@ -12,6 +13,7 @@ from truestep.components import (
     KLLimit,
     RowStorage,
     Spaces,
+    Stepper,
     Term,
     make_collector,
     trainable_parameters,
@@ -27,38 +29,12 @@ from truestep.pipelines import (
 from truestep.pipelines.env_sources import fixed_player, groups_of, team_source
 from truestep.pipelines.groups import pixel_ranges
 from truestep.pipelines.stages import Stage
-from truestep.recipes import parts
+from truestep.recipes import configs, parts
 from truestep.recipes.parts.groups import PerGroup, swaps_by_group
-from truestep.recipes.settings import PRESETS, PPOSettings, VmasSettings
 
 
-class Config(
-    PPOSettings,
-    VmasSettings,
-    defaults={
-        "env": "navigation",
-        "max_episode_steps": 100,
-        "num_envs": 60,
-        "total_frames": 300_000,
-        "frames_per_batch": 6000,
-        "minibatch_size": 500,
-        "gae_lambda": 0.9,
-        "max_grad_norm": 1.0,
-        # VMAS observations are of order 1 already, and standardising blows up rare lidar hits.
-        "normalize_observations": False,
-        "initial_std": 1.0,
-        "squash_actions": True,
-        "eval_episodes": 32,
-    },
-):
+class Config(configs.MAPPO):
     """Multi-agent PPO on VMAS, with a critic that sees every agent."""
-
-    presets_file = PRESETS / "mappo.yaml"
-    earlier_values: ClassVar = {"inactive_rewards": "ignore"}
-    fixed_settings = group_settings = frozenset({"inactive_rewards"})
-
-    inactive_rewards: Literal["ignore", "count"] = "ignore"
-    """Whether what an agent is paid after it has become inactive goes into its return."""
 
 
 @recipe
@@ -112,7 +88,10 @@ def _learner(
     view = GroupView.for_critic(
         value, name, groups, count_inactive=counts, pixels=pixel_ranges(groups)
     )
-    stages = parts.make_stages(run, config, value, count_masked=counts)
+    estimator = GAE(
+        gamma=config.gamma, lmbda=config.gae_lambda, value_network=None, vectorized=False
+    )
+    stages = parts.stages_around(run, config, value, estimator, count_masked=counts)
     sizes = config.row_sizes(sequences=value.memory is not None)
     buffer = ReplayBuffer(
         storage=RowStorage(run.local_frames(config.frames_per_batch), device=run.device),
@@ -121,20 +100,23 @@ def _learner(
 
     ppo = ClipPPOLoss(actor, value, **parts.PPO_OPTIONS)
     terms = {"ppo": Term(ppo)}
-    if counts:
+    if counts and spaces.marks_active:
         inactive = InactiveValueLoss(value)
         terms["inactive_values"] = Term(inactive, config.critic_coeff, count=inactive.count)
     losses = parts.with_auxiliary_losses(run, config, terms, actor, swaps["extra_losses"])
 
     parameters = trainable_parameters(*losses.values())
-    stepper = parts.make_stepper(
-        run,
-        config,
+    stepper = Stepper(
         losses,
         parts.make_optimizer(config, parameters, swaps["optimizer"]),
+        accumulate=config.accumulate,
         micro_batch_size=sizes.micro_batch,
-        critic=parts.only_in(value, actor),
+        max_grad_norm=config.max_grad_norm,
+        allow_unused=config.allow_unused,
+        process_group=run.ranks.group,
     )
+    stepper = parts.compile_if_asked(stepper, config)
+    parts.schedule_rates(stepper, config, critic=parts.only_in(value, actor))
     for setting in ("clip_epsilon", "entropy_coeff", "critic_coeff"):
         stepper.schedule(ppo, setting, getattr(config, setting))
     if config.target_kl is not None:

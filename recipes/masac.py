@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torchrl.data import ReplayBuffer
+from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
 
 from truestep.components import (
     GroupPolicy,
@@ -11,6 +11,7 @@ from truestep.components import (
     MaskedSACLoss,
     RowNoise,
     Spaces,
+    Stepper,
     Term,
     make_collector,
     make_sac_loss,
@@ -19,15 +20,12 @@ from truestep.components import (
 from truestep.components.networks.off_policy import OffPolicyActor
 from truestep.pipelines import Learner, OffPolicyPipeline, Run, main, recipe
 from truestep.pipelines.env_sources import groups_of, team_source
-from truestep.recipes import parts
+from truestep.recipes import configs, parts
 from truestep.recipes.parts.groups import PerGroup, swaps_by_group
-from truestep.recipes.settings import PRESETS, OffPolicyTeamSettings, SACSettings, TeamSettings
 
 
-class Config(OffPolicyTeamSettings, SACSettings, TeamSettings, defaults={"initial_alpha": 0.01}):
+class Config(configs.MASAC):
     """Multi-agent soft actor-critic, with critics that see what every agent sees and does."""
-
-    presets_file = PRESETS / "masac.yaml"
 
 
 @recipe
@@ -51,7 +49,9 @@ def build(
             acting={"actor": actor, "encoder": encoder},
             learning={"critic": critic, "optimizer": optimizer, "extra_losses": extra_losses},
         )
-        buffer = parts.make_buffer(config, buffer, squared_errors=False)
+        if buffer is None:
+            sampler = parts.make_sampler(config, squared_errors=False)
+            buffer = TensorDictReplayBuffer(storage=parts.make_storage(config), sampler=sampler)
 
         actors = parts.make_off_policy_actors(run, config, groups, swaps, stochastic=True)
         learners = {
@@ -95,7 +95,18 @@ def _learner(
     optimizers = parts.make_optimizers(
         config, losses, swaps["optimizer"], critic=critics, alpha=[sac.log_alpha]
     )
-    stepper = parts.make_stepper(run, config, losses, optimizers, replicated=True)
+    stepper = Stepper(
+        losses,
+        optimizers,
+        accumulate=config.accumulate,
+        micro_batch_size=config.micro_batch_size,
+        max_grad_norm=config.max_grad_norm,
+        allow_unused=config.allow_unused,
+        process_group=run.ranks.group,
+        replicated=True,
+    )
+    stepper = parts.compile_if_asked(stepper, config)
+    parts.schedule_rates(stepper, config)
     stepper.add_hook("targets", LeanSoftUpdate(sac, tau=config.tau))
 
     return Learner(

@@ -5,10 +5,12 @@ from typing import Any
 
 from torchrl.data import ReplayBuffer, SamplerWithoutReplacement
 from torchrl.objectives import ClipPPOLoss
+from torchrl.objectives.value import GAE
 
 from truestep.components import (
     KLLimit,
     RowStorage,
+    Stepper,
     make_collector,
     run_shared_encoder_once,
     trainable_parameters,
@@ -21,14 +23,11 @@ from truestep.pipelines import (
     recipe,
 )
 from truestep.pipelines.env_sources import gymnasium_source
-from truestep.recipes import parts
-from truestep.recipes.settings import PRESETS, PPOSettings, SingleAgentSettings
+from truestep.recipes import configs, parts
 
 
-class Config(PPOSettings, SingleAgentSettings):
+class Config(configs.PPO):
     """Proximal policy optimisation."""
-
-    presets_file = PRESETS / "ppo.yaml"
 
 
 @recipe
@@ -50,8 +49,9 @@ def build(
 
         frames = run.local_frames(config.frames_per_batch)
         collector = make_collector(envs, actor, frames, compile=config.compile)
-        stages = parts.make_stages(run, config, value)
-        sizes = config.row_sizes(sequences=value.memory is not None)
+        estimator = GAE(
+            gamma=config.gamma, lmbda=config.gae_lambda, value_network=None, vectorized=False
+        )
         buffer = ReplayBuffer(
             storage=RowStorage(frames, device=run.device),
             sampler=SamplerWithoutReplacement(),
@@ -62,14 +62,18 @@ def build(
         losses = parts.with_auxiliary_losses(run, config, {"ppo": ppo}, actor, extra_losses)
 
         parameters = trainable_parameters(*losses.values())
-        stepper = parts.make_stepper(
-            run,
-            config,
+        sizes = config.row_sizes(sequences=value.memory is not None)
+        stepper = Stepper(
             losses,
             parts.make_optimizer(config, parameters, optimizer),
+            accumulate=config.accumulate,
             micro_batch_size=sizes.micro_batch,
-            critic=parts.only_in(value, actor),
+            max_grad_norm=config.max_grad_norm,
+            allow_unused=config.allow_unused,
+            process_group=run.ranks.group,
         )
+        stepper = parts.compile_if_asked(stepper, config)
+        parts.schedule_rates(stepper, config, critic=parts.only_in(value, actor))
         for name in ("clip_epsilon", "entropy_coeff", "critic_coeff"):
             stepper.schedule(ppo, name, getattr(config, name))
         if config.target_kl is not None:
@@ -78,7 +82,7 @@ def build(
         learner = Learner(
             actor=actor,
             critic=value,
-            stages=stages,
+            stages=parts.stages_around(run, config, value, estimator),
             buffer=buffer,
             stepper=stepper,
             minibatch_size=sizes.minibatch,

@@ -1,22 +1,21 @@
 """QMIX (Rashid et al., 2018), with one learner for each agent group and one buffer for all."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 from gymnasium.spaces import Box
-from pydantic import Field, PositiveInt
 from torch import nn
-from torchrl.data import ReplayBuffer
+from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
 from torchrl.modules import QMixer, VDNMixer
 
 from truestep.components import (
     EpsilonGreedy,
     GroupPolicy,
-    Linear,
     Preprocessor,
     QLoss,
     SetupError,
     Spaces,
+    Stepper,
     TeamMixer,
     TeamQLoss,
     make_collector,
@@ -25,31 +24,15 @@ from truestep.components import (
 from truestep.pipelines import Learner, OffPolicyPipeline, Run, main, recipe
 from truestep.pipelines.env_sources import fixed_player, groups_of, team_source
 from truestep.pipelines.groups import JointState
-from truestep.recipes import parts
+from truestep.recipes import configs, parts
 from truestep.recipes.parts.groups import PerGroup, swaps_by_group
-from truestep.recipes.settings import PRESETS, OffPolicyTeamSettings, QLearningSettings
 
 MakeMixer = Callable[[int, int], nn.Module]
 """From the number of agents and the size of the state, makes a module like TorchRL's `QMixer`."""
 
 
-class Config(
-    OffPolicyTeamSettings,
-    QLearningSettings,
-    defaults={
-        "continuous_actions": False,
-        "epsilon": Linear(start=1.0, end=0.05, duration=30_000),
-    },
-):
+class Config(configs.QMIX):
     """QMIX: the team's value is a monotonic mix of its agents' action values."""
-
-    presets_file = PRESETS / "qmix.yaml"
-    fixed_settings = group_settings = frozenset({"mixing", "mixer_size"})
-
-    mixing: Literal["monotonic", "sum", "independent"] = "monotonic"
-    """How the agents' values make the team's: as in QMIX, as in VDN, or not at all, as in IQL."""
-    mixer_size: PositiveInt = Field(default=32, le=100_000)
-    """Width of the monotonic mixer."""
 
 
 @recipe
@@ -73,7 +56,9 @@ def build(
             acting={"actor": actor, "encoder": encoder},
             learning={"mixer": mixer, "optimizer": optimizer, "extra_losses": extra_losses},
         )
-        buffer = parts.make_buffer(config, buffer)
+        if buffer is None:
+            sampler = parts.make_sampler(config)
+            buffer = TensorDictReplayBuffer(storage=parts.make_storage(config), sampler=sampler)
 
         learners, explorers = {}, {}
         for name, spaces in groups.items():
@@ -115,7 +100,18 @@ def _learner(
     optimizer = parts.make_optimizer(
         config, trainable_parameters(*losses.values()), swaps["optimizer"]
     )
-    stepper = parts.make_stepper(run, config, losses, optimizer, replicated=True)
+    stepper = Stepper(
+        losses,
+        optimizer,
+        accumulate=config.accumulate,
+        micro_batch_size=config.micro_batch_size,
+        max_grad_norm=config.max_grad_norm,
+        allow_unused=config.allow_unused,
+        process_group=run.ranks.group,
+        replicated=True,
+    )
+    stepper = parts.compile_if_asked(stepper, config)
+    parts.schedule_rates(stepper, config)
     stepper.schedule(explorer, "epsilon", config.epsilon)
     stepper.add_hook("targets", parts.make_target_update(config, loss, stepper))
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from torchrl.data import ReplayBuffer
+from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
+from torchrl.objectives import DiscreteSACLoss, SACLoss
 
 from truestep.components import (
     Explorer,
@@ -11,32 +12,18 @@ from truestep.components import (
     MaskedSACLoss,
     NStep,
     RowNoise,
+    Stepper,
     Term,
     make_collector,
-    make_sac_loss,
+    target_entropy_of,
 )
 from truestep.pipelines import Learner, OffPolicyPipeline, Run, main, recipe
 from truestep.pipelines.env_sources import gymnasium_source
-from truestep.recipes import parts
-from truestep.recipes.settings import PRESETS, OffPolicySettings, SACSettings
+from truestep.recipes import configs, parts
 
 
-class Config(
-    OffPolicySettings,
-    SACSettings,
-    defaults={
-        "env": "Pendulum-v1",
-        "num_envs": 1,
-        "hidden_sizes": (256, 256),
-        "activation": "relu",
-        "normalize_observations": False,
-        "max_grad_norm": None,
-        "lr": 3e-4,
-    },
-):
+class Config(configs.SAC):
     """Soft actor-critic, for continuous or discrete actions."""
-
-    presets_file = PRESETS / "sac.yaml"
 
 
 @recipe
@@ -62,19 +49,24 @@ def build(
         collector = make_collector(
             envs, explorer, run.local_frames(config.collection_frames), compile=config.compile
         )
-        buffer = parts.make_buffer(config, buffer, squared_errors=False)
+        if buffer is None:
+            sampler = parts.make_sampler(config, squared_errors=False)
+            buffer = TensorDictReplayBuffer(storage=parts.make_storage(config), sampler=sampler)
 
-        sac = make_sac_loss(
-            actor,
-            q_values,
-            config.gamma,
-            initial_alpha=config.initial_alpha,
-            target_entropy=config.target_entropy,
-        )
+        options = {
+            "num_qvalue_nets": len(q_values),
+            "loss_function": "l2",
+            "alpha_init": config.initial_alpha,
+            "target_entropy": target_entropy_of(actor, config.target_entropy),
+        }
         if actor.layout.continuous:
+            sac = SACLoss(actor, q_values, **options)
+            # Drawn for each row beforehand, so that an update does not depend on its split.
             term = Term(sac, prepare=RowNoise(actor.noise_shape, seed=run.seed("loss noise")))
         else:
+            sac = DiscreteSACLoss(actor, q_values, action_space="categorical", **options)
             term = Term(MaskedSACLoss(sac))
+        sac.make_value_estimator(gamma=config.gamma)
         losses = parts.with_auxiliary_losses(run, config, {"sac": term}, actor, extra_losses)
 
         optimizers = parts.make_optimizers(
@@ -84,7 +76,18 @@ def build(
             critic=sac.qvalue_network_params.parameters(),
             alpha=[sac.log_alpha],
         )
-        stepper = parts.make_stepper(run, config, losses, optimizers, replicated=True)
+        stepper = Stepper(
+            losses,
+            optimizers,
+            accumulate=config.accumulate,
+            micro_batch_size=config.micro_batch_size,
+            max_grad_norm=config.max_grad_norm,
+            allow_unused=config.allow_unused,
+            process_group=run.ranks.group,
+            replicated=True,
+        )
+        stepper = parts.compile_if_asked(stepper, config)
+        parts.schedule_rates(stepper, config)
         stepper.add_hook("targets", LeanSoftUpdate(sac, tau=config.tau))
 
         learner = Learner(

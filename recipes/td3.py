@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torchrl.data import ReplayBuffer
+from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
 
 from truestep.components import (
     Every,
@@ -11,6 +11,7 @@ from truestep.components import (
     LeanSoftUpdate,
     NStep,
     RowNoise,
+    Stepper,
     TD3ActorLoss,
     TD3CriticLoss,
     Term,
@@ -19,25 +20,11 @@ from truestep.components import (
 )
 from truestep.pipelines import Learner, OffPolicyPipeline, Run, main, recipe
 from truestep.pipelines.env_sources import gymnasium_source
-from truestep.recipes import parts
-from truestep.recipes.settings import PRESETS, OffPolicySettings, TD3Settings
+from truestep.recipes import configs, parts
 
 
-class Config(
-    OffPolicySettings,
-    TD3Settings,
-    defaults={
-        "env": "Pendulum-v1",
-        "num_envs": 1,
-        "hidden_sizes": (256, 256),
-        "activation": "relu",
-        "normalize_observations": False,
-        "max_grad_norm": None,
-    },
-):
+class Config(configs.TD3):
     """Twin delayed deep deterministic policy gradient."""
-
-    presets_file = PRESETS / "td3.yaml"
 
 
 @recipe
@@ -63,7 +50,9 @@ def build(
         collector = make_collector(
             envs, explorer, run.local_frames(config.collection_frames), compile=config.compile
         )
-        buffer = parts.make_buffer(config, buffer)
+        if buffer is None:
+            sampler = parts.make_sampler(config)
+            buffer = TensorDictReplayBuffer(storage=parts.make_storage(config), sampler=sampler)
 
         td3 = make_td3_loss(actor, q_values, config.gamma)
         noise = RowNoise(
@@ -84,7 +73,18 @@ def build(
         optimizers = parts.make_optimizers(
             config, losses, optimizer, critic=td3.qvalue_network_params.parameters()
         )
-        stepper = parts.make_stepper(run, config, losses, optimizers, replicated=True)
+        stepper = Stepper(
+            losses,
+            optimizers,
+            accumulate=config.accumulate,
+            micro_batch_size=config.micro_batch_size,
+            max_grad_norm=config.max_grad_norm,
+            allow_unused=config.allow_unused,
+            process_group=run.ranks.group,
+            replicated=True,
+        )
+        stepper = parts.compile_if_asked(stepper, config)
+        parts.schedule_rates(stepper, config)
         targets = LeanSoftUpdate(td3, tau=config.tau)
         stepper.add_hook("targets", Every(config.policy_delay, targets.step, stepper.clocks))
         parts.set_exploration_noise(config, explorer, stepper)

@@ -3,10 +3,10 @@
 from typing import Any
 
 from truestep.pipelines import OffPolicyPipeline, main, recipe
-from truestep.recipes import qmix
+from truestep.recipes import configs, qmix
 
 
-class Config(qmix.Config, defaults={"mixing": "sum"}):
+class Config(configs.VDN, qmix.Config):
     """Value-decomposition networks: the team's value is the sum of its agents'."""
 
 

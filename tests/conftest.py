@@ -31,8 +31,8 @@ def float64():
 @pytest.fixture
 def no_export(monkeypatch):
     """Exporting and plotting take seconds, which tests of other things need not spend."""
-    monkeypatch.setattr("truestep.pipelines.training.exports.exported_files", lambda *args: {})
-    monkeypatch.setattr("truestep.pipelines.logging.curves.Curves.end", lambda *args: None)
+    monkeypatch.setattr("truestep.pipelines.exporting.archive.Exports.files", lambda *args: {})
+    monkeypatch.setattr("truestep.pipelines.logging.files.Curves.end", lambda *args: None)
 
 
 @pytest.fixture

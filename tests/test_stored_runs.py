@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from gymnasium.spaces import Box
 
 from truestep.pipelines import evaluate, export, load_policy, load_run, resume
 from truestep.recipes import ppo

@@ -2,16 +2,22 @@
 
 import logging
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torchrl.collectors import BaseCollector
+from torchrl.envs import EnvBase
 
 from truestep.components.compile import backend, staleness, traced_loss
 from truestep.components.compile.capture import NotCapturable, capture
-from truestep.components.compile.watch import AttributeWatch
+from truestep.components.compile.staleness import ModuleWatch
+from truestep.components.data.collector import LeanCollector, eager_collector
 from truestep.components.envs import trees
+from truestep.components.envs.batched import BatchedEnv
+from truestep.components.optim.term import without_effects
 
 _logger = logging.getLogger("truestep")
 
@@ -27,7 +33,7 @@ class CompiledActing:
     def __init__(self, policy: Any, num_envs: int) -> None:
         self._policy, self._num_envs = policy, num_envs
         self._run: Callable[..., Sequence[Tensor]] | None = None
-        self._watch: AttributeWatch | None = None
+        self._watch: ModuleWatch | None = None
         self._noise: Iterator[dict[str, Any]] | None = None
         self._changes = self._calls = 0
         self._declined = not hasattr(policy, "draw_noise")
@@ -58,7 +64,7 @@ class CompiledActing:
         self._calls += 1
         expected = None
         if staleness.is_check_due(self._calls - 1, self._calls):
-            with traced_loss.without_effects(self._policy):
+            with without_effects(self._policy):
                 expected = trees.leaves(self._policy.act(inputs, False))
         tensors = [tensor.contiguous() for tensor in trees.leaves(inputs)]
         *results, same_branches = self._run(*tensors, *self._state)
@@ -76,10 +82,10 @@ class CompiledActing:
             return trees.leaves(acted)
 
         examples = [x.clone(memory_format=torch.contiguous_format) for x in trees.leaves(inputs)]
-        watch = AttributeWatch(self._policy, (), ())
+        watch = ModuleWatch(self._policy, (), ())
         try:
             with warnings.catch_warnings(action="ignore"):
-                with traced_loss.without_effects(self._policy) as changed:
+                with without_effects(self._policy) as changed:
                     captured = capture(act, examples)
                 if changed or watch.has_changed():
                     raise NotCapturable("it changes itself when it acts")
@@ -99,3 +105,42 @@ class CompiledActing:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._changes, self._declined = state["changes"], state["declined"]
+
+
+class CompiledCollector(LeanCollector):
+    """A `LeanCollector` whose policy explores in one compiled call per step."""
+
+    def __init__(self, env: BatchedEnv, policy: Any, frames_per_batch: int) -> None:
+        super().__init__(env, policy, frames_per_batch)
+        self._compiled = CompiledActing(policy, env.batch_size[0])
+
+    def _acting(self, steps: int) -> Callable[[dict[str, Any]], dict[str, Any]]:
+        self._compiled.begin(steps)
+        return self._compiled
+
+    def state_dict(self) -> OrderedDict[str, Any]:
+        return OrderedDict(super().state_dict(), acting=self._compiled.state_dict())
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if "acting" in state_dict:
+            self._compiled.load_state_dict(state_dict["acting"])
+        super().load_state_dict(state_dict)
+
+
+def make_collector(
+    env: EnvBase,
+    policy: Any,
+    frames_per_batch: int,
+    *,
+    deterministic: bool = False,
+    compile: bool = False,
+) -> BaseCollector:
+    """A `LeanCollector` where it applies, and TorchRL's `Collector` for everything else.
+
+    With `compile`, a `Policy` explores in one compiled call per step.
+    """
+    collector = eager_collector(env, policy, frames_per_batch, deterministic=deterministic)
+    acts_itself = isinstance(collector, LeanCollector) and collector.policy is policy
+    if compile and acts_itself and not deterministic:
+        return CompiledCollector(collector.env, policy, frames_per_batch)
+    return collector

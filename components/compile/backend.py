@@ -1,7 +1,12 @@
-"""Compiling a captured graph with Inductor, once for all runs on a machine."""
+"""Compiling a captured graph with Inductor, and the folder that keeps the result for later runs."""
 
 import copy
+import hashlib
 import logging
+import os
+import platform
+import shutil
+import tempfile
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -10,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from truestep.components.compile.cache import built_once, find_compiler
+from truestep.components.errors import SetupError
 
 _logger = logging.getLogger("truestep")
 
@@ -96,3 +101,61 @@ def _build_library(
     settings = settings | {"aot_inductor.output_path": str(folder / "graph.so")}
     with torch.no_grad(), torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
         aot_compile(graph, tuple(examples), options=settings)
+
+
+def cache_folder() -> Path:
+    """`TRUESTEP_CACHE` if that is set, and otherwise `truestep` in the user's cache folder."""
+    if chosen := os.environ.get("TRUESTEP_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "truestep"
+
+
+def built_once(recipe: str, build: Callable[[Path], None]) -> Path:
+    """The folder that `build` filled, now or in an earlier run with the same `recipe`.
+
+    Args:
+        recipe: Everything that the result depends on, apart from the kind of machine.
+        build: Writes its files into the folder that it is given.
+    """
+    machine = (platform.system(), platform.machine(), torch.backends.cpu.get_cpu_capability())
+    folder = cache_folder() / hashlib.sha256(repr((machine, recipe)).encode()).hexdigest()[:32]
+    if folder.is_dir():
+        return folder
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(prefix="draft-", dir=folder.parent))
+    except OSError as error:
+        raise SetupError(
+            f"compiled code cannot be kept in {folder.parent} ({error.strerror}). Name another "
+            "folder in the TRUESTEP_CACHE environment variable."
+        ) from error
+    try:
+        build(draft)
+        # A rename is atomic, so no process ever sees a folder that is half written.
+        draft.rename(folder)
+    except OSError:
+        if not folder.is_dir():  # Otherwise another process was faster, which is as good.
+            raise
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return folder
+
+
+def find_compiler() -> str:
+    """The path of the C++ compiler."""
+    names = [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "clang++"]
+    for name in names:
+        if path := shutil.which(name):
+            return path
+    raise SetupError(
+        "compile needs a C++ compiler, and none was found. Install one (on Debian or Ubuntu: "
+        "apt-get install g++), name it in the CXX environment variable, or leave compile off."
+    )
+
+
+def has_compiler() -> bool:
+    try:
+        find_compiler()
+    except SetupError:
+        return False
+    return True

@@ -13,11 +13,14 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from truestep.components.compile import backend, staleness, traced_loss
-from truestep.components.compile.cache import find_compiler
-from truestep.components.compile.watch import AttributeWatch
-from truestep.components.optim.gradients import held_by, unflattened
-from truestep.components.optim.passes import evaluate, priority_key
-from truestep.components.optim.term import Term
+from truestep.components.compile.staleness import ModuleWatch
+from truestep.components.optim.audit import GradientAudit
+from truestep.components.optim.backward import Backward, Outputs
+from truestep.components.optim.gradients import unflattened
+from truestep.components.optim.passes import Pass, evaluate, keep_priorities, priority_key
+from truestep.components.optim.stepper import Stepper
+from truestep.components.optim.term import Term, without_effects
+from truestep.components.state.parts import save_parts
 
 _logger = logging.getLogger("truestep")
 
@@ -52,7 +55,7 @@ class CompiledLoss:
         self._graphs: dict[Any, _Graph] = {}
         self._sightings: Counter[str] = Counter()
         self._had_graphs: set[str] = set()
-        self._watch: AttributeWatch | None = None
+        self._watch: ModuleWatch | None = None
         self._branches = traced_loss.BranchRecord()
         self._declined = False
         self._check = staleness.GradientCheck()
@@ -69,7 +72,7 @@ class CompiledLoss:
                 self._decline("its Python attributes keep changing")
                 return None
         entries = traced_loss.entries_of(batch, [self._term])
-        signature = traced_loss.signature_of(entries)
+        signature = traced_loss.shapes_of(entries)
         inputs = [*entries.values(), self._parameters[0].new_full((), scale)]
         graph = self._graphs.get(signature) or self._maybe_compile(signature, batch, inputs)
         if graph is None:
@@ -77,7 +80,7 @@ class CompiledLoss:
 
         traced, expected = graph.traced, None
         if self._check.is_due_after(1):
-            with traced_loss.without_effects(self._term.loss):
+            with without_effects(self._term.loss):
                 losses = evaluate(self._name, self._term, batch.copy())[0]
                 expected = losses, staleness.eager_gradients(losses, self._parameters, scale)
         with torch.no_grad():
@@ -125,7 +128,7 @@ class CompiledLoss:
         return graph
 
     def _compile(self, keys: list[Any], batch: TensorDictBase, inputs: list[Tensor]) -> _Graph:
-        watch = self._watch = AttributeWatch(self._term.loss, self._parameters, self._hooks)
+        watch = self._watch = ModuleWatch(self._term.loss, self._parameters, self._hooks)
         entries = dict(zip(keys, inputs, strict=False))
         traced = traced_loss.trace_loss(
             {self._name: self._term}, self._parameters, entries, batch.batch_size, watch
@@ -160,23 +163,45 @@ class CompiledLoss:
         _logger.warning(f"The loss {self._name!r} runs without compilation: {reason}.")
 
 
-class CompiledLosses(dict[str, CompiledLoss]):
-    """A stepper's compiled losses by name. Each is made when it is first asked for."""
+class CompiledBackward(Backward):
+    """Runs each loss as its graph where there is one.
 
-    def __init__(self, stepper: Any) -> None:
-        super().__init__()
-        find_compiler()
+    Attributes:
+        losses: By name. Each is made when it is first needed.
+    """
+
+    def __init__(self, stepper: Stepper, new_audit: Callable[[], GradientAudit] | None) -> None:
+        super().__init__(stepper.terms, new_audit)
         self._stepper = stepper
+        self.losses: dict[str, CompiledLoss] = {}
 
-    def __missing__(self, name: str) -> CompiledLoss:
-        stepper = self._stepper
-        parameters = [p for optimizer in stepper.optimizers.values() for p in held_by(optimizer)]
-        self[name] = CompiledLoss(name, stepper.terms[name], parameters, stepper.before_update)
-        return self[name]
+    def __call__(
+        self, parts: Mapping[str, Pass], scales: Mapping[str, float]
+    ) -> dict[str, Outputs]:
+        return {name: self.alone(name, part, scales[name]) for name, part in parts.items()}
+
+    def alone(self, name: str, part: Pass, scale: float) -> Outputs:
+        # Aside, since a resumed run audits passes that the first one had compiled.
+        self.audit_aside(name, part.batch)
+        batch = part.batch()
+        outputs = self._loss(name).backward(batch, scale)
+        if outputs is None:
+            return super().alone(name, part, scale)
+        keep_priorities(self.terms[name], part, batch)
+        return outputs
+
+    def _loss(self, name: str) -> CompiledLoss:
+        if name not in self.losses:
+            parameters, hooks = self._stepper.parameters(), self._stepper.before_update
+            self.losses[name] = CompiledLoss(name, self.terms[name], parameters, hooks)
+        return self.losses[name]
+
+    def state_dict(self) -> dict[str, Any]:
+        return save_parts(self.losses)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name in state.keys() & self._stepper.terms.keys():
-            self[name].load_state_dict(state[name])
+        for name in state.keys() & self.terms.keys():
+            self._loss(name).load_state_dict(state[name])
 
 
 def _describe(signature: Any) -> str:

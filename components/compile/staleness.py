@@ -1,15 +1,100 @@
-"""Comparing a graph with the code that it was traced from.
+"""Noticing that a graph no longer does what the code that it was traced from does.
 
-Python state outside a module cannot be watched, so only this shows that a graph has gone stale.
+All Python state that the code can reach is watched. What it reads from elsewhere, such as a file,
+shows only when the two are compared, which is done now and then.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from types import FunctionType, SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from truestep.components.optim.hooks import ScheduleHook
 from truestep.components.optim.passes import total
+from truestep.components.optim.term import Term, all_modules
+from truestep.components.state.places import is_library
+from truestep.components.state.slots import VALUES, Slots
+from truestep.components.state.watch import Watch
+
+_CACHES = ("_in_keys", "_out_keys", "_cache", "_vmap_randomness")
+# Beside plain values and tensors, these decide what a module does.
+_MODULE_MEMBERS = {
+    *("_parameters", "_buffers", "_modules"),
+    *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
+}
+
+
+class ModuleWatch:
+    """Notices a change in anything that a module's code can read, but for its tensors' numbers.
+
+    Scheduled numbers on the module are turned into tensors, which a graph can take as inputs.
+    """
+
+    def __init__(
+        self, module: nn.Module, parameters: Sequence[nn.Parameter], hooks: Sequence[Any]
+    ) -> None:
+        modules = list(all_modules(module))
+        self._scheduled: list[Tensor] = []
+        for hook in hooks:
+            if isinstance(hook, ScheduleHook) and not isinstance(hook.target, Optimizer | Term):
+                self._add_scheduled(hook, modules, parameters[0])
+        self._watch = Watch(lambda: Slots(module, follows=_decides_a_result))
+        self._tensor_slots = [i for i, x in enumerate(self._watch.values) if isinstance(x, Tensor)]
+        self._parameters = parameters
+        self._facts = self._present_facts()
+
+    def _add_scheduled(self, hook: ScheduleHook, modules: list[nn.Module], like: Tensor) -> None:
+        members = hook.target if isinstance(hook.target, dict) else vars(hook.target)
+        value = members.get(hook.attribute, getattr(hook.target, hook.attribute, None))
+        if not isinstance(value, Tensor) and any(hook.target is module for module in modules):
+            value = like.new_tensor(value)
+            setattr(hook.target, hook.attribute, value)
+        if isinstance(value, Tensor):
+            self._scheduled.append(value.detach())
+
+    def _present_facts(self) -> list[Any]:
+        return [
+            # A graph keeps reading the memory that a tensor had when it was traced.
+            [self._watch.values[slot].data_ptr() for slot in self._tensor_slots],
+            [(p.data_ptr(), p.requires_grad, has_gradient_hooks(p)) for p in self._parameters],
+        ]
+
+    def has_changed(self) -> bool:
+        return not self._watch.holds() or self._facts != self._present_facts()
+
+    @contextmanager
+    def scheduled_values_nudged(self) -> Iterator[None]:
+        before = [value.clone() for value in self._scheduled]
+        for value in self._scheduled:
+            value.mul_(0.99).add_(1e-4)
+        try:
+            yield
+        finally:
+            for value, original in zip(self._scheduled, before, strict=True):
+                value.copy_(original)
+
+
+def has_gradient_hooks(parameter: nn.Parameter) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def _decides_a_result(name: str, value: Any) -> bool:
+    """For an attribute of a library's object. The others are caches, which come and go."""
+    if name in _CACHES:
+        return False
+    if isinstance(value, dict | list | tuple):
+        items = value.values() if isinstance(value, dict) else value
+        return name in _MODULE_MEMBERS or (
+            bool(items) and all(isinstance(x, VALUES) for x in items)
+        )
+    is_code_or_data = isinstance(value, (*VALUES, Tensor, nn.Module, FunctionType, SimpleNamespace))
+    return is_code_or_data or not is_library(type(value).__module__)
+
 
 _CHECK_EVERY = 128
 

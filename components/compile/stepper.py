@@ -4,24 +4,25 @@ import logging
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple
-from typing import Any
+from typing import Any, Self
 
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torchrl.objectives import A2CLoss, ClipPPOLoss
 
-from truestep.components.compile import optimizers, staleness, traced_loss
-from truestep.components.compile.update import UpdateGraph
-from truestep.components.compile.watch import AttributeWatch
-from truestep.components.losses.forward_dynamics import ICMLoss
-from truestep.components.losses.inverse_dynamics import InverseDynamicsLoss
+from truestep.components.compile import staleness, traced_loss
+from truestep.components.compile.backend import find_compiler
+from truestep.components.compile.losses import CompiledBackward
+from truestep.components.compile.staleness import ModuleWatch
+from truestep.components.compile.update import UpdateGraph, constants_of, is_plain_optimizer
+from truestep.components.losses.inverse_dynamics import ICMLoss, InverseDynamicsLoss
 from truestep.components.optim.audit import refuse_autograd_graph
-from truestep.components.optim.gradients import require_norm
+from truestep.components.optim.backward import Backward
+from truestep.components.optim.gradients import clear_gradients, require_norm
 from truestep.components.optim.hooks import ScheduleHook
-from truestep.components.optim.joint_passes import evaluate_together, join_terms
 from truestep.components.optim.metrics import settings_used
-from truestep.components.optim.passes import Pass, priority_key
+from truestep.components.optim.passes import Pass, evaluate_together, join_terms, priority_key
 from truestep.components.optim.schedules import Schedule
 from truestep.components.optim.stepper import Stepper
 from truestep.components.optim.term import valid_mask
@@ -32,26 +33,53 @@ _MOST_CHANGES = 3
 
 
 class CompiledStepper(Stepper):
-    """A `Stepper(compile=True)` that also compiles clipping and the optimizers' steps.
+    """A `Stepper` that compiles each loss, and where it can, the whole update.
 
-    That applies to an update on one rank, from one whole minibatch of the usual size, by plain
+    A whole update is one call if it is on one rank, from one minibatch of the usual size, by plain
     Adam, AdamW, RMSprop or SGD. Every other update goes the usual way, with compiled losses.
+
+    Args:
+        whole_updates: False compiles only the losses. The other arguments are `Stepper`'s.
 
     Attributes:
         graphs: The compiled updates.
     """
 
-    def __init__(self, *args: Any, **options: Any) -> None:
-        options["compile"] = True
+    backward: CompiledBackward
+
+    def __init__(self, *args: Any, whole_updates: bool = True, **options: Any) -> None:
+        find_compiler()
         super().__init__(*args, **options)
+        self._can_be_whole = whole_updates and self.ranks.size == 1
         self.graphs: dict[Any, UpdateGraph] = {}
-        self._watches: dict[tuple[str, ...], AttributeWatch] = {}
+        self._watches: dict[tuple[str, ...], ModuleWatch] = {}
         self._usual_rows: int | None = None
         self._branches = traced_loss.BranchRecord()
         self._changes = 0
-        self._declined = self.ranks.size > 1
+        self._declined = False
         # By the losses that take part, so that a rare one is checked as often as the others.
         self._checks: dict[str, staleness.GradientCheck] = {}
+
+    @classmethod
+    def like(cls, stepper: Stepper) -> Self:
+        """A compiled stepper in the place of one that has just been made."""
+        return cls(
+            stepper.terms,
+            stepper.optimizers,
+            accumulate=stepper.accumulate,
+            micro_batch_size=stepper.micro_batch_size,
+            max_grad_norm=stepper.max_grad_norm,
+            before_update=stepper.before_update,
+            after_update=stepper.after_update,
+            process_group=stepper.ranks.group,
+            replicated=stepper.replicated,
+            audit=stepper.audit is not None,
+            allow_unused=stepper.allow_unused,
+            max_skipped=stepper.max_skipped,
+        )
+
+    def _new_backward(self) -> Backward:
+        return CompiledBackward(self, self._new_audit)
 
     def _learn(
         self,
@@ -64,7 +92,7 @@ class CompiledStepper(Stepper):
         if not (is_one_pass and self._suits(minibatch, list(totals))):
             return super()._learn(passes, totals, weights)
         for name in totals:
-            self._audit_aside(name, minibatch.copy)
+            self.backward.audit_aside(name, minibatch.copy)
         entries = traced_loss.entries_of(minibatch, list(self.terms.values()))
         graph = self._graph(list(totals), entries, minibatch, make=True)
         if graph is None or not self._still_agrees(graph, minibatch, entries, calls=1):
@@ -75,7 +103,7 @@ class CompiledStepper(Stepper):
         numbers = outcome.numbers.tolist()
         if not numbers[0]:
             return super()._learn(passes, totals, weights)
-        self._clear_gradients()
+        clear_gradients(self.parameters())
         graph.show_gradients(outcome)
         writers = [name for loss in graph.losses for name in loss.priority_writers]
         for name, errors in zip(writers, outcome.errors, strict=True):
@@ -118,7 +146,7 @@ class CompiledStepper(Stepper):
         applied = [n for n in torch.stack([one.numbers for one in outcomes]).tolist() if n[0]]
         if not applied:
             return []
-        self._clear_gradients()
+        clear_gradients(self.parameters())
         graph.show_gradients(outcomes[len(applied) - 1])
         self.scheduled = settings_used(self, weights, minibatches=1)
         reports = [graph.metrics(numbers, weights) | self.scheduled for numbers in applied]
@@ -141,12 +169,12 @@ class CompiledStepper(Stepper):
     def _suits(self, minibatch: TensorDictBase, names: list[str]) -> bool:
         if self._usual_rows is None:
             self._usual_rows = len(minibatch)
-        if self._declined or len(minibatch) != self._usual_rows:
+        if self._declined or not self._can_be_whole or len(minibatch) != self._usual_rows:
             return False
         for term in (self.terms[name] for name in names):
             if term.count is not None or term.metrics_only:
                 return False
-        are_plain = all(map(optimizers.is_plain, self.optimizers.values()))
+        are_plain = all(map(is_plain_optimizer, self.optimizers.values()))
         return are_plain and self._masks_suit(minibatch, names)
 
     def _masks_suit(self, rows: TensorDictBase, names: list[str]) -> bool:
@@ -175,8 +203,8 @@ class CompiledStepper(Stepper):
         if is_stale or any(watch.has_changed() for watch in self._watches.values()):
             self._forget_graphs()
             self._changes += 1
-        constants = [optimizers.constants_of(optimizer) for optimizer in self.optimizers.values()]
-        key = (*names, traced_loss.signature_of(entries), *constants)
+        constants = [constants_of(optimizer) for optimizer in self.optimizers.values()]
+        key = (*names, traced_loss.shapes_of(entries), *constants)
         if key not in self.graphs and make:
             # TD3 has one graph with its actor's loss and one without.
             if self._changes > _MOST_CHANGES or len(self.graphs) > _MOST_CHANGES:
@@ -192,9 +220,9 @@ class CompiledStepper(Stepper):
     def _compile(
         self, names: list[str], entries: dict[NestedKey, Tensor], size: torch.Size
     ) -> UpdateGraph:
-        parameters, losses = self._parameters(), []
+        parameters, losses = self.parameters(), []
         for terms in join_terms({name: self.terms[name] for name in names}):
-            watch = AttributeWatch(traced_loss.losses_of(terms), parameters, self.before_update)
+            watch = ModuleWatch(traced_loss.losses_of(terms), parameters, self.before_update)
             self._watches[tuple(terms)] = watch
             losses.append(traced_loss.trace_loss(terms, parameters, entries, size, watch))
             self._branches.add(" and ".join(map(repr, terms)), losses[-1])
@@ -221,7 +249,7 @@ class CompiledStepper(Stepper):
                 for name, result in evaluate_together(traced.terms, minibatch.copy()).items()
                 for key, value in result.losses.items()
             }
-            gradients = staleness.eager_gradients(expected, self._parameters())
+            gradients = staleness.eager_gradients(expected, self.parameters())
         found = graph.outputs(outcome.numbers.tolist())
         agrees = all(staleness.is_close(x, torch.tensor(found[k])) for k, x in expected.items())
         if agrees and check.passes(gradients, graph.gradients(outcome)):
@@ -243,16 +271,17 @@ class CompiledStepper(Stepper):
         own = {
             "changes": self._changes,
             "checks": {names: astuple(check) for names, check in self._checks.items()},
-            "declined": self._declined and self.ranks.size == 1,
+            "declined": self._declined,
             "branches": dict(self._branches.taken),
         }
-        return super().state_dict() | {"whole_updates": own}
+        return super().state_dict() | {"whole_updates": own, "compiled": self.backward.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
+        self.backward.load_state_dict(state.get("compiled", {}))
         self._forget_graphs()  # The optimizers' state is in new tensors.
         own = state.get("whole_updates", {})
         self._changes = own.get("changes", 0)
         self._checks = {k: staleness.GradientCheck(*v) for k, v in own.get("checks", {}).items()}
-        self._declined = own.get("declined", False) or self.ranks.size > 1
+        self._declined = own.get("declined", False)
         self._branches = traced_loss.BranchRecord(own.get("branches"))

@@ -1,7 +1,6 @@
 """A loss's forward and backward pass as a graph that is known to do what the loss does."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +9,11 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor, fx, nn
 
 from truestep.components.compile.capture import NotCapturable, capture
-from truestep.components.compile.watch import AttributeWatch, has_gradient_hooks
+from truestep.components.compile.staleness import ModuleWatch, has_gradient_hooks
 from truestep.components.notices import notice
-from truestep.components.optim.joint_passes import evaluate_together
 from truestep.components.optim.metrics import NOT_COMBINABLE
-from truestep.components.optim.passes import priority_key, total
-from truestep.components.optim.term import Term, all_modules
+from truestep.components.optim.passes import evaluate_together, priority_key, total
+from truestep.components.optim.term import Term, without_effects
 
 
 @dataclass
@@ -51,7 +49,7 @@ def entries_of(batch: TensorDictBase, terms: Sequence[Term]) -> dict[NestedKey, 
     return entries
 
 
-def signature_of(entries: Mapping[NestedKey, Tensor]) -> tuple[Any, ...]:
+def shapes_of(entries: Mapping[NestedKey, Tensor]) -> tuple[Any, ...]:
     return tuple((key, value.shape, value.dtype) for key, value in entries.items())
 
 
@@ -60,7 +58,7 @@ def trace_loss(
     parameters: Sequence[nn.Parameter],
     entries: Mapping[NestedKey, Tensor],
     batch_size: torch.Size,
-    watch: AttributeWatch,
+    watch: ModuleWatch,
 ) -> TracedLoss:
     """Trace one group of `join_terms`. Raises `NotCapturable`, or whatever a loss raises."""
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
@@ -127,20 +125,6 @@ def losses_of(terms: Mapping[str, Term]) -> nn.Module:
 
 def _same(first: Tensor, second: Tensor) -> bool:
     return first.data_ptr() == second.data_ptr() or torch.equal(first, second)
-
-
-@contextmanager
-def without_effects(module: nn.Module) -> Iterator[list[Tensor]]:
-    """Run a module once more than training asks for. Gives the buffers that this changed."""
-    buffers = {b: b.clone() for inner in all_modules(module) for b in inner.buffers(False)}
-    changed: list[Tensor] = []
-    with torch.random.fork_rng():
-        try:
-            yield changed
-        finally:
-            changed += [b for b, before in buffers.items() if not torch.equal(b, before)]
-            for buffer in changed:
-                buffer.detach().copy_(buffers[buffer])
 
 
 class BranchRecord:

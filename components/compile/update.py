@@ -8,13 +8,100 @@ from typing import Any
 import torch
 from tensordict import NestedKey
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import SGD, Adam, AdamW, Optimizer, RMSprop
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from truestep.components.compile import backend, optimizers
+from truestep.components.compile import backend
 from truestep.components.compile.capture import NotCapturable, capture
 from truestep.components.compile.traced_loss import TracedLoss
 from truestep.components.optim.gradients import unflattened
 from truestep.components.optim.metrics import VARIANCE_MOMENTS, explained_variance, with_totals
+
+_MOMENTS = {
+    Adam: ("exp_avg", "exp_avg_sq"),
+    AdamW: ("exp_avg", "exp_avg_sq"),
+    RMSprop: ("square_avg",),
+    SGD: (),
+}
+_MANY_ELEMENTS = 1000
+_VARIANTS = ("amsgrad", "centered", "momentum", "maximize", "capturable", "differentiable")
+_CONSTANTS = ("betas", "alpha", "eps", "weight_decay", "decoupled_weight_decay")
+
+
+def is_plain_optimizer(optimizer: Optimizer) -> bool:
+    """Whether `next_values` does all that its `step` would."""
+    hooks = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+    hooks += [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+    is_wrapped = "step" in vars(optimizer)  # As by a torch scheduler.
+    if type(optimizer) not in _MOMENTS or is_wrapped or any(hooks):
+        return False
+    return not any(group.get(name) for group in optimizer.param_groups for name in _VARIANTS)
+
+
+def constants_of(optimizer: Optimizer) -> tuple[Any, ...]:
+    """The options that a graph holds as numbers. The rate is one of its inputs."""
+    return tuple(group.get(name) for group in optimizer.param_groups for name in _CONSTANTS)
+
+
+def state_of(optimizer: Optimizer, group: dict[str, Any], parameter: nn.Parameter) -> list[Tensor]:
+    """The step count and the moments. Before the first step they are made as torch makes them."""
+    names = _MOMENTS[type(optimizer)]
+    if not names:
+        return []
+    state = optimizer.state[parameter]
+    if not state:
+        if group.get("fused"):
+            state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
+        else:
+            state["step"] = torch.tensor(0.0)
+        state |= {name: torch.zeros_like(parameter) for name in names}
+    return [state[name] for name in ("step", *names)]
+
+
+def memory_of(optimizer: Optimizer) -> list[int]:
+    """Where its state is. Clearing or loading the state moves it."""
+    return [
+        x.data_ptr()
+        for state in optimizer.state.values()
+        for x in state.values()
+        if isinstance(x, Tensor)
+    ]
+
+
+def next_values(
+    optimizer: Optimizer,
+    group: dict[str, Any],
+    rate: Tensor,
+    gradient: Tensor,
+    present: list[Tensor],
+) -> list[Tensor]:
+    """A parameter and its `state_of` after one step, from their `present` values."""
+    value, *state = present
+    decay = group["weight_decay"]
+    if decay and group.get("decoupled_weight_decay"):
+        value = value * (1 - rate * decay).to(value.dtype)
+    elif decay:
+        gradient = gradient + decay * value
+
+    if isinstance(optimizer, SGD):
+        return [value - rate.to(value.dtype) * gradient]
+    if isinstance(optimizer, RMSprop):
+        step, square = state
+        square = group["alpha"] * square + (1 - group["alpha"]) * gradient * gradient
+        change = rate.to(value.dtype) * gradient / (square.sqrt() + group["eps"])
+        return [value - change, step + 1, square]
+
+    (first, second), (step, mean, square) = group["betas"], state
+    mean = first * mean + (1 - first) * gradient
+    square = second * square + (1 - second) * gradient * gradient
+    count = (step + 1).to(rate.dtype)
+    factors = torch.stack([rate / (1 - first**count), (1 - second**count).rsqrt()])
+    if value.numel() > _MANY_ELEMENTS:
+        # Inductor would raise to the power again for each element. It fuses nothing across this.
+        factors = factors[:, None].cummax(1).values[:, 0]
+    step_size, correction = factors.to(value.dtype).unbind()
+    change = step_size * mean / (square.sqrt() * correction + group["eps"])
+    return [value - change, step + 1, mean, square]
 
 
 @dataclass
@@ -59,10 +146,7 @@ class UpdateGraph:
         self._held: dict[Any, Tensor] = {}
         self._loss_states = [[self._hold(x) for x in loss.state] for loss in losses]
         self._stepped = {
-            parameter: [
-                self._hold(x)
-                for x in (parameter, *optimizers.state_of(optimizer, group, parameter))
-            ]
+            parameter: [self._hold(x) for x in (parameter, *state_of(optimizer, group, parameter))]
             for optimizer in named_optimizers.values()
             for group in optimizer.param_groups
             for parameter in group["params"]
@@ -81,7 +165,7 @@ class UpdateGraph:
         return self._held.setdefault(memory, tensor.detach())
 
     def _optimizer_memory(self) -> set[int]:
-        return {x for one in self._optimizers.values() for x in optimizers.memory_of(one)}
+        return {x for one in self._optimizers.values() for x in memory_of(one)}
 
     def has_lost_its_state(self) -> bool:
         return not self._memory <= self._optimizer_memory()
@@ -140,7 +224,7 @@ class UpdateGraph:
             for parameter, group, rate in own:
                 clipped.append(gradients[parameter] * factor.to(parameter.dtype))
                 present = self._stepped[parameter]
-                after = optimizers.next_values(optimizer, group, rate, clipped[-1], present)
+                after = next_values(optimizer, group, rate, clipped[-1], present)
                 steps += zip(present, after, strict=True)
 
         applies = is_valid & torch.stack(norms).isfinite().all() & ~self.halted

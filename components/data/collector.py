@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase, unravel_key
 from tensordict.nn import TensorDictModuleBase
@@ -13,34 +14,31 @@ from torch import Tensor
 from torchrl.collectors import BaseCollector, Collector
 from torchrl.envs import EnvBase, ExplorationType
 
-from truestep.components.compile.acting import CompiledActing
-from truestep.components.data.stepping import stepping_for
 from truestep.components.envs import trees
 from truestep.components.envs.batched import DONE_KEYS, BatchedEnv, NotRestored
 from truestep.components.envs.reset_rows import mask_reset_rows
-from truestep.components.envs.spaces import Tree
 from truestep.components.envs.torchrl.envs import TorchRLEnvs
 from truestep.components.envs.torchrl.layout import as_key
+from truestep.components.envs.trees import choose_rows
 from truestep.components.errors import SetupError
 from truestep.components.networks.actor import GroupPolicy
-from truestep.components.policies.module_policy import as_policy
+from truestep.components.networks.network_call import differs_in_training, in_eval_mode
+from truestep.components.policies.adapter import as_policy
+from truestep.components.state.shared import ClassVariables
 
 
-def make_collector(
+def eager_collector(
     env: EnvBase,
     policy: Any,
     frames_per_batch: int,
     *,
     deterministic: bool = False,
-    compile: bool = False,
 ) -> BaseCollector:
     """A `LeanCollector` where it applies, and TorchRL's `Collector` for everything else."""
     if not isinstance(env, BatchedEnv) and initial_state(policy, 1):
         env = TorchRLEnvs([env], device=env.device or "cpu")
     if isinstance(env, BatchedEnv) and getattr(policy, "can_act", False):
-        return LeanCollector(
-            env, policy, frames_per_batch, deterministic=deterministic, compile=compile
-        )
+        return LeanCollector(env, policy, frames_per_batch, deterministic=deterministic)
     if isinstance(env, BatchedEnv) and _keeps_no_state_in_the_env(policy):
         adapted = _adapted(policy, env)
         return LeanCollector(env, adapted, frames_per_batch, deterministic=deterministic)
@@ -93,7 +91,6 @@ class LeanCollector(BaseCollector):
     It serves a `BatchedEnv`, and a policy with `act` (one step, on nested
     dicts) and `complete` (what can be added to the whole batch at once, such as log-probabilities).
     State that `act` returns under "next" is an input of the following step, until the episode ends.
-    With `compile`, exploring is one compiled call per step.
     """
 
     def __init__(
@@ -103,7 +100,6 @@ class LeanCollector(BaseCollector):
         frames_per_batch: int,
         *,
         deterministic: bool = False,
-        compile: bool = False,
     ) -> None:
         super().__init__()
         self.env, self.policy = env, policy
@@ -117,9 +113,10 @@ class LeanCollector(BaseCollector):
         self.total_frames = -1
         self.trajs_per_batch = None
         self._deterministic = deterministic
-        self._compiled = (
-            CompiledActing(policy, self._num_envs) if compile and not deterministic else None
-        )
+        self._variables = ClassVariables(env.classes)
+        self._training_layers = [
+            layer for layer in getattr(policy, "modules", list)() if differs_in_training(layer)
+        ]
         self._current: dict[str, Any] | None = None
         self._trajectory_ids = torch.arange(self._num_envs, device=env.device)
 
@@ -130,7 +127,8 @@ class LeanCollector(BaseCollector):
     @torch.no_grad()
     def rollout(self) -> TensorDictBase:
         env, steps = self.env, self.frames_per_batch // self._num_envs
-        stored = self._play(steps)
+        with in_eval_mode(self._training_layers):
+            stored = self._play(steps)
         done = stored["next"]["done"]
         stored |= {key: torch.zeros_like(done) for key in DONE_KEYS}
         stored["collector"] = {"traj_ids": self._number_trajectories(done[..., 0])}
@@ -168,16 +166,14 @@ class LeanCollector(BaseCollector):
                 continue
             current = form.restart(done[:, 0])
             if blank:
-                kept = _where(torch.as_tensor(done), blank, form.to_tensors(state))
+                kept = choose_rows(torch.as_tensor(done)[:, 0], blank, form.to_tensors(state))
                 current = trees.merge(current, form.from_tensors(kept))
         self._current = form.to_tensors(current)
         return form.to_tensors(stored)
 
     def _acting(self, steps: int) -> Callable[[dict[str, Any]], dict[str, Any]]:
-        if self._compiled is None:
-            return lambda inputs: self.policy.act(inputs, self._deterministic)
-        self._compiled.begin(steps)
-        return self._compiled
+        """What acts in the next `steps` steps."""
+        return lambda inputs: self.policy.act(inputs, self._deterministic)
 
     def _number_trajectories(self, done: Tensor) -> Tensor:
         """Number episodes in the order in which they begin, as TorchRL does."""
@@ -196,21 +192,29 @@ class LeanCollector(BaseCollector):
 
     def state_dict(self) -> OrderedDict[str, Any]:
         state: OrderedDict[str, Any] = OrderedDict(
-            simulators=None, trajectory_ids=self._trajectory_ids.clone()
+            simulators=None,
+            trajectory_ids=self._trajectory_ids.clone(),
+            variables=self._variables.state_dict(),
         )
         if self._current is not None:
             state["simulators"] = self.env.save_simulators()
             remembered = trees.like(initial_state(self.policy, self._num_envs), self._current)
             state["policy_state"] = copy.deepcopy(remembered)
-        if self._compiled is not None:
-            state["acting"] = self._compiled.state_dict()
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on in mid-episode, or raise `NotRestored`."""
+        try:
+            self._restore_episodes(state_dict)
+        finally:
+            self.load_variables(state_dict)
+
+    def load_variables(self, state_dict: Mapping[str, Any]) -> None:
+        """Restore only what the environments' classes keep, which fresh episodes need too."""
+        self._variables.load_state_dict(state_dict.get("variables", {}))
+
+    def _restore_episodes(self, state_dict: Mapping[str, Any]) -> None:
         self._current = None
-        if self._compiled is not None and "acting" in state_dict:
-            self._compiled.load_state_dict(state_dict["acting"])
         if state_dict["simulators"] is not None:
             remembered = state_dict.get("policy_state", {})
             if remembered.keys() != initial_state(self.policy, self._num_envs).keys():
@@ -231,7 +235,55 @@ class LeanCollector(BaseCollector):
             self.env.close()
 
 
-def _where(done: Tensor, blank: Tree, state: Tree) -> Tree:
-    if isinstance(blank, dict):
-        return {key: _where(done, value, state[key]) for key, value in blank.items()}
-    return torch.where(done.view(-1, *[1] * (blank.dim() - 1)), blank, state)
+class InTensors:
+    """Steps an environment, and converts between its form and the policy's."""
+
+    def __init__(self, env: Any) -> None:
+        self.advance, self.restart = env.advance, env.restart
+
+    def to_tensors(self, tree: dict[str, Any]) -> dict[str, Any]:
+        return tree
+
+    def from_tensors(self, tree: dict[str, Any]) -> dict[str, Any]:
+        return tree
+
+    def allocate(self, value: Any, steps: int) -> Any:
+        return value.new_empty(len(value), steps, *value.shape[1:])
+
+    def write(self, columns: list[Any], step: int, values: list[Any]) -> None:
+        # Views made ahead for all steps would live long enough to set off full GC passes.
+        torch._foreach_copy_([column.select(1, step) for column in columns], values)
+
+
+class InArrays(InTensors):
+    """For an environment of NumPy's, since a call of torch costs several times one of NumPy."""
+
+    def __init__(self, env: Any) -> None:
+        self.advance, self.restart = env.advance_arrays, env.restart_arrays
+
+    def to_tensors(self, tree: dict[str, Any]) -> dict[str, Any]:
+        return trees.mapped(_as_tensor, tree)
+
+    def from_tensors(self, tree: dict[str, Any]) -> dict[str, Any]:
+        return trees.mapped(_as_array, tree)
+
+    def allocate(self, value: Any, steps: int) -> Any:
+        if isinstance(value, Tensor):
+            return super().allocate(value, steps)
+        return np.empty((len(value), steps, *value.shape[1:]), value.dtype)
+
+    def write(self, columns: list[Any], step: int, values: list[Any]) -> None:
+        for column, value in zip(columns, values, strict=True):
+            column[:, step] = value
+
+
+def _as_array(tensor: Tensor) -> Any:
+    return tensor if tensor.dtype is torch.bfloat16 else tensor.numpy()  # NumPy lacks that type.
+
+
+def _as_tensor(value: Any) -> Tensor:
+    return torch.from_numpy(value) if type(value) is np.ndarray else value
+
+
+def stepping_for(env: BatchedEnv) -> InTensors:
+    return InArrays(env) if env.steps_arrays else InTensors(env)

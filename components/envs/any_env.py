@@ -54,7 +54,15 @@ def _spaces(seen: Mapping[str, Any], done: Mapping[str, Any], has_agents: bool) 
     if has_agents:
         observation, action, agents = observation[0], action[0], action.shape[0]
     masked, others = "action_mask" in seen, other_entries(seen)
-    return Spaces(_space(observation), _space(action), masked, agents, other_entries=others)
+    marks = has_agents and "active" in seen
+    return Spaces(
+        _space(observation),
+        _space(action),
+        masked,
+        agents,
+        other_entries=others,
+        marks_active=marks,
+    )
 
 
 def _space(spec: Any) -> Space[Any]:

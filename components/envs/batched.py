@@ -1,6 +1,7 @@
 """A TorchRL environment that can also be stepped without building TensorDicts."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ class BatchedEnv(EnvBase):
         groups: The spaces of each agent group. A single-agent environment has the one group "",
             whose keys are at the root.
         time_limit: The most steps in an episode, if that is known.
+        classes: Those of the simulators in this process, whose variables a checkpoint saves.
         unrestored: What the last `restore_simulators` could not reach, although it went on.
     """
 
@@ -39,7 +41,11 @@ class BatchedEnv(EnvBase):
         marks_active: bool = False,
     ) -> None:
         super().__init__(device=device, batch_size=[num_envs])
+        if marks_active:
+            groups = {name: replace(agent, marks_active=True) for name, agent in groups.items()}
         self.groups, self.time_limit = dict(groups), time_limit
+        self.classes: list[type] = []
+        self._gives_state = True
         self.unrestored: list[str] = []
         observations, actions, rewards = (data.Composite(shape=(num_envs,)) for _ in range(3))
         for name, agent in groups.items():
@@ -84,6 +90,10 @@ class BatchedEnv(EnvBase):
         An entry that cannot be logged has the count 0.
         """
         raise NotImplementedError
+
+    def give_state(self, is_read: bool) -> None:
+        """Say whether anything reads "state". If not, `advance` and `restart` leave it out."""
+        self._gives_state = is_read
 
     def set_attributes(self, values: Mapping[str, float]) -> None:
         """Set numbers in every simulator, by paths such as "world.agents.0.mass"."""

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space, spaces
+from gymnasium.vector.utils import batch_space
 
 from truestep.components.errors import SetupError
 
@@ -25,6 +26,9 @@ RESERVED_NAMES = frozenset(
     {"batch_size", "device", "dtype", "names", "shape", "space"}
     | {"self", "cls", "data_cls", "step_mdp_static"}
 )
+
+# From here on, neighbouring float32 numbers are more than 0.001 apart.
+LARGE = 2**14
 
 
 def stored_name(name: object) -> str:
@@ -54,6 +58,8 @@ class Spaces:
         other_entries: For a TorchRL environment, the tensors that it gives besides "observation".
         state: The space of the environment's own "state", a vector at the root of its batches
             that all groups share. None if it has none.
+        marks_active: Whether observations come with "active", since agents may be absent.
+        float64: Whether float64 observations are stored as such, since they are too large to round.
     """
 
     observation: Space[Any]
@@ -63,10 +69,17 @@ class Spaces:
     state: spaces.Box | None = None
     observed_as: tuple[tuple[str, ...], ...] = ()
     other_entries: tuple[Entry, ...] = ()
+    marks_active: bool = False
+    float64: bool = False
 
     @property
     def agent_shape(self) -> tuple[int, ...]:
         return () if self.agents is None else (self.agents,)
+
+    def fits(self, other: "Spaces") -> bool:
+        """Whether a policy for one can act in the other."""
+        names = ("observation", "action", "masked", "agents")
+        return all(getattr(self, name) == getattr(other, name) for name in names)
 
 
 @dataclass(frozen=True)
@@ -201,3 +214,23 @@ def discrete_leaves(space: Space[Any]) -> list[Leaf]:
 def mask_size(action_space: Space[Any]) -> int:
     """The length of an action mask: one flag for each value of each discrete element."""
     return sum(sum(leaf.choices()[0]) for leaf in discrete_leaves(action_space))
+
+
+def is_too_large_to_round(space: Space[Any], observation: Any) -> bool:
+    """Whether a float64 part of an observation is so large that float32 would blur it."""
+    wide = (leaf for leaf in leaves(space, "observation") if leaf.space.dtype == np.float64)
+    return any(np.abs(lookup(observation, leaf.path)).max(initial=0) >= LARGE for leaf in wide)
+
+
+def stacked_space(space: Space[Any], frames: int) -> Space[Any]:
+    """Choices and flags stay what they are, where Gymnasium would make amounts of them."""
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, stacked_space(part, frames)) for key, part in space.items()])
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple(stacked_space(part, frames) for part in space)
+    if isinstance(space, spaces.MultiDiscrete):
+        sizes, starts = (np.stack([values] * frames) for values in (space.nvec, space.start))
+        return spaces.MultiDiscrete(sizes, space.dtype, start=starts)
+    if isinstance(space, spaces.MultiBinary):
+        return spaces.MultiBinary((frames, *space.shape))
+    return batch_space(space, frames)

@@ -1,5 +1,7 @@
-"""Between Gymnasium's spaces and TorchRL's specs."""
+"""Between Gymnasium's spaces, TorchRL's specs and plain data."""
 
+import typing
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -7,12 +9,21 @@ import torch
 from gymnasium import Space, spaces
 from torchrl import data
 
-from truestep.components.envs.spaces import Leaf, Spaces, leaves, mask_size, nest
+from truestep.components.envs.spaces import Leaf, LeafSpace, Spaces, leaves, mask_size, nest
 from truestep.components.errors import SetupError
 
+_LEAF_SPACES: dict[str, Any] = {cls.__name__: cls for cls in typing.get_args(LeafSpace)}
+_ARGUMENTS = {
+    "Box": ("low", "high", "shape"),
+    "Discrete": ("n", "start"),
+    "MultiDiscrete": ("nvec", "start"),
+}
 
-def observation_dtype(leaf: Leaf) -> torch.dtype:
+
+def observation_dtype(leaf: Leaf, float64: bool = False) -> torch.dtype:
     """Bytes stay bytes, so that images are small. Floats take torch's default precision."""
+    if float64 and leaf.space.dtype == np.float64:
+        return torch.float64
     if leaf.space.dtype == np.uint8:
         return torch.uint8
     floating = np.issubdtype(leaf.space.dtype, np.floating)
@@ -27,7 +38,9 @@ def action_dtype(leaf: Leaf) -> torch.dtype:
 
 def observation_specs(agent: Spaces, batch: tuple[int, ...]) -> dict[str, Any]:
     parts = leaves(agent.observation, "observation")
-    found = [data.Unbounded((*batch, *p.shape), dtype=observation_dtype(p)) for p in parts]
+    found = [
+        data.Unbounded((*batch, *p.shape), dtype=observation_dtype(p, agent.float64)) for p in parts
+    ]
     specs = {"observation": _composite(nest(parts, found), batch)}
     if agent.masked:
         size = mask_size(agent.action)
@@ -82,3 +95,37 @@ def space_from_spec(spec: Any) -> Space[Any]:
     return spaces.Box(
         -np.inf, np.inf, shape, np.float64 if spec.dtype == torch.float64 else np.float32
     )
+
+
+def spaces_to_data(agent: Spaces) -> dict[str, Any]:
+    """What a policy is made from, as a checkpoint can hold it."""
+    plain = {name: getattr(agent, name) for name in ("masked", "agents", "marks_active", "float64")}
+    return plain | {name: _to_data(getattr(agent, name)) for name in ("observation", "action")}
+
+
+def spaces_from_data(stored: Mapping[str, Any]) -> Spaces:
+    made = {name: _from_data(*stored[name]) for name in ("observation", "action")}
+    return Spaces(**{**stored, **made})
+
+
+def _to_data(space: Any) -> tuple[str, dict[str, Any]]:
+    if isinstance(space, spaces.Dict):
+        return "Dict", {"parts": [(name, _to_data(part)) for name, part in space.items()]}
+    if isinstance(space, spaces.Tuple):
+        return "Tuple", {"parts": list(enumerate(map(_to_data, space)))}
+    if isinstance(space, spaces.MultiBinary):
+        return "MultiBinary", {"n": space.shape}
+    kind = next(name for name, cls in _LEAF_SPACES.items() if isinstance(space, cls))
+    arguments = {name: getattr(space, name) for name in _ARGUMENTS[kind]}
+    for side in arguments.keys() & {"low", "high"}:  # An image's would be as large as the image.
+        if len(np.unique(arguments[side])) == 1:
+            arguments[side] = arguments[side].flat[0]
+    return kind, arguments | {"dtype": space.dtype.name}
+
+
+def _from_data(kind: str, arguments: Mapping[str, Any]) -> Space[Any]:
+    if kind in _LEAF_SPACES:
+        leaf: Space[Any] = _LEAF_SPACES[kind](**arguments)
+        return leaf
+    parts = [(name, _from_data(*part)) for name, part in arguments["parts"]]
+    return spaces.Dict(parts) if kind == "Dict" else spaces.Tuple(part for _, part in parts)

@@ -7,15 +7,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import Space, spaces
-from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
 from truestep.components.envs import trees
 from truestep.components.envs.batched import BatchedEnv
-from truestep.components.envs.rows import choose_rows
-from truestep.components.envs.spaces import Tree
+from truestep.components.envs.spaces import Tree, stacked_space
 from truestep.components.envs.specs import observation_specs
+from truestep.components.envs.trees import choose_rows
 
 
 class StackedFrames(BatchedEnv):
@@ -26,7 +24,7 @@ class StackedFrames(BatchedEnv):
 
     def __init__(self, envs: BatchedEnv, frames: int) -> None:
         groups = {
-            name: replace(agent, observation=_stacked_space(agent.observation, frames))
+            name: replace(agent, observation=stacked_space(agent.observation, frames))
             for name, agent in envs.groups.items()
         }
         count = envs.batch_size[0]
@@ -35,7 +33,7 @@ class StackedFrames(BatchedEnv):
         for name, agent in groups.items():
             specs[name].update(observation_specs(agent, (count, *agent.agent_shape)))
         self.observation_spec = specs
-        self.envs, self._frames = envs, frames
+        self.envs, self.classes, self._frames = envs, envs.classes, frames
         self._latest: dict[str, Any] = {}  # For each group, its stacks and who is active.
 
     def advance(self, actions: Tree) -> dict[str, Any]:
@@ -77,6 +75,9 @@ class StackedFrames(BatchedEnv):
         latest = trees.mapped(lambda x: x.to(self.device, copy=True), state["latest"])
         return self._kept(trees.merge(dict(seen), latest))
 
+    def give_state(self, is_read: bool) -> None:
+        self.envs.give_state(is_read)
+
     def set_attributes(self, values: Mapping[str, float]) -> None:
         self.envs.set_attributes(values)
 
@@ -92,20 +93,6 @@ class StackedFrames(BatchedEnv):
     def close(self, *, raise_if_closed: bool = True) -> None:
         self.envs.close()
         super().close()
-
-
-def _stacked_space(space: Space[Any], frames: int) -> Space[Any]:
-    """Choices and flags stay what they are, where Gymnasium would make amounts of them."""
-    if isinstance(space, spaces.Dict):
-        return spaces.Dict([(key, _stacked_space(part, frames)) for key, part in space.items()])
-    if isinstance(space, spaces.Tuple):
-        return spaces.Tuple(_stacked_space(part, frames) for part in space)
-    if isinstance(space, spaces.MultiDiscrete):
-        sizes, starts = (np.stack([values] * frames) for values in (space.nvec, space.start))
-        return spaces.MultiDiscrete(sizes, space.dtype, start=starts)
-    if isinstance(space, spaces.MultiBinary):
-        return spaces.MultiBinary((frames, *space.shape))
-    return batch_space(space, frames)
 
 
 def _pushed(stack: Tree, frame: Tree) -> Tree:

@@ -1,15 +1,13 @@
 """Telling which library the environment that `env` names is written for."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from enum import Enum
 from typing import Any
 
 from truestep.components.envs.gymnasium.factory import call_factory
 from truestep.components.errors import SetupError
-from truestep.components.references import load_reference
 from truestep.components.state.seeding import RandomStream
-from truestep.components.user_code import split_reference
+from truestep.components.user_code import load_reference, signature_of, split_reference
 
 
 class EnvKind(Enum):
@@ -41,7 +39,7 @@ def kind_of_env(source: str | Callable[..., Any], kwargs: Mapping[str, Any]) -> 
         )
     if isinstance(factory, type) and (kind := _kind_of_class(factory)):
         return EnvKind.FARAMA if _is_faramas(factory) else kind
-    if "num_envs" in inspect.signature(factory).parameters:
+    if "num_envs" in signature_of(factory).parameters:
         return EnvKind.TORCHRL  # It makes a whole batch.
     with RandomStream(0).active():
         # What makes a scenario takes no arguments: those are for its make_world.
@@ -73,7 +71,7 @@ def _is_faramas(cls: type) -> bool:
 
 def _accepts(factory: Callable[..., Any], kwargs: Mapping[str, Any]) -> bool:
     try:
-        inspect.signature(factory).bind(**kwargs)
+        signature_of(factory).bind(**kwargs)
     except TypeError:
         return False
     return True

@@ -3,6 +3,9 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from truestep.components.envs.spaces import Tree
 
 
@@ -40,3 +43,17 @@ def like(form: Tree, tree: Tree) -> Tree:
     if isinstance(form, dict):
         return {key: like(value, tree[key]) for key, value in form.items()}
     return tree
+
+
+def choose_rows(rows: Tensor, chosen: Any, other: Any) -> Any:
+    """`chosen` where `rows`, which covers its first dimensions, is true, and elsewhere `other`."""
+    if isinstance(chosen, dict):
+        return {key: choose_rows(rows, part, other[key]) for key, part in chosen.items()}
+    return torch.where(rows.view(*rows.shape, *[1] * (chosen.dim() - rows.dim())), chosen, other)
+
+
+def flatten_last(values: Tensor, dims: int) -> Tensor:
+    """Merge the last `dims` dimensions into one, which for zero dimensions has size 1."""
+    if dims == 1:
+        return values
+    return values.unsqueeze(-1) if dims == 0 else values.flatten(-dims)

@@ -1,4 +1,4 @@
-"""What TorchRL's off-policy losses need in order to accumulate exactly."""
+"""What TorchRL's off-policy losses need in order to accumulate exactly, and to run fast."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +10,7 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from tensordict.utils import expand_as_right
 from torch import Tensor, nn
-from torchrl.objectives import LossModule, TD3Loss
+from torchrl.objectives import LossModule, SoftUpdate, TD3Loss
 
 from truestep.components import torchrl_internals
 from truestep.components.errors import SetupError
@@ -63,7 +63,14 @@ def make_td3_loss(actor: nn.Module, q_values: Sequence[nn.Module], gamma: float)
     if len(q_values) == 1:  # TorchRL has drawn new weights for the lone network.
         loss.qvalue_network_params.data[0] = TensorDict.from_module(q_values[0]).data
     loss.make_value_estimator(gamma=gamma)
+    unmask_if_inactive_count(loss, q_values[0])
     return loss
+
+
+def unmask_if_inactive_count(loss: LossModule, q_value: nn.Module) -> None:
+    """Returns that go on through inactive steps bootstrap from values that have to be learnt."""
+    if getattr(q_value, "inactive_head", None) is not None:
+        loss.loss_mask_key = None
 
 
 class _HandingOn(TensorDictModuleBase):
@@ -150,3 +157,38 @@ class TD3ActorLoss(_TD3Half):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         return TensorDict(loss_actor=self.td3.actor_loss(tensordict)[0])
+
+
+class LeanSoftUpdate(SoftUpdate):
+    """TorchRL's `SoftUpdate` as one call for all tensors, with the same result."""
+
+    def __init__(self, loss: LossModule, *, tau: float) -> None:
+        super().__init__(loss, tau=tau)
+        self._pairs = torchrl_internals.sources_and_targets(self)
+
+    @torch.no_grad()
+    def step(self) -> None:
+        sources, targets = self._pairs
+        torch._foreach_lerp_(targets, sources, 1 - self.eps)
+
+
+def run_q_networks_in_turn(loss: Any) -> None:
+    """Make a SAC or TD3 loss call its stacked Q networks one after another, instead of by vmap."""
+    torchrl_internals.replace_q_vmap(loss, _InTurn(loss.qvalue_network))
+
+
+class _InTurn:
+    def __init__(self, network: Any) -> None:
+        self._network = network
+        keys = TensorDict.from_module(network).keys(True, True)
+        self._keys = {key if isinstance(key, str) else ".".join(key): key for key in keys}
+
+    def __call__(self, batch: TensorDictBase, stacked: TensorDictBase) -> dict[NestedKey, Tensor]:
+        (written,) = self._network.out_keys
+        copies = zip(*(stacked.get(key).unbind() for key in self._keys.values()), strict=True)
+        values = []
+        for tensors in copies:
+            weights = dict(zip(self._keys, tensors, strict=True))
+            result = torch.func.functional_call(self._network, weights, batch, tie_weights=False)
+            values.append(result.pop(written))
+        return {written: torch.stack(values)}

@@ -14,7 +14,7 @@ from truestep.components.errors import SetupError
 from truestep.components.losses.off_policy import RowNoise
 from truestep.components.networks.actor import ACTION_NOISE
 from truestep.components.networks.off_policy import OffPolicyActor
-from truestep.components.networks.team_context import OTHER_ACTIONS, ActionFeatures
+from truestep.components.networks.q_value import OTHER_ACTIONS, ActionFeatures
 from truestep.components.state.parts import load_parts, save_parts
 from truestep.components.state.seeding import derive_seed
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from tensordict import TensorDict, TensorDictBase
@@ -9,12 +10,30 @@ from torch import Tensor
 from torchrl.objectives import DiscreteSACLoss, SACLoss
 
 from truestep.components.errors import SetupError
-from truestep.components.losses.off_policy import LossAround, weighted_mean
+from truestep.components.losses.off_policy import (
+    LossAround,
+    unmask_if_inactive_count,
+    weighted_mean,
+)
 from truestep.components.networks.off_policy import OffPolicyActor
 from truestep.components.networks.q_value import QValue
 
 # BenchMARL's share of a uniform policy's entropy. TorchRL's 0.98 keeps the policy almost random.
 _SHARE_OF_UNIFORM = 0.2
+
+
+def target_entropy_of(actor: OffPolicyActor, chosen: float | None = None) -> float:
+    """One agent's: by default minus the size of its action, or a fifth of a uniform choice's."""
+    layout = actor.layout
+    if layout.continuous:
+        return float(-layout.continuous if chosen is None else chosen)
+    uniform = math.log(layout.choices[0])
+    if chosen is not None and not 0 < chosen < uniform:
+        raise SetupError(
+            f"target_entropy: among {layout.choices[0]} choices it must lie between 0 and "
+            f"{uniform:.3f}, but got {chosen}"
+        )
+    return chosen or _SHARE_OF_UNIFORM * uniform
 
 
 def make_sac_loss(
@@ -27,35 +46,25 @@ def make_sac_loss(
 ) -> SACLoss | DiscreteSACLoss:
     """TorchRL's `SACLoss`, or for a `CategoricalActor` its `DiscreteSACLoss`.
 
-    The target entropy is one agent's: by default minus the size of a continuous action, or a fifth
-    of a uniform choice's entropy. A `DiscreteSACLoss` must be called through `MaskedSACLoss`.
+    A `DiscreteSACLoss`, or the loss of a group, must be called through `MaskedSACLoss`.
     """
-    options = {"num_qvalue_nets": len(q_values), "loss_function": "l2", "alpha_init": initial_alpha}
-    layout = actor.layout
-    if layout.continuous:
-        target = -layout.continuous if target_entropy is None else target_entropy
-        loss = SACLoss(actor, list(q_values), target_entropy=float(target), **options)
-    else:
-        uniform = math.log(layout.choices[0])
-        if target_entropy is not None and not 0 < target_entropy < uniform:
-            raise SetupError(
-                f"target_entropy: among {layout.choices[0]} choices it must lie between 0 and "
-                f"{uniform:.3f}, but got {target_entropy}"
-            )
-        loss = DiscreteSACLoss(
-            actor,
-            list(q_values),
-            action_space="categorical",
-            target_entropy=target_entropy or _SHARE_OF_UNIFORM * uniform,
-            **options,
-        )
-        loss.set_keys(action="action_index")  # A Discrete space need not start at 0.
+    kind = (
+        SACLoss if actor.layout.continuous else partial(DiscreteSACLoss, action_space="categorical")
+    )
+    loss = kind(
+        actor,
+        list(q_values),
+        num_qvalue_nets=len(q_values),
+        loss_function="l2",
+        alpha_init=initial_alpha,
+        target_entropy=target_entropy_of(actor, target_entropy),
+    )
     loss.make_value_estimator(gamma=gamma)
     return loss
 
 
 class MaskedSACLoss(LossAround):
-    """A loss from `make_sac_loss`, whose temperature and entropy obey masks.
+    """A `SACLoss` or a `DiscreteSACLoss`, whose temperature and entropy obey masks.
 
     The reported entropy leaves out inactive agents. Where only some actions are allowed, the target
     entropy shrinks as a uniform choice's does, since it could not be reached otherwise. With
@@ -63,6 +72,9 @@ class MaskedSACLoss(LossAround):
     """
 
     def __init__(self, loss: SACLoss | DiscreteSACLoss) -> None:
+        unmask_if_inactive_count(loss, loss.qvalue_network)
+        if isinstance(loss, DiscreteSACLoss):
+            loss.set_keys(action="action_index")  # A Discrete space need not start at 0.
         super().__init__(loss)
         self.sac: Any = loss
         # SACLoss makes this buffer when it is first read, and a saved state must find it there.
@@ -78,7 +90,10 @@ class MaskedSACLoss(LossAround):
             loss_actor, drawn = sac.actor_loss(tensordict)
         tensordict.set(self.tensor_keys.priority, errors["td_error"])
         entropy = -drawn["log_prob"]
-        excess = weighted_mean(sac, entropy - self._target_entropy(tensordict), tensordict)
+        target = self._target_entropy(tensordict)
+        if (active := tensordict.get("active", None)) is not None:
+            target = target * active[..., 0]
+        excess = weighted_mean(sac, entropy - target, tensordict)
         return TensorDict(
             loss_actor=loss_actor,
             loss_qvalue=loss_qvalue,

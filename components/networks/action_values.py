@@ -1,21 +1,20 @@
-"""Actors that take the action with the highest value, and their exploration."""
+"""Actors that take the action with the highest value, their exploration, and their mixer."""
 
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
-from torch import Tensor
-from torchrl.modules import QValueModule
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
 
+from truestep.components.envs.actions import ActionLayout
 from truestep.components.envs.spaces import Spaces, Tree, leaves, lookup
-from truestep.components.envs.specs import observation_specs
 from truestep.components.errors import SetupError
-from truestep.components.networks.actions import ActionLayout
 from truestep.components.networks.actor import ACTION_NOISE, Policy, features_of
 from truestep.components.networks.encoder import Encoder
 from truestep.components.networks.off_policy import linear_head
-from truestep.components.policies.module_inputs import add_env_names, require_only_the_observation
+from truestep.components.networks.preprocessor import Preprocessor
 
 
 class GreedyActor(Policy):
@@ -85,55 +84,6 @@ class QActor(GreedyActor):
         return values
 
 
-class ModuleQActor(GreedyActor):
-    """Takes its values from a TensorDict module, such as TorchRL's `QValueActor`.
-
-    Only the module's "action_value" is used. So masks hold whether or not it reads them, and its
-    own actions may be one-hot or categorical.
-    """
-
-    def __init__(self, module: Any, spaces: Spaces) -> None:
-        super().__init__(spaces)
-        self.module = module
-        choosers = [inner for inner in module.modules() if isinstance(inner, QValueModule)]
-        self._key = choosers[0].action_value_key if choosers else "action_value"
-        if self._key not in getattr(module, "out_keys", ()):
-            raise SetupError(
-                "actor: it must be a TensorDict module that writes 'action_value', such as "
-                "TorchRL's QValueActor. Pass a plain network as encoder."
-            )
-        require_only_the_observation(module, spaces)
-        if spaces.agents is not None and "active" in self.module.in_keys:
-            self.in_keys = [*self.in_keys, "active"]
-        self._try_out()
-
-    def _try_out(self) -> None:
-        """This also gives lazy layers their shapes, before a loss copies them."""
-        batch = (2, *self.spaces.agent_shape)
-        specs = observation_specs(self.spaces, batch)
-        inputs = {key: spec.zero() for key, spec in specs.items()}
-        inputs["active"] = torch.ones(*batch, 1, dtype=torch.bool)
-        device = next(self.module.parameters(), torch.zeros(0)).device
-        try:
-            with torch.no_grad():
-                found = self.action_values(TensorDict(inputs).to(device)).shape
-        except (KeyError, RuntimeError, TypeError) as error:
-            raise SetupError(
-                f"actor: it reads {self.module.in_keys}, and cannot run on {self.in_keys} from "
-                f"{self.spaces.observation}: {error}"
-            ) from error
-        if found != (*batch, self.choices):
-            raise SetupError(
-                f"actor: it must give a value for each action, as {(*batch, self.choices)} here, "
-                f"but gave {tuple(found)}"
-            )
-
-    def action_values(self, inputs: Tree) -> Tensor:
-        read = TensorDict({key: inputs[key] for key in self.in_keys if key in inputs})
-        values: Tensor = self.module(add_env_names(read, self.spaces)).get(self._key)
-        return values
-
-
 class EpsilonGreedy(Policy):
     """A `GreedyActor` as it behaves while collecting.
 
@@ -177,3 +127,35 @@ class EpsilonGreedy(Policy):
             "scores": torch.from_numpy(scores).to(like.dtype).to(like.device),
         }
         return {ACTION_NOISE: noise}
+
+
+class TeamMixer(TensorDictModuleBase):
+    """Reads each agent's "chosen_action_value" and writes "team_value".
+
+    An inactive agent's value is replaced by 0, so it adds nothing and learns nothing.
+
+    Args:
+        network: Maps `[..., agents, 1]` values to `[..., 1]`, as TorchRL's `QMixer` and `VDNMixer`
+            do. It must not fall when a value rises, or the agents' best actions are not the team's.
+        preprocessor: Reads "state", which the network then gets as its second argument.
+    """
+
+    def __init__(self, network: nn.Module, preprocessor: Preprocessor | None = None) -> None:
+        super().__init__()
+        self.network, self.preprocessor = network, preprocessor
+        self.in_keys = ["chosen_action_value", *([] if preprocessor is None else ["state"])]
+        self.out_keys = ["team_value"]
+
+    def mix(self, values: Tensor, batch: TensorDictBase, inactive_too: bool = False) -> Tensor:
+        """The team's value in the frames of `batch`, given each agent's."""
+        active = None if inactive_too else batch.get("active", None)
+        inputs = [values if active is None else torch.where(active, values, 0.0)]
+        if self.preprocessor is not None:
+            inputs.append(self.preprocessor(batch.get("state")).contiguous())
+        mixed: Tensor = self.network(*inputs)
+        return mixed
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return tensordict.set(
+            "team_value", self.mix(tensordict.get("chosen_action_value"), tensordict)
+        )

@@ -10,8 +10,9 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.envs import ExplorationType, exploration_type
 
+from truestep.components.envs.actions import ActionLayout
 from truestep.components.envs.spaces import Spaces, Tree
-from truestep.components.networks.actions import ActionDistribution, ActionLayout
+from truestep.components.networks.distributions import ActionDistribution
 from truestep.components.networks.encoder import Encoder, orthogonal, per_agent, vector_space
 from truestep.components.networks.memory import ACTOR_MEMORY, EPISODE_START, Cell, Memory
 
@@ -64,8 +65,6 @@ class Actor(Policy):
         initial_std: Of the Gaussians, in units where bounds lie at -1 and 1.
         squash: Whether draws are brought within the bounds by tanh. Otherwise they are clipped.
         share_parameters: Whether the agents of a group use one head or one each.
-        entropy_before_squash: Report the Gaussian's entropy, as the first release did. A bonus on
-            that drives squashed actions to their bounds.
         memory: A recurrent cell to put between the encoder and the head. See `Memory`. Its state
             is read from "memory" and written to `("next", "memory")`.
     """
@@ -81,12 +80,10 @@ class Actor(Policy):
         initial_std: float = 1.0,
         squash: bool = False,
         share_parameters: bool = True,
-        entropy_before_squash: bool = False,
         memory: Cell | None = None,
     ) -> None:
         super().__init__()
         self.encoder, self.spaces, self.squash = encoder, spaces, squash
-        self._entropy_before_squash = entropy_before_squash
         self.layout = ActionLayout(spaces.action)
         self.memory, width = None, encoder.out_features
         if memory is not None:
@@ -143,8 +140,7 @@ class Actor(Policy):
 
     def _distribution(self, parameters: Tensor, inputs: Tree) -> ActionDistribution:
         mask = inputs["action_mask"] if self.spaces.masked else None
-        squashed = self.squash and not self._entropy_before_squash
-        return ActionDistribution(parameters, self.layout, mask, squashed)
+        return ActionDistribution(parameters, self.layout, mask, self.squash)
 
 
 def features_of(encoder: Any, batch: Tree) -> Tensor:

@@ -10,9 +10,9 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 from torch.nn import functional
 
+from truestep.components.constants import Constants
 from truestep.components.envs.spaces import Spaces, Tree, leaves, lookup
 from truestep.components.errors import SetupError
-from truestep.components.networks.constants import Constants
 from truestep.components.networks.preprocessor import Preprocessor
 
 ALL_GROUPS = "all_groups"

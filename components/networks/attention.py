@@ -9,13 +9,8 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from truestep.components.errors import SetupError
-from truestep.components.networks.encoder import (
-    default_network,
-    make_network,
-    mlp,
-    orthogonal,
-    output_size,
-)
+from truestep.components.networks.encoder import default_network, make_network, mlp, orthogonal
+from truestep.components.networks.network_call import output_size
 
 _MOST_HEADS = 4
 

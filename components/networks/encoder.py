@@ -15,8 +15,7 @@ from truestep.components.errors import SetupError
 from truestep.components.networks.agent_inputs import Positions, requests_of
 from truestep.components.networks.network_call import NetworkCall
 from truestep.components.networks.network_call import output_size as output_size
-from truestep.components.networks.preprocessor import Preprocessor
-from truestep.components.networks.structured import KeepStructure
+from truestep.components.networks.preprocessor import KeepStructure, Preprocessor
 
 Network = nn.Module | Callable[[Any], nn.Module] | KeepStructure
 """A module, or a function that makes one from the space of its preprocessed input."""
@@ -73,7 +72,7 @@ class Encoder(nn.Module):
         return self._call(
             self.network,
             self.preprocessor(observation),
-            active[..., 0] if self.reads_active and active is not None else None,
+            None if active is None or not self._call.needs_active else active[..., 0],
             None if self.positions is None else self.positions(observation),
         )
 

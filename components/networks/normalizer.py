@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from truestep.components.constants import Constants
 from truestep.components.errors import EnvError
-from truestep.components.networks.constants import Constants
-from truestep.components.optim.ranks import Ranks
+from truestep.components.ranks import Ranks
 
 
 class RunningMoments:
@@ -66,9 +66,17 @@ class Normalizer(Constants):
         self.moments = RunningMoments(size)
         self.clip = clip
         self._mean, self._std = torch.zeros(size), torch.ones(size)
+        self._rest_of_mean = torch.zeros(size)  # What rounding has taken off it.
 
-    def forward(self, values: Tensor) -> Tensor:
-        return ((values - self._mean) / self._std).clamp(-self.clip, self.clip)
+    def forward(self, *parts: Tensor) -> Tensor:
+        """Of the parts, joined along their last dimension."""
+        if all(part.dtype == self._mean.dtype for part in parts):
+            centered = (parts[0] if len(parts) == 1 else torch.cat(parts, -1)) - self._mean
+        else:
+            sizes = [part.shape[-1] for part in parts]
+            means, rests = (x.split_with_sizes(sizes) for x in (self._mean, self._rest_of_mean))
+            centered = torch.cat(list(map(_centered, parts, means, rests)), -1)
+        return (centered / self._std).clamp(-self.clip, self.clip)
 
     def update(self, rows: Tensor, ranks: Ranks | None = None) -> None:
         self.moments.update(rows, ranks)
@@ -76,6 +84,7 @@ class Normalizer(Constants):
 
     def _refresh(self) -> None:
         self._mean.copy_(self.moments.mean.to(self._mean.dtype))
+        self._rest_of_mean.copy_(self.moments.mean - self._mean.cpu())
         self._std.copy_(self.moments.std.to(self._std.dtype))
 
     def get_extra_state(self) -> Tensor:
@@ -88,3 +97,11 @@ class Normalizer(Constants):
             )
         self.moments.load_state_dict(state)
         self._refresh()
+
+
+def _centered(values: Tensor, mean: Tensor, rest: Tensor) -> Tensor:
+    """The mean comes off before rounding, in which 1e9 and 1e9 + 1 would become one number."""
+    if values.is_floating_point():
+        return (values - mean).to(mean.dtype) - rest
+    whole = mean.round()
+    return (values.long() - whole.long()).to(mean.dtype) - (mean - whole) - rest

@@ -15,9 +15,9 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.nn import functional
 
+from truestep.components.envs.actions import ActionLayout
 from truestep.components.envs.spaces import Spaces, Tree, leaves, lookup
 from truestep.components.errors import SetupError
-from truestep.components.networks.actions import ActionLayout
 from truestep.components.networks.actor import ACTION_NOISE, Policy, features_of
 from truestep.components.networks.encoder import Encoder, orthogonal, per_agent, vector_space
 
@@ -163,6 +163,8 @@ class SquashedGaussianActor(_ContinuousActor):
         # log(1 - tanh(x)^2), in a form that stays finite where tanh saturates.
         log_slope = 2 * (math.log(2) - draw - functional.softplus(-2 * draw))
         log_prob = -(0.5 * noise**2 + log_std + 0.5 * math.log(2 * math.pi) + log_slope).sum(-1)
+        if (active := tensordict.get("active", None)) is not None:  # No choice, so no entropy.
+            log_prob = log_prob * active[..., 0]
         return _Sample(self._differentiable_action(draw.tanh()), log_prob)
 
     def _gaussian(self, inputs: Tree) -> tuple[Tensor, Tensor]:
@@ -196,9 +198,12 @@ class CategoricalActor(OffPolicyActor):
                 "The on-policy recipes take any."
             )
 
-    def get_dist(self, tensordict: Tree) -> "_Chances":
-        logits = self._allowed(self._outputs(tensordict), tensordict).log_softmax(-1)
-        return _Chances(logits, logits.exp())
+    def get_dist(self, tensordict: Tree) -> "_Probabilities":
+        logits = self._allowed(self._outputs(tensordict), tensordict)
+        if (active := tensordict.get("active", None)) is not None:  # No choice, so no entropy.
+            logits = logits.where(active, -1e9 * torch.arange(logits.shape[-1]).to(logits))
+        logits = logits.log_softmax(-1)
+        return _Probabilities(logits, logits.exp())
 
     def draw(self, inputs: Tree, noise: Tensor | None) -> Tree:
         scores = self._outputs(inputs)
@@ -218,7 +223,7 @@ class CategoricalActor(OffPolicyActor):
 
 
 @dataclass
-class _Chances:
+class _Probabilities:
     """All that `DiscreteSACLoss` asks of a distribution. It needs the logits to be finite."""
 
     logits: Tensor

@@ -1,6 +1,7 @@
 """From raw observations of any supported space to what a network can read."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,15 +9,16 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from truestep.components.envs.spaces import Leaf, Tree, leaves, lookup, select_entries
-from truestep.components.networks.constants import Constants
+from truestep.components.constants import Constants
+from truestep.components.envs.pixels import image_layout, is_image
+from truestep.components.envs.spaces import Leaf, Tree, leaves, lookup, nest, select_entries, unnest
+from truestep.components.envs.specs import observation_dtype
+from truestep.components.envs.trees import flatten_last
 from truestep.components.networks.normalizer import Normalizer
-from truestep.components.optim.ranks import Ranks
+from truestep.components.ranks import Ranks
 
 PADDING = "padding"
 """`[rows, steps]` flags for the frames that only fill up a sequence."""
-
-_SMALLEST_IMAGE = 8
 
 
 class Preprocessor(Constants):
@@ -51,11 +53,11 @@ class Preprocessor(Constants):
         self.input_space = select_entries(space, entries)
         parts = leaves(self.input_space, "observation")
         boxes = [leaf for leaf in parts if isinstance(leaf.space, spaces.Box)]
-        self._images = {"/".join(("image", *p.key)): _Image(p) for p in boxes if _is_image(p)}
-        self._numbers = [(p.key, len(p.shape)) for p in boxes if not _is_image(p)]
+        self._images = {"/".join(("image", *p.key)): _Image(p) for p in boxes if is_image(p)}
+        self._numbers = [(p.key, len(p.shape)) for p in boxes if not is_image(p)]
         one_hots = [_OneHot(leaf) for leaf in parts if not isinstance(leaf.space, spaces.Box)]
         self._one_hots = nn.ModuleList(one_hots)
-        numbers = sum(leaf.size for leaf in boxes if not _is_image(leaf))
+        numbers = sum(leaf.size for leaf in boxes if not is_image(leaf))
         self.normalizer = Normalizer(numbers) if normalize and numbers else None
         self._like = torch.zeros(0)  # Its dtype follows the module's.
 
@@ -77,8 +79,7 @@ class Preprocessor(Constants):
     def forward(self, observation: Tree) -> Tree:
         vector = []
         if self._numbers:
-            numbers, normalizer = self._flat_numbers(observation), self.normalizer
-            vector.append(numbers if normalizer is None else normalizer(numbers))
+            vector.append(self._numbers_for_the_network(observation))
         if self._only_numbers:
             return vector[0]
         vector += [one_hot(observation).to(self._like.dtype) for one_hot in self._one_hots]
@@ -94,7 +95,7 @@ class Preprocessor(Constants):
         if self.normalizer is None:
             return
         entries = lookup(batch, self._under)
-        numbers = self._flat_numbers(entries[self.key])
+        numbers = torch.cat([x.cpu().double() for x in self._flat_numbers(entries[self.key])], -1)
         valid = entries.get("active", None)
         if valid is not None:
             valid = valid[..., 0]
@@ -102,24 +103,21 @@ class Preprocessor(Constants):
             valid = entries["collector"].get("mask", None)
         padding = batch.get(PADDING, None)
         if padding is not None:
-            numbers, valid = numbers[~padding], None if valid is None else valid[~padding]
+            numbers, valid = numbers[~padding.cpu()], None if valid is None else valid[~padding]
         if valid is not None and valid.shape == numbers.shape[:-1]:
-            numbers = numbers[valid]
+            numbers = numbers[valid.cpu()]
         self.normalizer.update(numbers.reshape(-1, numbers.shape[-1]), ranks)
 
-    def _flat_numbers(self, observation: Tree) -> Tensor:
-        dtype, parts = self._like.dtype, []
-        for key, dims in self._numbers:
-            part = flatten_last(lookup(observation, key), dims)
-            parts.append(part if part.dtype == dtype else part.to(dtype))
+    def _flat_numbers(self, observation: Tree) -> list[Tensor]:
+        return [flatten_last(lookup(observation, key), dims) for key, dims in self._numbers]
+
+    def _numbers_for_the_network(self, observation: Tree) -> Tensor:
+        parts, dtype = self._flat_numbers(observation), self._like.dtype
+        if self.normalizer is not None:
+            normalized: Tensor = self.normalizer(*parts)
+            return normalized
+        parts = [part if part.dtype == dtype else part.to(dtype) for part in parts]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
-
-
-def flatten_last(values: Tensor, dims: int) -> Tensor:
-    """Merge the last `dims` dimensions into one, which for zero dimensions has size 1."""
-    if dims == 1:
-        return values
-    return values.unsqueeze(-1) if dims == 0 else values.flatten(-dims)
 
 
 class _OneHot(Constants):
@@ -141,33 +139,11 @@ class _OneHot(Constants):
         return values.index_select(-1, self.element) == self.value
 
 
-def _layout(shape: tuple[int, ...]) -> tuple[bool, tuple[int, int, int]]:
-    """Whether channels come last, and the shape with stacked frames merged into the channels."""
-    channels_last = False
-    if len(shape) > 2:
-        # Two equal neighbours are the height and the width. Otherwise channels are the fewest.
-        first, middle, last = shape[-3:]
-        channels_last = middle != last and (first == middle or last < first)
-    height, width = shape[-3:-1] if channels_last else shape[-2:]
-    return channels_last, (int(np.prod(shape)) // (height * width), height, width)
-
-
-def _is_image(leaf: Leaf) -> bool:
-    """A Box of bytes with 2 to 4 dimensions, or of pixel values with 3 or 4, at least 8 by 8."""
-    assert isinstance(leaf.space, spaces.Box)
-    low, high = float(leaf.space.low.min()), float(leaf.space.high.max())
-    if leaf.space.dtype == np.uint8:
-        plausible = 2 <= len(leaf.shape) <= 4
-    else:
-        plausible = 3 <= len(leaf.shape) <= 4 and low >= -1 and high <= 255
-    return plausible and min(_layout(leaf.shape)[1][1:]) >= _SMALLEST_IMAGE
-
-
 class _Image:
     def __init__(self, leaf: Leaf) -> None:
         assert isinstance(leaf.space, spaces.Box)
         self._key, self._dims = leaf.key, len(leaf.shape)
-        self._channels_last, self.shape = _layout(leaf.shape)
+        self._channels_last, self.shape = image_layout(leaf.shape)
         self._low = float(leaf.space.low.min())
         self._range = float(leaf.space.high.max()) - self._low or 1.0
 
@@ -177,3 +153,42 @@ class _Image:
             image = image.movedim(-1, -3)
         image = image.reshape(*image.shape[: -self._dims], *self.shape).to(dtype)
         return (image - self._low if self._low else image) / self._range
+
+
+@dataclass(frozen=True)
+class KeepStructure:
+    """Marks a network that reads a Dict or Tuple observation as it is, and not as one vector.
+
+    Each entry keeps its name, its shape and its values, behind a batch dimension: nothing is
+    standardised, scaled or one-hot encoded. Flags are `bool`, and other whole numbers are `int64`,
+    except bytes.
+
+    Args:
+        network: A module, or a function that makes one from the observation's space.
+    """
+
+    network: nn.Module | Callable[[Any], nn.Module]
+
+
+class StructuredPreprocessor(Preprocessor):
+    """Gives the entries of an observation in the types that `KeepStructure` describes."""
+
+    def __init__(self, space: Space[Any], *, entries: Sequence[str] | None = None) -> None:
+        super().__init__(space, entries=entries)
+        self.space = self.input_space
+        self._parts = leaves(self.space)
+
+    def forward(self, observation: Tree) -> Tree:
+        values = [
+            lookup(observation, leaf.key).to(input_dtype(leaf, self._like.dtype))
+            for leaf in self._parts
+        ]
+        return unnest(self.space, nest(self._parts, values))
+
+
+def input_dtype(leaf: Leaf, floats: torch.dtype) -> torch.dtype:
+    """The type in which a network is given this part of its input space."""
+    if isinstance(leaf.space, spaces.MultiBinary) or leaf.space.dtype == np.bool_:
+        return torch.bool
+    stored = observation_dtype(leaf)
+    return floats if stored.is_floating_point else stored

@@ -1,23 +1,18 @@
 """Measuring and clipping the gradients of some parameters, dense or sparse."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from truestep.components.errors import SetupError
+from truestep.components.ranks import laid_out_like
 
 
 def held_by(optimizer: Optimizer) -> list[nn.Parameter]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def laid_out_like(parameter: nn.Parameter, flat: Tensor) -> Tensor:
-    """A flat gradient with its parameter's strides. Fused optimizers pair them up by memory."""
-    gradient = flat.view_as(parameter).to(parameter.dtype)
-    return gradient if parameter.is_contiguous() else torch.empty_like(parameter).copy_(gradient)
 
 
 def gradient_norm(parameters: Sequence[nn.Parameter]) -> float:
@@ -53,3 +48,8 @@ def unflattened(flat: Tensor, parameters: Sequence[nn.Parameter]) -> dict[nn.Par
     """Each parameter's gradient, from all of them in one flat tensor."""
     pieces = flat.split_with_sizes([parameter.numel() for parameter in parameters])
     return {p: laid_out_like(p, piece) for p, piece in zip(parameters, pieces, strict=True)}
+
+
+def clear_gradients(parameters: Iterable[nn.Parameter]) -> None:
+    for parameter in parameters:
+        parameter.grad = None

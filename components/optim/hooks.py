@@ -1,23 +1,34 @@
 """Hooks: callables without arguments that a stepper runs before or after each update."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from inspect import ismethod
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torchrl.objectives import ClipPPOLoss
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from truestep.components.errors import SetupError, suggest
-from truestep.components.optim.clocks import Clocks
-from truestep.components.optim.schedules import Clock, Schedule
-from truestep.components.optim.term import require_clip_epsilon
+from truestep.components.optim.loss_rules import require_schedulable
+from truestep.components.optim.schedules import Clock, Clocks, Schedule
 
 
-def run_hook(hook: Any) -> None:
+def run_hook(hook: Any, metrics: Mapping[str, float]) -> None:
+    """`metrics` are those of the latest update, whose loss a `ReduceLROnPlateau` follows."""
+    owner = hook.__self__ if ismethod(hook) and hook.__name__ == "step" else hook
+    if isinstance(hook, Every):
+        hook(metrics)
+    elif isinstance(owner, ReduceLROnPlateau):
+        if owner.mode != "min":
+            raise SetupError(
+                "as a hook, ReduceLROnPlateau follows the loss, so it needs mode='min'. To follow "
+                "a return, call its step(row['eval/return']) in a callback."
+            )
+        if metrics:
+            owner.step(metrics["loss"])
     # Calling a module would run its `forward`.
-    has_step = not callable(hook) or (isinstance(hook, nn.Module) and hasattr(hook, "step"))
-    if has_step:
+    elif not callable(hook) or (isinstance(hook, nn.Module) and hasattr(hook, "step")):
         hook.step()
     else:
         hook()
@@ -66,8 +77,7 @@ class ScheduleHook:
                 f"the optimizer's groups have different values of {attribute!r}, which one "
                 f"schedule would make equal. Schedule each group, or give it '{attribute}_scale'."
             )
-        if attribute == "entropy_coeff" and not getattr(target, "entropy_bonus", True):
-            raise SetupError("entropy_coeff has no effect on a loss with entropy_bonus=False")
+        require_schedulable(target, attribute, 0.0)
         self._left = self._present_contents()
 
     @property
@@ -117,8 +127,7 @@ class ScheduleHook:
         return {key: x.tolist() if isinstance(x, Tensor) else x for key, x in found.items()}
 
     def _assign(self, value: float, groups: list[dict[str, Any]]) -> None:
-        if self.attribute == "clip_epsilon" and isinstance(self.target, ClipPPOLoss):
-            require_clip_epsilon(value)
+        require_schedulable(self.target, self.attribute, value)
         self.value = value
         for group in groups:
             scaled = value * group.get(f"{self.attribute}_scale", 1)
@@ -147,9 +156,9 @@ def _fill(current: object, value: float) -> bool:
 class Every:
     """Runs a hook after every n-th update, as TD3 does with its target update."""
 
-    def __init__(self, n: int, hook: Callable[[], object], clocks: Clocks) -> None:
+    def __init__(self, n: int, hook: Any, clocks: Clocks) -> None:
         self._n, self.hook, self._clocks = n, hook, clocks
 
-    def __call__(self) -> None:
+    def __call__(self, metrics: Mapping[str, float] | None = None) -> None:
         if self._clocks.updates % self._n == 0:
-            run_hook(self.hook)
+            run_hook(self.hook, metrics or {})

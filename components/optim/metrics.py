@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from truestep.components.optim.hooks import ScheduleHook
-from truestep.components.optim.ranks import Ranks
+from truestep.components.ranks import Ranks
 
 # Rows are the means of the squared error, the target and the squared target; columns are
 # dimensions. Means can be combined over passes; the explained variance itself cannot.

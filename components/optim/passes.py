@@ -1,17 +1,16 @@
-"""Cutting a window into passes, and running one."""
+"""Cutting a window into passes, and running the losses on one."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
-from torchrl.objectives import A2CLoss, PPOLoss
 
 from truestep.components import torchrl_internals
 from truestep.components.errors import SetupError
-from truestep.components.optim.masked_metrics import forward_with_masked_metrics
+from truestep.components.optim.loss_rules import call_loss
 from truestep.components.optim.term import Term, count_of, valid_mask
 
 
@@ -63,10 +62,7 @@ def evaluate(
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The entries to optimise, and all the entries detached."""
     with torch.set_grad_enabled(not term.metrics_only):
-        if isinstance(term.loss, PPOLoss | A2CLoss) and valid_mask(term.loss, batch) is not None:
-            result = forward_with_masked_metrics(term.loss, batch)
-        else:
-            result = term.loss(batch)
+        result = call_loss(term.loss, batch)
         if not hasattr(result, "items"):
             raise SetupError(
                 f"loss {name!r} must return a TensorDict such as TensorDict(loss=value), "
@@ -114,3 +110,63 @@ def keep_priorities(term: Term, part: Pass, batch: TensorDictBase) -> None:
         if part.minibatch.get(key, None) is None:
             part.minibatch.set(key, errors.new_zeros(len(part.minibatch), *errors.shape[1:]))
         part.minibatch.get(key)[part.rows] = errors.detach()
+
+
+class Evaluated(NamedTuple):
+    """What `evaluate` gives for a loss, and the batch into which the loss may have written."""
+
+    losses: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+    batch: TensorDictBase
+
+
+def join_terms(terms: Mapping[str, Term]) -> list[dict[str, Term]]:
+    """The terms in groups that have the same `shared`. One that has none is a group by itself."""
+    groups: list[dict[str, Term]] = []
+    for name, term in terms.items():
+        for group in groups:
+            if term.shared is not None and term.shared == next(iter(group.values())).shared:
+                group[name] = term
+                break
+        else:
+            groups.append({name: term})
+    return groups
+
+
+def join_passes(
+    terms: Mapping[str, Term], passes: Mapping[str, list[Pass]]
+) -> Iterator[dict[str, Pass]]:
+    """Each pass by its loss's name, together with those that share with it and have its rows."""
+    waiting = list(passes)
+    while waiting:
+        group, *_ = join_terms({name: terms[name] for name in waiting})
+        first, *others = group
+        names = [first, *(name for name in others if _alike(passes[name], passes[first]))]
+        for parts in zip(*(passes[name] for name in names), strict=True):
+            yield dict(zip(names, parts, strict=True))
+        waiting = [name for name in waiting if name not in names]
+
+
+def _alike(first: list[Pass], second: list[Pass]) -> bool:
+    return len(first) == len(second) and all(map(_has_same_rows, first, second))
+
+
+def _has_same_rows(first: Pass, second: Pass) -> bool:
+    if first.minibatch is not second.minibatch:
+        return False
+    if isinstance(first.rows, Tensor) and isinstance(second.rows, Tensor):
+        return torch.equal(first.rows, second.rows)
+    return type(first.rows) is type(second.rows) and first.rows == second.rows
+
+
+def evaluate_together(terms: Mapping[str, Term], batch: TensorDictBase) -> dict[str, Evaluated]:
+    """Run one group of `join_terms` on a batch that it may write into."""
+    *others, last = terms
+    shared = terms[last].shared
+    if others and shared is not None:
+        with torch.enable_grad():
+            batch = shared(batch)
+    batches = {name: batch.copy() for name in others} | {last: batch}
+    return {
+        name: Evaluated(*evaluate(name, terms[name], own), own) for name, own in batches.items()
+    }

@@ -9,16 +9,20 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
-from truestep.components.compile.losses import CompiledLosses
-from truestep.components.compile.traced_loss import without_effects
 from truestep.components.errors import NonFiniteGradientError, SetupError
 from truestep.components.optim.audit import GradientAudit, refuse_autograd_graph
-from truestep.components.optim.clocks import Clocks
-from truestep.components.optim.gradients import clip, gradient_norm, held_by, require_norm
+from truestep.components.optim.backward import Backward
+from truestep.components.optim.gradients import (
+    clear_gradients,
+    clip,
+    gradient_norm,
+    held_by,
+    require_norm,
+)
 from truestep.components.optim.hook_state import (
     hooks_by_name,
     keeping_groups,
@@ -27,26 +31,21 @@ from truestep.components.optim.hook_state import (
     schedule_hooks,
 )
 from truestep.components.optim.hooks import ScheduleHook, run_hook
-from truestep.components.optim.joint_passes import backward_together, join_passes
+from truestep.components.optim.loss_rules import (
+    require_inputs,
+    require_rows_apart,
+    require_splittable,
+)
 from truestep.components.optim.metrics import WindowMetrics, settings_used, with_totals
 from truestep.components.optim.passes import (
     Pass,
-    evaluate,
-    keep_priorities,
+    join_passes,
     own_copy,
     plan_passes,
-    total,
 )
-from truestep.components.optim.ranks import Ranks
-from truestep.components.optim.schedules import Clock, Schedule
-from truestep.components.optim.term import (
-    Exemptions,
-    Term,
-    check_inputs,
-    check_splittable,
-    listed,
-    require_count,
-)
+from truestep.components.optim.schedules import Clock, Clocks, Schedule
+from truestep.components.optim.term import Exemptions, Term, listed, require_count
+from truestep.components.ranks import Ranks
 from truestep.components.state.parts import (
     load_parts,
     save_parts,
@@ -73,7 +72,6 @@ class Stepper:
         process_group: The ranks to sum over. All call `step` and `flush` equally often.
         replicated: Every rank passes the same minibatch, and the stepper takes its slice of it.
             Otherwise each rank passes its own rows, which may be none.
-        compile: Whether each loss's forward and backward pass is compiled into one graph.
         audit: Whether to run the gradient audit.
         allow_unused: Modules, parameters or name patterns that the audit lets go untrained.
         max_skipped: How many non-finite updates in a row end training.
@@ -91,7 +89,6 @@ class Stepper:
         after_update: Sequence[Any] = (),
         process_group: ProcessGroup | None = None,
         replicated: bool = False,
-        compile: bool = False,
         audit: bool = True,
         allow_unused: Exemptions = (),
         max_skipped: int = 10,
@@ -123,24 +120,33 @@ class Stepper:
         """Those of the metrics that are settings: the rate, the weights, and what hooks set."""
         self.window: list[TensorDictBase] = []
         """The stepper's copies of the open window's minibatches. Hooks still see them."""
-        self.replicated, self._max_skipped = replicated, max_skipped
+        self.replicated, self.max_skipped = replicated, max_skipped
         self._hook_names: dict[str, Any] = {}
         self._window_size = 0
         self._skipped_in_a_row = 0
 
-        self._new_audit = partial(
-            GradientAudit, self.terms, self.optimizers.values(), listed(allow_unused)
-        )
-        self._take_on_terms(audit, compile)
+        self.allow_unused = listed(allow_unused)
+        new_audit = partial(GradientAudit, self.terms, self.optimizers.values(), self.allow_unused)
+        self._new_audit = new_audit if audit else None
+        self._take_on_terms()
 
-    def _take_on_terms(self, audit: bool, compile: bool) -> None:
+    def _take_on_terms(self) -> None:
         for name, term in self.terms.items():
-            check_splittable(name, term.loss)
+            require_splittable(name, term.loss)
+            if self.accumulate != 1 or self.micro_batch_size or self.ranks.size > 1:
+                require_rows_apart(name, term.loss)
         if all(term.every > 1 or term.metrics_only for term in self.terms.values()):
             raise SetupError("at least one loss must take part in every update (every=1)")
-        self.audit = self._new_audit() if audit else None
-        self.compiled = CompiledLosses(self) if compile else None
-        self.ranks.synchronize((term.loss for term in self.terms.values()), self._parameters())
+        self.backward = self._new_backward()
+        self.ranks.synchronize((term.loss for term in self.terms.values()), self.parameters())
+
+    def _new_backward(self) -> Backward:
+        return Backward(self.terms, self._new_audit)
+
+    @property
+    def audit(self) -> GradientAudit | None:
+        """The gradient audit, whose `table()` shows which loss reaches which module."""
+        return self.backward.audit
 
     @property
     def updates(self) -> int:
@@ -160,7 +166,7 @@ class Stepper:
             raise SetupError("add_loss must be called before the stepper's first minibatch")
         self.terms[name] = loss if isinstance(loss, Term) else Term(loss)
         self.optimizers[name] = optimizer
-        self._take_on_terms(self.audit is not None, self.compiled is not None)
+        self._take_on_terms()
 
     def add_hook(self, name: str, hook: Any, *, before: bool = False) -> None:
         """Run `hook` after each update, or `before` its passes, and save its state under `name`.
@@ -233,7 +239,7 @@ class Stepper:
                 result = term.prepare(minibatch)
                 if isinstance(result, TensorDictBase):
                     minibatch = result
-            check_inputs(name, term, minibatch)
+            require_inputs(name, term, minibatch)
         return minibatch
 
     def _update(self) -> dict[str, float] | None:
@@ -246,12 +252,9 @@ class Stepper:
         if all(self.terms[name].metrics_only for name in totals):
             return None
 
-        _run(self.before_update)
+        self._run(self.before_update)
         require_norm(self.max_grad_norm)  # A hook may have set it.
-        if self.audit is not None and self.audit.is_outdated():
-            self.audit = self._new_audit()
-        if self.audit is not None:
-            self.audit.idle.update(name for name in due if name not in totals)
+        self.backward.begin_update(idle=set(due) - totals.keys())
         weights = {name: self.clocks.evaluate(self.terms[name].weight) for name in totals}
         self.scheduled = settings_used(self, weights, len(self.window))
         if not self._learn(passes, totals, weights):
@@ -259,7 +262,7 @@ class Stepper:
             return self.metrics
         self.clocks.updates += 1
         self._skipped_in_a_row = 0
-        _run(self.after_update)
+        self._run(self.after_update)
         return self.metrics
 
     def _learn(
@@ -270,12 +273,12 @@ class Stepper:
     ) -> bool:
         """Run the passes, and step the optimizers unless the gradient is not finite."""
         outputs = WindowMetrics()
-        self._clear_gradients()
+        clear_gradients(self.parameters())
         for parts in join_passes(self.terms, {name: passes[name] for name in totals}):
             scales = {n: weights[n] * part.count / totals[n] for n, part in parts.items()}
-            for name, entries in self._backward_all(parts, scales).items():
+            for name, entries in self.backward(parts, scales).items():
                 outputs.add(name, entries, parts[name].count)
-        self.ranks.sum_gradients(self._parameters())
+        self.ranks.sum_gradients(self.parameters())
 
         norms = {name: gradient_norm(held_by(one)) for name, one in self.optimizers.items()}
         trained = {name: w for name, w in weights.items() if not self.terms[name].metrics_only}
@@ -296,57 +299,13 @@ class Stepper:
             for part in plan_passes(term, minibatch, share(len(minibatch)), self.micro_batch_size)
         ]
 
-    def _backward_all(
-        self, parts: Mapping[str, Pass], scales: Mapping[str, float]
-    ) -> dict[str, dict[str, Tensor]]:
-        if len(parts) == 1 or self.compiled is not None:
-            return {name: self._backward(name, part, scales[name]) for name, part in parts.items()}
-        for name, part in parts.items():
-            self._audit_aside(name, part.batch)
-        return backward_together(self.terms, parts, scales)
-
-    def _backward(self, name: str, part: Pass, scale: float) -> dict[str, Tensor]:
-        term, batch = self.terms[name], part.batch()
-        outputs = None
-        if self.compiled is not None:
-            self._audit_aside(name, part.batch)
-            outputs = self.compiled[name].backward(batch, scale)
-        if outputs is None:
-            losses, outputs = self._evaluate(name, batch)
-            if losses and (loss := total(losses)).requires_grad:
-                loss.backward(loss.new_full((), scale))
-        keep_priorities(term, part, batch)
-        return outputs
-
-    def _evaluate(
-        self, name: str, batch: TensorDictBase
-    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        if self.audit is None or not self.audit.awaits(name):
-            return evaluate(name, self.terms[name], batch)
-        with self.audit.noting_calls(name):
-            losses, outputs = evaluate(name, self.terms[name], batch)
-        self.audit.inspect(name, losses)
-        return losses, outputs
-
-    def _audit_aside(self, name: str, batch: Callable[[], TensorDictBase]) -> None:
-        """In a pass of its own, since a resumed run audits passes that the first one compiled."""
-        if self.audit is not None and self.audit.awaits(name):
-            with without_effects(self.terms[name].loss):
-                self._evaluate(name, batch())
-
     def _skip(self, passes: dict[str, list[Pass]]) -> None:
         self.skipped_updates += 1
         self._skipped_in_a_row += 1
-        self._clear_gradients()
-        if self._skipped_in_a_row < self._max_skipped:
+        clear_gradients(self.parameters())
+        if self._skipped_in_a_row < self.max_skipped:
             return
-        culprits = set()
-        for name, parts in passes.items():
-            for part in parts:
-                self._backward(name, part, 1.0)
-            if not math.isfinite(gradient_norm(self._parameters())):
-                culprits.add(name)
-            self._clear_gradients()
+        culprits = self.backward.blame(passes, self.parameters())
         names = sorted(set().union(*self.ranks.gather(culprits)) or passes)
         raise NonFiniteGradientError(
             f"The loss {' and '.join(map(repr, names))} gave a NaN or infinite gradient, and "
@@ -354,12 +313,13 @@ class Stepper:
             "the last good update. Check the loss's inputs, or lower the learning rate."
         )
 
-    def _parameters(self) -> list[nn.Parameter]:
-        return [p for optimizer in self.optimizers.values() for p in held_by(optimizer)]
+    def _run(self, hooks: Sequence[Any]) -> None:
+        for hook in hooks:
+            run_hook(hook, self.metrics)
 
-    def _clear_gradients(self) -> None:
-        for parameter in self._parameters():
-            parameter.grad = None
+    def parameters(self) -> list[nn.Parameter]:
+        """Those that the optimizers hold."""
+        return [p for optimizer in self.optimizers.values() for p in held_by(optimizer)]
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the losses, optimizers, hooks, clocks and open window, as plain data."""
@@ -367,7 +327,6 @@ class Stepper:
             "losses": save_parts(self._trained_losses()),
             "optimizers": save_parts(self.optimizers),
             **save_hooks(self.hooks, self.terms),
-            "compiled": save_parts(self.compiled or {}),
             "clocks": dataclasses.asdict(self.clocks),
             "window": [(held.to_dict(), list(held.batch_size)) for held in self.window],
             "window_size": self._window_size,
@@ -380,18 +339,11 @@ class Stepper:
         with keeping_groups(self.optimizers.values()):
             load_parts(self.optimizers, copy.deepcopy(state["optimizers"]), "optimizer")
         load_hooks(self.hooks, self.terms, state)
-        if self.compiled is not None:
-            self.compiled.load_state_dict(state.get("compiled", {}))
         vars(self.clocks).update(state["clocks"])
-        device = self._parameters()[0].device
+        device = self.parameters()[0].device
         self.window = [TensorDict(d, size).clone().to(device) for d, size in state["window"]]
         self._window_size = state["window_size"]
         self.skipped_updates, self._skipped_in_a_row = state["skipped"]
 
     def _trained_losses(self) -> dict[str, nn.Module]:
         return {name: term.loss for name, term in self.terms.items() if not term.metrics_only}
-
-
-def _run(hooks: Sequence[Any]) -> None:
-    for hook in hooks:
-        run_hook(hook)

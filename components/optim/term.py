@@ -1,14 +1,14 @@
-"""A loss as the stepper sees it: its weight, its denominator, and what would spoil splitting."""
+"""A loss as the stepper sees it: its weight, its mask and its denominator."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import KW_ONLY, dataclass
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass, field
 from numbers import Real
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
-from torchrl.objectives import A2CLoss, ClipPPOLoss, KLPENPPOLoss, LossModule, PPOLoss
+from torchrl.objectives import LossModule
 from torchrl.objectives.common import AUTO_LOSS_MASK_KEYS
 
 from truestep.components import torchrl_internals
@@ -17,8 +17,6 @@ from truestep.components.optim.schedules import Schedule
 
 Exemption = nn.Module | nn.Parameter | str
 Exemptions = Exemption | Iterable[Exemption]
-
-_SPLIT_SENSITIVE_LAYERS = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd)
 
 
 @dataclass
@@ -30,7 +28,7 @@ class Term:
             and are optimised; the others are metrics.
         weight: Multiplies the loss. A number or a schedule.
         count: What the loss's mean divides by, for a given batch. By default the number of valid
-            elements, or the sum of their priority weights.
+            elements, or the sum of their priority weights if the loss divides by that.
         prepare: Edits each minibatch in place before any split, to draw noise per row.
         allow_unused: Modules, parameters or name patterns that the loss need not reach.
         every: The loss takes part in every n-th update only, as TD3's actor does.
@@ -48,6 +46,7 @@ class Term:
     every: int = 1
     metrics_only: bool = False
     shared: Callable[[TensorDictBase], TensorDictBase] | None = None
+    divides_by_weights: bool | None = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.loss, nn.Module):
@@ -101,17 +100,24 @@ def count_of(term: Term, batch: TensorDictBase) -> float:
         if not 0 <= count < float("inf"):
             raise SetupError(f"a loss's count must be finite and not negative, but got {count}")
         return count
-    weights = _product([valid_mask(term.loss, batch), _priority_weights(term.loss, batch)])
+    weights = _product([valid_mask(term.loss, batch), _priority_weights(term, batch)])
     if weights is None:
         return float(batch.shape.numel())
     return float(weights.cpu().sum(dtype=torch.float64))
 
 
-def _priority_weights(loss: nn.Module, batch: TensorDictBase) -> Tensor | None:
-    if isinstance(loss, LossModule):
-        return torchrl_internals.priority_weights(loss, batch)
-    weights: Tensor | None = batch.get("priority_weight", None)
-    return weights
+def _priority_weights(term: Term, batch: TensorDictBase) -> Tensor | None:
+    if says_how_it_weighs(term.loss):
+        return torchrl_internals.priority_weights(term.loss, batch)
+    return None if term.divides_by_weights is False else batch.get("priority_weight", None)
+
+
+def says_how_it_weighs(loss: nn.Module) -> bool:
+    """TorchRL's losses and Truestep's have a key for priority weights if they apply them."""
+    is_known = type(loss).__module__.startswith(("torchrl.", "truestep."))
+    return isinstance(loss, LossModule) and (
+        is_known or hasattr(loss.tensor_keys, "priority_weight")
+    )
 
 
 def _product(factors: Iterable[Tensor | None]) -> Tensor | None:
@@ -128,68 +134,20 @@ def _product(factors: Iterable[Tensor | None]) -> Tensor | None:
     return product
 
 
-def check_splittable(name: str, loss: nn.Module) -> None:
-    """Refuse a loss whose options make it depend on the split, and warn about such layers."""
-    modules = list(all_modules(loss))
-    for module in (m for m in modules if isinstance(m, LossModule)):
-        if getattr(module, "normalize_advantage", False):
-            raise SetupError(
-                f"loss {name!r} has normalize_advantage=True, which standardises each micro-batch "
-                "by itself. Pass normalize_advantage=False and standardise once per collected "
-                "batch, with truestep.components.Advantages or GAE(average_gae=True)."
-            )
-        if isinstance(module, ClipPPOLoss):
-            require_clip_epsilon(float(module.clip_epsilon))
-        if isinstance(module, KLPENPPOLoss):
-            raise SetupError(
-                f"loss {name!r} adapts its KL penalty on every micro-batch. Use ClipPPOLoss, with "
-                "KLStop if you want a limit on the divergence."
-            )
-        if getattr(module, "value_norm", None) is not None:
-            raise SetupError(
-                f"loss {name!r} has a value_norm, whose statistics move on every micro-batch. Pass "
-                "value_norm=None and scale the rewards: Advantages(normalize_rewards=True)."
-            )
-    reduction = getattr(loss, "reduction", "mean")
-    if reduction in ("sum", "none"):
-        raise SetupError(f"loss {name!r} has reduction={reduction!r}; pass reduction='mean'")
-    layers = {
-        type(module).__name__
-        for module in modules
-        if isinstance(module, _SPLIT_SENSITIVE_LAYERS) and module.training
-        if getattr(module, "p", 1) > 0
-    }
-    if layers:
-        warnings.warn(
-            f"loss {name!r} contains {' and '.join(sorted(layers))}, so its gradient depends on "
-            "how the rows are split. LayerNorm and GroupNorm do not have this problem.",
-            stacklevel=3,
-        )
-
-
-def require_clip_epsilon(value: float) -> None:
-    # TorchRL takes the logarithm of 1 - clip_epsilon, and past 1 the actor gets no gradient.
-    if not 0 <= value <= 1:
-        raise SetupError(f"clip_epsilon must lie between 0 and 1, but got {value:g}")
-
-
-def check_inputs(name: str, term: Term, batch: TensorDictBase) -> None:
-    """Catch batches on which a loss would quietly do something else than it seems to."""
-    loss = term.loss
-    if term.count is None and not isinstance(loss, LossModule) and "priority_weight" in batch:
-        warnings.warn(
-            f"the batch has priority weights, so loss {name!r} is taken to divide by their sum, as "
-            "TorchRL's losses do. If it takes a plain mean, pass Term(loss, count=len).",
-            stacklevel=3,
-        )
-    # Without it, these would estimate advantages along the shuffled rows.
-    if isinstance(loss, PPOLoss | A2CLoss) and batch.get(loss.tensor_keys.advantage, None) is None:
-        raise SetupError(
-            f"loss {name!r} needs the key {loss.tensor_keys.advantage!r}. Run an advantage "
-            "estimator on the collected batch before it is shuffled."
-        )
-
-
 def require_count(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or value < 1:
         raise SetupError(f"{name} must be a whole number of at least 1, but got {value!r}")
+
+
+@contextmanager
+def without_effects(module: nn.Module) -> Iterator[list[Tensor]]:
+    """Run a module once more than training asks for. Gives the buffers that this changed."""
+    buffers = {b: b.clone() for inner in all_modules(module) for b in inner.buffers(False)}
+    changed: list[Tensor] = []
+    with torch.random.fork_rng():
+        try:
+            yield changed
+        finally:
+            changed += [b for b, before in buffers.items() if not torch.equal(b, before)]
+            for buffer in changed:
+                buffer.detach().copy_(buffers[buffer])

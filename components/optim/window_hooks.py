@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from truestep.components import torchrl_internals
 from truestep.components.errors import SetupError
+from truestep.components.optim.passes import priority_key
 from truestep.components.optim.stepper import Stepper
 from truestep.components.optim.term import Term, valid_mask
 
@@ -39,14 +40,6 @@ class KLLimit:
             raise SetupError("a KLLimit must be attached with stepper.add_hook(name, hook)")
         if self._stepper.metrics.get("early_stop/kl", 0.0) > self.target_kl:
             self._stepper.stop_requested = True
-
-
-class KLStop(KLLimit):
-    """A `KLLimit` that attaches itself to `stepper` when it is made."""
-
-    def __init__(self, stepper: Stepper, ppo: nn.Module, target_kl: float) -> None:
-        super().__init__(ppo, target_kl)
-        stepper.add_hook("kl_limit", self)
 
 
 class _PolicyDrift(nn.Module):
@@ -89,7 +82,8 @@ class PriorityUpdate:
 
     def _errors_by_row(self, minibatch: TensorDictBase) -> Tensor | None:
         errors: Tensor | None = minibatch.get(self._key, None)
-        mask: Tensor | None = minibatch.get(("collector", "mask"), None)
+        writers = [t.loss for t in self._stepper.terms.values() if priority_key(t) == self._key]
+        mask = valid_mask(writers[0] if writers else nn.Identity(), minibatch)
         if errors is None:
             # No loss has run if every row was masked.
             return None if mask is None else torch.zeros(len(minibatch))

@@ -10,12 +10,12 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from truestep.components.constants import Constants
+from truestep.components.envs.actions import ActionLayout
 from truestep.components.envs.spaces import Leaf, Spaces, Tree, leaves, lookup, nest, unnest
 from truestep.components.envs.specs import action_dtype
 from truestep.components.errors import SetupError
-from truestep.components.networks.actions import ActionLayout
 from truestep.components.networks.actor import Policy
-from truestep.components.networks.constants import Constants
 from truestep.components.user_code import user_code_failed
 
 _ROUNDING = 1e-5  # An action that is this little out of bounds is clipped.

@@ -9,12 +9,11 @@ from torch import nn
 
 from truestep.components.envs.spaces import Spaces, Tree
 from truestep.components.envs.torchrl.layout import Key, Layout, as_key, numeric_keys
-from truestep.components.envs.torchrl.pure_steps import Step
-from truestep.components.envs.torchrl.transform_steps import action_steps, observation_steps
+from truestep.components.envs.torchrl.transform_steps import Step, action_steps, observation_steps
 from truestep.components.envs.torchrl.transforms import EnvTransforms
 from truestep.components.errors import SetupError
 from truestep.components.networks.actor import Policy
-from truestep.components.policies.module_policy import as_policy
+from truestep.components.policies.adapter import as_policy
 
 _STATE = "transforms"
 

@@ -4,17 +4,18 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
-from torchrl.objectives.value.functional import generalized_advantage_estimate
+from torchrl.objectives.value import GAE, ValueEstimatorBase, VTrace
 
+from truestep.components.errors import SetupError
 from truestep.components.networks.normalizer import RunningMoments
-from truestep.components.optim.ranks import Ranks
+from truestep.components.ranks import Ranks
 from truestep.components.stages.reward_scaling import RewardScaler
 
 
 class Advantages:
-    """Adds "state_value", "advantage" and "value_target" to an `[envs, steps]` batch, by GAE.
+    """Adds "state_value", "advantage" and "value_target" to an `[envs, steps]` batch.
 
     An episode cut off by a time limit bootstraps from the value of its final observation. Elements
     that `("collector", "mask")` rules out enter no statistic. Statistics are those of the whole
@@ -22,21 +23,24 @@ class Advantages:
 
     Args:
         critic: Writes "state_value".
-        gamma: The discount.
-        gae_lambda: GAE's lambda. With 1, the targets are n-step returns to the end of the batch.
+        estimator: One of TorchRL's, such as `GAE` or `VTrace`, made with `value_network=None`. It
+            is given the values.
+        gamma, gae_lambda: Without an estimator, for a `GAE`.
         standardize: Over the whole "batch", for each "agent" of a group by itself, or "none".
         normalize_rewards: Whether rewards are divided by the running standard deviation of the
             discounted return, after a large offset is removed. The batch keeps the raw rewards.
         chunk_size: The most rows that the critic sees at once.
         ranks: Those whose batches the statistics cover.
-        clip_rewards: Scale rewards as the first release did, which clipped them at 10.
         count_masked: Whether the rewards of masked elements count in the returns of earlier ones.
             The masked elements then get value targets, for an `InactiveValueLoss`.
     """
 
+    name = "advantages"
+
     def __init__(
         self,
         critic: nn.Module,
+        estimator: ValueEstimatorBase | None = None,
         *,
         gamma: float = 0.99,
         gae_lambda: float = 0.95,
@@ -44,13 +48,25 @@ class Advantages:
         normalize_rewards: bool = False,
         chunk_size: int | None = None,
         ranks: Ranks | None = None,
-        clip_rewards: bool = False,
         count_masked: bool = False,
     ) -> None:
-        self.critic, self.gamma, self.gae_lambda = critic, gamma, gae_lambda
+        if estimator is None:
+            estimator = GAE(gamma=gamma, lmbda=gae_lambda, value_network=None, vectorized=False)
+        if estimator.value_network is not None:
+            raise SetupError(
+                "make the estimator with value_network=None: Advantages runs the critic"
+            )
+        if any(getattr(estimator, f"average_{x}", False) for x in ("gae", "adv", "rewards")):
+            raise SetupError(
+                "the estimator would standardise this rank's rows by themselves. Leave that to "
+                "Advantages, by its arguments standardize and normalize_rewards."
+            )
+        self.critic, self.estimator = critic, estimator
+        self.gamma = _as_given(estimator.gamma)
+        self.gae_lambda = _as_given(getattr(estimator, "lmbda", torch.ones(())))
         self.standardize, self.normalize_rewards = standardize, normalize_rewards
         self._chunk_size, self._ranks = chunk_size, ranks or Ranks()
-        self._scaler = RewardScaler(self._ranks, robust=not clip_rewards)
+        self._scaler = RewardScaler(self._ranks)
         self.count_masked = count_masked
 
     @torch.no_grad()
@@ -81,21 +97,29 @@ class Advantages:
         # Padding may be NaN, which multiplying by 0 would not remove.
         value, next_value = value.where(counted, 0.0), next_value.where(counted, 0.0)
 
-        def by_time(tensor: Tensor) -> Tensor:
-            return tensor.flatten(2)
-
-        advantage, target = (
-            result.view_as(reward)
-            for result in generalized_advantage_estimate(
-                self.gamma,
-                self.gae_lambda,
-                *map(by_time, (value, next_value, reward, cut | ~counted, terminated)),
-            )
-        )
+        outcome = {"state_value": next_value, "reward": reward, "terminated": terminated}
+        advantage, target = self._estimate(batch, value, outcome | {"done": cut | ~counted})
         if self.standardize != "none":
             advantage = self._standardized(advantage, valid)
         advantage, target = advantage.where(valid, 0.0), target.where(counted, 0.0)
         return batch.update({"state_value": value, "advantage": advantage, "value_target": target})
+
+    def _estimate(
+        self, batch: TensorDictBase, value: Tensor, outcome: dict[str, Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        if not len(batch):
+            return value, value
+        estimator = self.estimator
+        estimator.gamma.fill_(self.gamma)  # These two may follow a schedule.
+        if hasattr(estimator, "lmbda"):
+            estimator.lmbda.fill_(self.gae_lambda)
+        inputs = {"state_value": value, "next": outcome}
+        if isinstance(estimator, VTrace):  # It runs the actor, and compares the probabilities.
+            inputs = batch.exclude("next", "collector").to_dict() | inputs
+        # Each agent's steps are a trajectory of their own, and time comes last in the batch.
+        by_agent = TensorDict(inputs, value.shape[:-1])
+        estimated = estimator(by_agent.transpose(1, -1)).transpose(1, -1)
+        return estimated.get("advantage"), estimated.get("value_target")
 
     @property
     def _in_keys(self) -> Any:
@@ -120,3 +144,8 @@ class Advantages:
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         self._scaler.load_state_dict(state)
+
+
+def _as_given(number: Tensor) -> float:
+    """The shortest decimal that rounds to it, so that 0.99 is not 0.99000001."""
+    return float(str(number.cpu().numpy()))

@@ -8,13 +8,11 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
 from truestep.components.errors import SetupError
-from truestep.components.losses.forward_dynamics import ICMLoss
-from truestep.components.losses.inverse_dynamics import InverseDynamicsLoss
+from truestep.components.losses.inverse_dynamics import ICMLoss, InverseDynamicsLoss
 from truestep.components.networks.normalizer import RunningMoments
-from truestep.components.optim.clocks import Clocks
-from truestep.components.optim.ranks import Ranks
-from truestep.components.optim.schedules import Schedule
+from truestep.components.optim.schedules import Clocks, Schedule
 from truestep.components.optim.term import valid_mask
+from truestep.components.ranks import Ranks
 from truestep.components.stages.sequences import episode_ends
 
 # The bonus drifts as the features are learnt, so its statistics forget what is older than this.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from truestep.components.networks.normalizer import RunningMoments
 from truestep.components.notices import notice
-from truestep.components.optim.ranks import Ranks
+from truestep.components.ranks import Ranks
 
 # An offset is left alone up to this many times the spread of the rewards around it. From twice as
 # many on, all of it goes. In between a share does, so that the critic's targets never jump.
@@ -18,7 +18,6 @@ _HARMLESS_OFFSET = 5.0
 _STALE_RATIO = 100.0
 _FIRST_PATIENCE = 3  # For so many batches in a row, and after each time for four times as many.
 _SMALLEST_SPREAD = 1e-4  # What `RunningMoments.std` gives for a constant.
-_CLIP = 10.0
 
 
 class RewardScaler:
@@ -31,11 +30,10 @@ class RewardScaler:
 
     Args:
         ranks: Statistics are those of all ranks.
-        robust: Otherwise rewards are only divided, and then clipped at 10.
     """
 
-    def __init__(self, ranks: Ranks, robust: bool = True) -> None:
-        self._ranks, self._robust = ranks, robust
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
         self._lengths = _Lengths(ranks)
         self._quiet_batches, self._patience = 0, _FIRST_PATIENCE
         self._start_again()
@@ -48,9 +46,6 @@ class RewardScaler:
         self, reward: Tensor, done: Tensor, terminated: Tensor, valid: Tensor, gamma: float
     ) -> Tensor:
         """Scale `[envs, steps, ...]` rewards, which are 0 where they are not `valid`."""
-        if not self._robust:
-            self._add_returns(reward, done, valid, gamma)
-            return (reward / float(self._returns.std)).clamp(-_CLIP, _CLIP)
         self._lengths.add(done, terminated, valid)
         expected = float(self._returns.std) if self._returns.count else 0.0
         shifted = self._without_offset(reward, terminated, valid, gamma)

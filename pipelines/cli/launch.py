@@ -1,5 +1,6 @@
 """A recipe as a command."""
 
+import contextlib
 import logging
 import os
 import sys
@@ -8,7 +9,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO, cast
 
 from truestep.components.errors import EnvError, SetupError, TruestepError
 from truestep.components.errors import Interrupted as Interrupted
@@ -132,7 +133,8 @@ def _has_begun(config: RunSettings, build: Callable[[Any], Any]) -> bool:
 def exit_on_error() -> Iterator[None]:
     """One line for what the user can fix. Bad input exits with 2, and a failed run with 1."""
     try:
-        yield
+        with contextlib.redirect_stdout(cast(TextIO, _Output(sys.stdout))):
+            yield
     except TruestepError as error:
         if isinstance(error, EnvError) and error.__cause__ and " raised " in str(error):
             traceback.print_exception(error.__cause__)
@@ -140,3 +142,21 @@ def exit_on_error() -> Iterator[None]:
         sys.exit(2 if isinstance(error, SetupError) else 1)
     except KeyboardInterrupt as stop:
         sys.exit(128 + (stop.signal_number if isinstance(stop, Interrupted) else 2))
+
+
+class _Output:
+    """Once its reader has gone, as `head` does, a command does the rest of its work in silence."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+        return len(text)

@@ -1,4 +1,4 @@
-"""Environments for the multi-agent recipes."""
+"""Environments for the multi-agent recipes, and the groups that a function plays in them."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,15 +18,18 @@ from truestep.components.envs.specs import space_from_spec
 from truestep.components.envs.stacked_frames import StackedFrames
 from truestep.components.envs.team_kinds import EnvKind, kind_of_env
 from truestep.components.errors import SetupError
-from truestep.components.references import load_reference
+from truestep.components.policies.fixed import FixedPolicy
+from truestep.components.user_code import load_reference
+from truestep.pipelines.capacity import require_memory
+from truestep.pipelines.context import evaluating, resuming
+from truestep.pipelines.env_sources import ready_made
 from truestep.pipelines.env_sources.ready_made import torchrl_envs
-from truestep.pipelines.env_sources.source import EnvSource, evaluating
-from truestep.pipelines.settings.envs import TeamEnvSettings
+from truestep.pipelines.env_sources.source import EnvSource
+from truestep.pipelines.settings.base import RunSettings
+from truestep.pipelines.settings.envs import VMAS_LIMIT, TeamEnvSettings
 from truestep.pipelines.settings.groups import GroupSettings
-from truestep.pipelines.training.capacity import require_memory
 
-# Lower bounds: a VMAS world, a PettingZoo environment, and a process that has imported one.
-_BYTES_PER_WORLD, _BYTES_PER_ENV, _BYTES_PER_WORKER = 200, 5_000, 40_000_000
+_BYTES_PER_WORLD = 200  # A lower bound.
 
 
 def team_source(config: TeamEnvSettings, env: Callable[..., Any] | None = None) -> EnvSource[Any]:
@@ -63,26 +66,28 @@ def vmas_source(
     """Worlds of the scenario `config.env`, or of the class `scenario`."""
 
     def make(members: range, seed: int, device: torch.device, render: bool = False) -> BatchedEnv:
-        from truestep.components.envs.checks.before_training import warn_about_scenario
-        from truestep.components.envs.vmas.envs import VmasWorlds
+        from truestep.components.compile.vmas.worlds import VmasWorlds
+        from truestep.components.envs.checks.before_training import refuse_faulty_scenario
 
         require_memory(len(members) * _BYTES_PER_WORLD, f"num_envs: {len(members):,} worlds")
-        if members.start == 0 and not evaluating.get():
-            warn_about_scenario(
+        if not (evaluating.get() or resuming.get()) and config.check_scenario:
+            refuse_faulty_scenario(
                 scenario or config.env, config.env_kwargs, config.continuous_actions
             )
+        limit = config.max_episode_steps
         worlds = VmasWorlds(
             scenario or config.env,
             len(members),
             seed=seed + members.start,
             device=device,
-            max_episode_steps=config.max_episode_steps,
+            max_episode_steps=VMAS_LIMIT if limit == "auto" else limit,
             continuous_actions=config.continuous_actions,
             multidiscrete_actions=config.multidiscrete_actions,
             scenario_kwargs=config.env_kwargs,
-            compile=config.compile,
+            # Evaluation makes new worlds each time, and ends before tracing them would pay.
+            compile=config.compile and not evaluating.get(),
             variable_attributes=config.curriculum if config.compile else (),
-            spare_starts=config.behavior_version > 1,
+            spare_starts=True,
             members=_members(config),
         )
         return _stacked(worlds, config.frame_stack)
@@ -94,8 +99,8 @@ def _pettingzoo_source(
     config: TeamEnvSettings, env: str | Callable[..., Any], replays: bool
 ) -> EnvSource[BatchedEnv]:
     def make(members: range, seed: int, device: torch.device, render: bool = False) -> BatchedEnv:
-        each = _BYTES_PER_WORKER if config.env_workers else _BYTES_PER_ENV
-        require_memory(len(members) * each, f"num_envs: {len(members):,} environments")
+        ready_made.require_few_copies(len(members), config.env_workers)
+        limit = config.max_episode_steps
         envs = PettingZooEnvs(
             env,
             len(members),
@@ -103,16 +108,13 @@ def _pettingzoo_source(
             first_index=members.start,
             device=device,
             env_kwargs=config.env_kwargs | ({"render_mode": "rgb_array"} if render else {}),
-            max_episode_steps=config.max_episode_steps,
+            max_episode_steps=None if limit == "auto" else limit,
+            keep_large_floats=ready_made.normalizes(config),
             action_masks=config.action_masks,
             state=config.env_state,
             members=_members(config),
             workers=config.env_workers,
             replay_episodes=replays if config.replay_episodes is None else config.replay_episodes,
-        )
-        # The recipes' default is meant for VMAS, whose scenarios have no limit of their own.
-        envs.reports_time_limit = (
-            not evaluating.get() and "max_episode_steps" not in config.chosen()
         )
         return _stacked(envs, config.frame_stack)
 
@@ -127,6 +129,7 @@ def _torchrl_source(config: TeamEnvSettings, factory: Callable[..., Any]) -> Env
 
     def make(members: range, seed: int, device: torch.device, render: bool = False) -> BatchedEnv:
         options = {"workers": config.env_workers, "action_masks": config.action_masks}
+        options["state"] = config.env_state and config.unread_entries == "refuse"
         return torchrl_envs(config, factory, members, seed, device, render, None, **options)
 
     return make
@@ -162,3 +165,15 @@ def groups_of(envs: EnvBase) -> dict[str, Spaces]:
             raise SetupError(f'the environment\'s "state" must be a vector, but is {state}')
         return {name: replace(group, state=state) for name, group in groups.items()}
     return groups
+
+
+def fixed_player(config: RunSettings, spaces: Spaces) -> FixedPolicy | None:
+    """The policy that a group's `played_by` names, or None if it names none."""
+    if not isinstance(config, GroupSettings) or config.played_by is None:
+        return None
+    try:
+        player = load_reference(config.played_by)
+    except SetupError as error:
+        raise SetupError(f"played_by: {error}") from error
+    stacked = isinstance(config, TeamEnvSettings) and (config.frame_stack or 1) > 1
+    return FixedPolicy(player, spaces, stacked)

@@ -1,6 +1,7 @@
 """Environments for the single-agent recipes."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -10,19 +11,17 @@ from torchrl.envs import EnvBase
 
 from truestep.components.envs.batched import BatchedEnv
 from truestep.components.envs.gymnasium.envs import GymEnvs
-from truestep.components.envs.gymnasium.factory import NotOneGymEnv, make_gym_env
+from truestep.components.envs.gymnasium.factory import NotOneGymEnv, keeps_statistics, make_gym_env
 from truestep.components.envs.gymnasium.vector_env import GymVectorEnv
 from truestep.components.envs.spaces import unreadable_entries
 from truestep.components.errors import SetupError
 from truestep.components.notices import notice
+from truestep.components.state.shared import seed_own_generators
+from truestep.pipelines.context import evaluating
 from truestep.pipelines.env_sources import ready_made
 from truestep.pipelines.env_sources.ready_made import Factory
-from truestep.pipelines.env_sources.source import EnvSource, evaluating
+from truestep.pipelines.env_sources.source import EnvSource
 from truestep.pipelines.settings.envs import GymnasiumEnvSettings
-from truestep.pipelines.training.capacity import require_memory
-
-# Lower bounds: a wrapped CartPole, and a Python process that has imported Gymnasium.
-_BYTES_PER_ENV, _BYTES_PER_WORKER = 5_000, 40_000_000
 
 
 def gymnasium_source(
@@ -36,8 +35,6 @@ def gymnasium_source(
     source = config.env if factory is None else factory
 
     def make(members: range, seed: int, device: torch.device, render: bool = False) -> BatchedEnv:
-        each = _BYTES_PER_WORKER if config.env_workers else _BYTES_PER_ENV
-        require_memory(len(members) * each, f"num_envs: {len(members):,} environments")
         if ready_made.takes_num_envs(source):
             kwargs = ready_made.arguments(config, source, len(members), device, render)
             made = ready_made.make_one(source, kwargs, seed + members.start)
@@ -63,10 +60,11 @@ def _copies(
     device: torch.device,
     render: bool,
 ) -> GymEnvs:
+    ready_made.require_few_copies(len(members), config.env_workers)
     kwargs = dict(config.env_kwargs)
     if render and ready_made.can_be_told_to_render(source):
         kwargs["render_mode"] = "rgb_array"
-    atari, is_first_release = config.atari, config.behavior_version == 1
+    atari, as_in_format_1 = config.atari, config.behavior_version == 1
     if atari is not None and evaluating.get():  # Returns are those of whole games.
         atari = {k: v for k, v in atari.items() if k != "terminal_on_life_loss"}
     make_env = partial(
@@ -76,8 +74,8 @@ def _copies(
         config.max_episode_steps,
         config.frame_stack,
         atari=atari,
-        one_hot_stacks=not is_first_release,
-        atari_by_name=is_first_release,
+        one_hot_stacks=not as_in_format_1,
+        atari_by_name=as_in_format_1,
     )
     envs = GymEnvs(
         make_env,
@@ -89,7 +87,12 @@ def _copies(
         workers=config.env_workers,
         action_masks=config.action_masks,
         replay_episodes=config.replay_episodes,
+        keep_large_floats=ready_made.normalizes(config),
     )
+    with ExitStack() as on_refusal:
+        on_refusal.callback(envs.close)
+        ready_made.refuse_running_statistics(envs.call("keeps_statistics")[0])
+        on_refusal.pop_all()
     _report_left_out(envs.call("entries_left_out")[0])
     return envs
 
@@ -110,7 +113,7 @@ def _adopted(
     try:
         _refuse_settings_that_cannot_apply(config, made, name)
         if isinstance(made, EnvBase):
-            options = {"workers": config.env_workers, "action_masks": masks}
+            options: dict[str, Any] = {"workers": config.env_workers, "action_masks": masks}
             envs = ready_made.torchrl_envs(
                 config, source, members, seed, device, render, made, **options
             )
@@ -120,8 +123,17 @@ def _adopted(
         ready_made.require_size(made.num_envs, len(members), name)
         ready_made.require_unused(made.unwrapped, name)
         _report_left_out(unreadable_entries(made.single_observation_space))
+        ready_made.refuse_running_statistics(keeps_statistics(made))
         seed += members.start
-        return GymVectorEnv(made, seed=seed, device=device, name=name, action_masks=masks)
+        seed_own_generators(made, seed)
+        return GymVectorEnv(
+            made,
+            seed=seed,
+            device=device,
+            name=name,
+            action_masks=masks,
+            keep_large_floats=ready_made.normalizes(config),
+        )
     except SetupError:
         made.close(**({"raise_if_closed": False} if isinstance(made, EnvBase) else {}))
         raise

@@ -3,48 +3,92 @@
 import contextlib
 import io
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram
 from torch.utils import _pytree as pytree
 
+from truestep.components.envs.spaces import Spaces
+from truestep.components.envs.torchrl.transforms import EnvTransforms
 from truestep.components.errors import SetupError
 from truestep.components.notices import notice
-from truestep.pipelines.exporting.deployed import Deployed, Inputs, resized
+from truestep.components.policies.fixed import FixedPolicy
+from truestep.pipelines.exporting.deployed import Deployed, Inputs, deploy, resized
 from truestep.pipelines.runs.run_folder import policy_file as policy_file
 
 
-def exported_files(
-    groups: Iterable[str], deploy: Callable[[str], Deployed]
-) -> dict[str, bytes | None]:
-    """The policies' files by group. One that cannot be exported is None, and gets a notice."""
-    files: dict[str, bytes | None] = {}
-    for group in groups:
-        try:
-            files[group] = archive_of(export_policy(deploy(group)))
-        except Exception as error:  # A user's network may fail to trace in any way.
-            files[group] = None
-            notice(
-                f"{policy_file(group)} was not written, because the policy cannot be exported "
-                f"({cause_of(error)}). Its weights are in the checkpoint."
-            )
-    return files
+class Exports:
+    """A run's present actors, each behind the environment's transforms.
 
+    Args:
+        learners: By group.
+        env: None if it is unknown.
+    """
 
-def foretell_failures(groups: Iterable[str], deploy: Callable[[str], Deployed]) -> None:
-    """Say before training if a policy cannot even be put together with the env's transforms."""
-    for group in groups:
-        try:
-            deploy(group)
-        except Exception as error:  # A user's transform may fail in any way.
-            notice(f"This run will write no {policy_file(group)} ({cause_of(error)}).")
+    def __init__(
+        self,
+        learners: Mapping[str, Any],
+        spaces: Mapping[str, Spaces],
+        env: Any,
+        transforms: EnvTransforms | None,
+    ) -> None:
+        self._learners, self._spaces = learners, spaces
+        self._env, self._transforms = env, transforms
+
+    @property
+    def has_transforms(self) -> bool:
+        """Whether the environments have TorchRL transforms."""
+        return self._transforms is not None
+
+    @property
+    def groups(self) -> list[str]:
+        """All groups but those that a function plays."""
+        return [
+            name for name, one in self._learners.items() if not isinstance(one.actor, FixedPolicy)
+        ]
+
+    def deployed(self, group: str = "") -> Deployed:
+        """A copy of a group's policy as it is exported: a plain module on raw observations."""
+        actor, spaces = self._learners[group].actor, self._spaces.get(group)
+        return deploy(actor, group, self._env, spaces, self._transforms)
+
+    def foretell_failures(self) -> None:
+        """Say before training if a policy cannot even be put together with the transforms."""
+        for group in self.groups if self.has_transforms else ():
+            try:
+                self.deployed(group)
+            except Exception as error:  # A user's transform may fail in any way.
+                notice(f"This run will write no {policy_file(group)} ({cause_of(error)}).")
+
+    def files(self) -> dict[str, bytes | None]:
+        """The policies' files by group. One that cannot be exported is None, and gets a notice."""
+        files: dict[str, bytes | None] = {}
+        for group in self.groups:
+            try:
+                files[group] = archive_of(export_policy(self.deployed(group)))
+            except Exception as error:  # A user's network may fail to trace in any way.
+                files[group] = None
+                notice(
+                    f"{policy_file(group)} was not written, because the policy cannot be exported "
+                    f"({cause_of(error)}). Its weights are in the checkpoint."
+                )
+        return files
 
 
 def cause_of(error: Exception) -> str:
     first_line = str(error).strip().partition("\n")[0]
     return first_line if isinstance(error, SetupError) else f"{type(error).__name__}: {first_line}"
+
+
+def without_origins(program: ExportedProgram) -> ExportedProgram:
+    """Each operation notes the file that it came from, and so the author's folders and name."""
+    for graph in program.graph_module.modules():
+        for node in graph.graph.nodes if isinstance(graph, torch.fx.GraphModule) else ():
+            for note in ("stack_trace", "from_node"):
+                node.meta.pop(note, None)
+    return program
 
 
 def archive_of(program: ExportedProgram) -> bytes:
@@ -69,7 +113,7 @@ def export_policy(policy: Deployed) -> ExportedProgram:
     for node in list(program.graph.nodes):
         if node.target is torch.ops.aten._assert_tensor_metadata.default:
             program.graph.erase_node(node)
-    return program
+    return without_origins(program)
 
 
 def _trace_for_any_team(policy: Deployed) -> ExportedProgram:

@@ -25,7 +25,7 @@ from truestep.components.envs.torchrl.envs import TorchRLEnvs
 from truestep.components.envs.torchrl.transforms import EnvTransforms
 from truestep.components.networks.actor import Policy
 from truestep.components.networks.encoder import PerAgent
-from truestep.components.policies.module_inputs import names_of_other_entries, names_read
+from truestep.components.policies.adapter import names_of_other_entries, names_read
 from truestep.components.policies.raw_policy import on_raw_observations
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
@@ -45,7 +45,7 @@ class Deployed(nn.Module):
         super().__init__()
         self.actor = copy.deepcopy(actor).cpu().eval().requires_grad_(False)
         self.agent, self._input_space = agent, _input_space(actor, agent)
-        self._takes_active = takes_active
+        self.takes_active = takes_active
 
     @property
     def shares_parameters(self) -> bool:
@@ -60,7 +60,7 @@ class Deployed(nn.Module):
         if agent.masked and not has_mask_entry(agent.observation):
             arguments.append(torch.ones(*batch, mask_size(agent.action), dtype=torch.bool))
         keywords: dict[str, Any] = {}
-        if self._takes_active:
+        if self.takes_active:
             keywords["active"] = torch.ones(batch, dtype=torch.bool)
         if state := initial_state(self.actor, 2):
             keywords["state"] = pytree.tree_map(torch.clone, state)
@@ -106,8 +106,7 @@ def deploy(
     actor: Any, group: str, env: Any, agent: Spaces | None, transforms: EnvTransforms | None
 ) -> Deployed:
     """A group's actor in `env`, with the transforms in front of it. `env` may be unknown."""
-    marks_active = bool(group) and env is not None and "active" in env.observation_spec[group]
-    takes_active = marks_active and "active" in actor.in_keys
+    takes_active = agent is not None and agent.marks_active and "active" in actor.in_keys
     others = names_of_other_entries(env.groups[group]) if isinstance(env, TorchRLEnvs) else None
     if transforms is None and others and others & names_read(actor):
         transforms = env.transforms  # There are none, but the entries get their own names.

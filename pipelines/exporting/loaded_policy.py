@@ -1,15 +1,19 @@
-"""A trained policy for a loop of the user's own."""
+"""A trained policy outside training: in a loop of the user's own, or in Truestep's environments."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from truestep.components.envs.spaces import Spaces, Tree, leaves, lookup, nest, unnest
 from truestep.components.errors import SetupError
-from truestep.pipelines.exporting.deployed import Inputs, resized
+from truestep.components.networks.actor import Policy
+from truestep.pipelines.exporting.deployed import Deployed, resized
+from truestep.pipelines.exporting.saved_program import SavedProgram
 
 
 class LoadedPolicy:
@@ -18,11 +22,16 @@ class LoadedPolicy:
     For a group, one observation is `[agents, ...]`. A policy with memory keeps it between calls.
     """
 
-    def __init__(
-        self, function: Callable[..., Any], examples: Inputs, is_group: bool, agents: int | None
-    ) -> None:
-        self._agents = agents  # None if any number will do.
-        self._function, self._batch_dims = function, 2 if is_group else 1
+    def __init__(self, policy: Deployed | SavedProgram, is_group: bool) -> None:
+        self._function, self._batch_dims = policy, 2 if is_group else 1
+        # The number of agents is None if any will do.
+        if isinstance(policy, Deployed):
+            policy.takes_active = is_group and "active" in cast(Any, policy.actor).in_keys
+            examples = policy.example_inputs()
+            self._agents = None if policy.shares_parameters else policy.agent.agents
+        else:
+            examples, self._agents = policy.example_inputs, policy.agents if is_group else None
+        self._may_read_active = is_group and isinstance(policy, SavedProgram)
         (self._observation, *mask), self._keywords = examples
         self._takes_mask = bool(mask)
         self._state: Any = None
@@ -55,7 +64,13 @@ class LoadedPolicy:
         if self._takes_mask:
             arguments.append(_flat_mask(action_mask, batch))
         keywords = {}
-        if "active" in self._keywords:
+        if "active" not in self._keywords and self._may_read_active and active is not None:
+            if not _as_tensor(active).all():
+                raise SetupError(
+                    "active: the policy's file cannot be told of inactive agents, since there were "
+                    "none in training. Give load_policy the run's build=."
+                )
+        elif "active" in self._keywords:
             flags = torch.ones(batch) if active is None else active
             keywords["active"] = as_batch(flags, self._keywords["active"])
 
@@ -162,3 +177,53 @@ def _flat_mask(mask: Any, batch: tuple[int, ...]) -> Tensor:
     """Gymnasium gives a tuple of masks where an action has several parts."""
     parts = mask if isinstance(mask, tuple) else (mask,)
     return torch.cat([_as_tensor(part).cpu().reshape(*batch, -1) != 0 for part in parts], -1)
+
+
+class ExportedPolicy(Policy):
+    """Stands in for an actor that was given in Python, which a run's record cannot rebuild."""
+
+    def __init__(self, path: Path, agent: Spaces) -> None:
+        super().__init__()
+        self._module = program = SavedProgram(path)
+        self.spaces, self._weights = agent, program.weights
+        (observation, *mask), self._keywords = program.example_inputs
+        self._takes_mask = bool(mask)
+        self._entries = list(observation) if isinstance(observation, dict) else None
+        self.in_keys, self.out_keys = ["observation"], ["action"]
+
+    def has_weights(self, actor_state: Mapping[str, Any]) -> bool:
+        """Whether this was exported from an actor with that `state_dict`."""
+        own = {key.removeprefix("actor."): value for key, value in self._weights.items()}
+        return all(torch.equal(own[key], actor_state[key]) for key in own.keys() & actor_state)
+
+    def initial_state(self, num_envs: int) -> dict[str, Any]:
+        return dict(resized(self._keywords.get("state", {}), (num_envs, *self.spaces.agent_shape)))
+
+    def act(self, inputs: Tree, deterministic: bool = False) -> dict[str, Any]:
+        observation = unnest(self.spaces.observation, inputs["observation"])
+        if self._entries is not None:
+            # A TorchRL environment may give some of them beside its "observation".
+            is_inside = isinstance(observation, dict) and observation.keys() >= {*self._entries}
+            source = observation if is_inside else inputs
+            observation = {name: source[name] for name in self._entries}
+        arguments = [observation, inputs["action_mask"]] if self._takes_mask else [observation]
+        keywords = {}
+        if "active" in self._keywords:
+            batch = pytree.tree_leaves(arguments)[0].shape[:2]
+            keywords["active"] = inputs.get("active", torch.ones(*batch, 1, dtype=torch.bool))[
+                ..., 0
+            ]
+        if "state" not in self._keywords:
+            return self._as_entries(self._module(*arguments, **keywords))
+        state = {key: inputs[key] for key in self._keywords["state"]}
+        action, state = self._module(*arguments, **keywords, state=state)
+        return self._as_entries(action) | {"next": state}
+
+    def _as_entries(self, action: Any) -> dict[str, Any]:
+        parts = leaves(self.spaces.action)
+        return {"action": nest(parts, [lookup(action, leaf.path) for leaf in parts])}
+
+
+def loaded_policies(found: Mapping[str, Deployed | SavedProgram]) -> LoadedPolicy | LoadedGroups:
+    policies = {group: LoadedPolicy(one, bool(group)) for group, one in found.items()}
+    return policies[""] if "" in policies else LoadedGroups(policies)

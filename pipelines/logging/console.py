@@ -6,14 +6,14 @@ from time import monotonic
 
 from tqdm import tqdm
 
-from truestep.components.compile.cache import has_compiler
+from truestep.components.compile.backend import has_compiler
 from truestep.components.optim.schedules import Schedule
 from truestep.pipelines.groups import prefixed
 from truestep.pipelines.logging.observers import Observer, RunStatus
-from truestep.pipelines.runs.run_folder import Row, RunFolder
+from truestep.pipelines.runs.metrics_log import Row
+from truestep.pipelines.runs.run_folder import RunFolder
 from truestep.pipelines.runs.wording import describe_returns, duration, shortest
 from truestep.pipelines.settings.base import RunSettings
-from truestep.pipelines.training.learner import steppers_of
 
 _logger = logging.getLogger("truestep")
 
@@ -36,7 +36,7 @@ class Console(Observer):
 
     def begin(self, status: RunStatus) -> None:
         self._status, config = status, status.config
-        self._steppers = steppers_of(status.learners)
+        self._steppers = status.steppers
         self._unit = "frames" if config.total_frames else "episodes"
         self._total = config.total_frames or config.total_episodes or 1
         self._position = min(vars(status.progress)[self._unit], self._total)
@@ -115,7 +115,7 @@ class Console(Observer):
             _say(f"Updates skipped for a non-finite gradient: {skipped:,}")
         _say(_describe_files(status))
         if not status.finished:
-            _say(f"To go on: {_how_to_resume(status)}")
+            _say(f"To resume: {_how_to_resume(status)}")
 
     def close(self) -> None:
         self._bar.close()
@@ -134,7 +134,7 @@ def _describe_files(status: RunStatus) -> str:
     kinds = ["policy"] if has_policy else []
     kinds += ["curves", "metrics"] if (folder / "curves.png").exists() else ["metrics"]
     text = f"The {', '.join(kinds)} and checkpoints are in {shortest(folder)}"
-    if has_policy or not steppers_of(status.learners):
+    if has_policy or not status.steppers:
         return text
     written = ", ".join(sorted(file.name for file in folder.glob("policy*.pt2")))
     lack = (
@@ -147,7 +147,7 @@ def _introduce(status: RunStatus) -> None:
     config = status.config
     ranks = f" on {status.ranks} ranks" if status.ranks > 1 else ""
     env = "your environment" if "env" in status.origin.swapped else config.env
-    doing = f"Training {status.origin.name}" if steppers_of(status.learners) else "Only playing"
+    doing = f"Training {status.origin.name}" if status.steppers else "Only playing"
     _say(f"{doing} on {env}{ranks}, in {shortest(status.run_dir)}")
     if config.preset_names:
         names = ", ".join(config.preset_names)

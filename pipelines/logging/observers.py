@@ -5,11 +5,12 @@ import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from truestep.components.optim.stepper import Stepper
+from truestep.pipelines.runs.metrics_log import Row
 from truestep.pipelines.runs.origin import Origin
-from truestep.pipelines.runs.run_folder import Row
 from truestep.pipelines.settings.base import RunSettings
-from truestep.pipelines.training.learner import Learner
 
 _logger = logging.getLogger("truestep")
 
@@ -46,11 +47,16 @@ class RunStatus:
     run_dir: Path
     ranks: int
     progress: Progress
-    learners: Mapping[str, Learner]
+    learners: Mapping[str, Any]
 
     @property
     def finished(self) -> bool:
         return self.progress.has_reached(self.config)
+
+    @property
+    def steppers(self) -> dict[str, Stepper]:
+        """Those of the groups that learn."""
+        return {name: one.stepper for name, one in self.learners.items() if one.stepper is not None}
 
 
 class Observer:

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from truestep.components.tables import printable
-from truestep.pipelines.runs.run_folder import Row
+from truestep.pipelines.runs.metrics_log import Row
 
 _MOST_PANELS = 36
 # Counters, and what other panels say already.

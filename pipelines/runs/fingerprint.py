@@ -1,11 +1,14 @@
 """Telling apart the parts that were given in Python, so that their runs are not taken for seeds."""
 
+import ast
 import functools
 import hashlib
 import inspect
 from collections.abc import Collection, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
+
+from truestep.components.user_code import split_reference
 
 _MOST_LEVELS = 12
 _MODULE_CONTENTS = ("_modules", "_parameters", "_buffers")
@@ -123,3 +126,25 @@ class _Outliner:
         for name, parameter in inspect.signature(definition).parameters.items():
             referred[name] = parameter.default
         return self.outline(code), self._entries(referred, names)
+
+
+def code_digest(settings: Mapping[str, Any]) -> str | None:
+    """Of the files that `env` and `played_by` name, and of the files beside them that they import.
+
+    Comments, docstrings and layout do not count.
+    """
+    named = [own.get("played_by") for own in (settings, *settings.get("groups", {}).values())]
+    references = (split_reference(x) for x in [settings["env"], *named] if isinstance(x, str))
+    files, code = [reference[0] for reference in references if reference], []
+    for file in files:
+        if file.is_file():
+            tree = ast.parse(file.read_bytes())
+            for node in ast.walk(tree):
+                if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+                    node.value.value = None
+                elif isinstance(node, ast.Import | ast.ImportFrom):
+                    names = [getattr(node, "module", None), *(alias.name for alias in node.names)]
+                    beside = (file.with_name(f"{name}.py") for name in names)
+                    files += [path for path in beside if path not in files]
+            code.append(ast.unparse(tree))
+    return hashlib.sha256(repr(code).encode()).hexdigest()[:8] if code else None

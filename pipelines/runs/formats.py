@@ -10,7 +10,7 @@ from typing import Any
 
 from truestep.components.errors import SetupError
 
-FORMAT = 2
+FORMAT = 3
 
 Data = dict[str, Any]
 
@@ -72,6 +72,30 @@ def _record_the_status(record: Data, folder: Any) -> Data:
     return record | {"status": status, "implied": {}, "exported": exported}
 
 
+def _add_spaces_and_measured_priorities(state: Data) -> Data:
+    """Format 2 had no spaces, and only the highest priority ever, which new rows were given."""
+    buffer = state["shared"].get("buffer", {})
+    if set(buffer.get("sampler", ())) == {"rows", "learners"}:
+        learners = {
+            name: [priorities, priorities * (priorities != highest)]
+            for name, (priorities, highest) in buffer["sampler"]["learners"].items()
+        }
+        buffer = buffer | {"sampler": buffer["sampler"] | {"learners": learners}}
+        state["shared"] = state["shared"] | {"buffer": buffer}
+    return state | {"spaces": None}
+
+
+def _add_no_digest(record: Data, folder: Any) -> Data:
+    """Format 2 did not record the code of an environment's file."""
+    return record | {"env_code": None}
+
+
 # By the format that they start from.
-_STATE_MIGRATIONS: dict[int, Callable[[Data], Data]] = {1: _name_the_loop_s_parts}
-_RECORD_MIGRATIONS: dict[int, Callable[[Data, Any], Data]] = {1: _record_the_status}
+_STATE_MIGRATIONS: dict[int, Callable[[Data], Data]] = {
+    1: _name_the_loop_s_parts,
+    2: _add_spaces_and_measured_priorities,
+}
+_RECORD_MIGRATIONS: dict[int, Callable[[Data, Any], Data]] = {
+    1: _record_the_status,
+    2: _add_no_digest,
+}

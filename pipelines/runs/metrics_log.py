@@ -1,5 +1,6 @@
 """Reading metrics.jsonl in memory that does not grow with its length."""
 
+import itertools
 import json
 import math
 import mmap
@@ -13,7 +14,7 @@ from pydantic_core import from_json  # Several times as fast as the standard lib
 NAME = "metrics.jsonl"
 
 _TAIL_BYTES = 2**16
-_BATCH_BYTES = 2**18
+_BATCH_ROWS = 500
 
 Row = dict[str, Any]
 
@@ -38,36 +39,12 @@ def each_row(log: Path) -> Iterator[Row]:
 
 
 def partial_rows(log: Path, endings: Sequence[str], always: str) -> Iterator[list[Row]]:
-    """In batches, the rows with a key that ends so. Each has those keys, and `always`.
-
-    Most of a row is the losses' metrics, which come last. Leaving them unparsed makes this several
-    times as fast as `each_row`.
-    """
+    """In batches, the rows that may have a key that ends so. Each has `always`."""
     markers = {json.dumps(re.split("[/,]", ending)[-1])[1:].encode() for ending in endings}
-    if not log.exists():
-        return
-    with log.open("rb", buffering=_BATCH_BYTES) as file:
-        while lines := file.readlines(_BATCH_BYTES):
-            if _parsed(lines[-1]) is None:
-                lines.pop()
-            try:
-                rows = from_json(b"[%b]" % b",".join(_heads(lines, markers)))
-            except ValueError:
-                rows = [{}]
-            if not all(always in row for row in rows):  # They are damaged, or in another order.
-                rows = [row for row in map(_parsed, lines) if row and always in row]
-            yield rows
-
-
-def _heads(lines: list[bytes], markers: set[bytes]) -> list[bytes]:
-    """Each line that has a marker, cut off after the entry with the last one."""
-    found = [[line.rfind(marker) for line in lines] for marker in markers]
-    lasts = found[0] if len(found) == 1 else map(max, *found)
-    return [
-        line if (comma := line.find(b",", last)) < 0 else line[:comma] + b"}"
-        for line, last in zip(lines, lasts, strict=True)
-        if last >= 0
-    ]
+    lines = (line for line in _lines(log) if any(marker in line for marker in markers))
+    rows = (row for row in map(_parsed, lines) if row and always in row)
+    while batch := list(itertools.islice(rows, _BATCH_ROWS)):
+        yield batch
 
 
 def sampled_rows(log: Path, most: int, rare: str) -> list[Row]:

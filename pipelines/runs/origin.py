@@ -26,7 +26,7 @@ class Origin:
     Attributes:
         recipe: A bundled recipe's name, the path of a recipe file, or None if neither made the run.
         swapped: The arguments of `build` that were given in Python.
-        fingerprints: What was given for each, by its name. The first release did not record it.
+        fingerprints: What was given for each, by its name. Format 1 lacks it.
     """
 
     recipe: str | None = None
@@ -78,10 +78,17 @@ def source_of(build: Callable[..., Any]) -> str | None:
     return file.stem if is_bundled else str(file)
 
 
+def bundled_module(name: str) -> ModuleType:
+    """By its name, since recipes import pipelines and not the other way round."""
+    return importlib.import_module(f"{_BUNDLED}.{name.replace('-', '_')}")
+
+
 def load_recipe(name: str) -> ModuleType:
     """A bundled recipe by its name, or a user's by its path."""
     if not name.endswith(".py"):
-        return importlib.import_module(f"{_BUNDLED}.{name.replace('-', '_')}")
+        if name.replace("_", "-") not in bundled_module("catalog").RECIPES:
+            raise SetupError(f"there is no bundled recipe {name!r}")
+        return bundled_module(name)
     module = load_file(Path(name).expanduser().resolve())
     for required in ("Config", "build"):
         if not hasattr(module, required):

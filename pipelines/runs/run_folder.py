@@ -16,6 +16,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from truestep.components.errors import CheckpointError, SetupError
 from truestep.components.user_code import split_reference
 from truestep.pipelines.runs import metrics_log
+from truestep.pipelines.runs.fingerprint import code_digest
 from truestep.pipelines.runs.formats import FORMAT, migrate_record
 from truestep.pipelines.runs.metrics_log import Row as Row
 from truestep.pipelines.runs.origin import Origin
@@ -108,6 +109,11 @@ class RunFolder:
         status: Status = self._record()["status"]
         return status
 
+    def env_code(self) -> str | None:
+        """A digest of the files that the environment and the fixed players are in, if any."""
+        code: str | None = self._record()["env_code"]
+        return code
+
     def origin(self) -> Origin:
         record = self._record()
         recipe = record["recipe"]
@@ -169,9 +175,21 @@ class RunFolder:
         implied: Mapping[str, str] | None = None,
     ) -> None:
         """Record what runs, and drop the rows that a resumed run is about to write again."""
-        changes = []
+        changes, code = [], code_digest(settings)
         if (self.path / "config.yaml").exists():
-            changes, before = self._record()["changes"], self.settings()
+            earlier, before = self._record(), self.settings()
+            changes = earlier["changes"]
+            if (
+                iterations
+                and code
+                and earlier["env_code"]
+                and not earlier["env_code"].endswith(code)
+            ):
+                code = f"{earlier['env_code']}+{code}"  # It has trained on both.
+            elif iterations:
+                code = earlier["env_code"] or code
+            if earlier["folder"] != str(self.path):  # A copy must not log into the original's runs.
+                (self.path / LOGGED_RUNS).unlink(missing_ok=True)
             if replaced := {k: v for k, v in before.items() if settings.get(k) != v}:
                 changes.append({"frames": frames, "before": to_yaml(replaced)})
         record = {
@@ -180,6 +198,7 @@ class RunFolder:
             "recipe": origin.recipe,
             "swapped": origin.swapped,
             "fingerprints": origin.fingerprints,
+            "env_code": code,
             "folder": str(self.path),
             "changes": changes,
             "implied": implied or {},

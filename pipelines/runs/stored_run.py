@@ -11,6 +11,7 @@ from truestep.pipelines.runs.run_folder import RunFolder, Status
 INCIDENTAL = frozenset(
     {
         "label",
+        "check_scenario",
         "loggers",
         "device",
         "threads",
@@ -31,6 +32,7 @@ class StoredRun:
         path: Absolute.
         predated: The settings that were added after the run began.
         defaulted: The added settings that it has left at their default.
+        env_code: A digest of its environment's file, if it has one and recorded that.
     """
 
     path: Path
@@ -39,13 +41,19 @@ class StoredRun:
     settings: dict[str, Any]
     predated: list[str]
     defaulted: list[str]
+    env_code: str | None = None
 
     @classmethod
     def read(cls, path: str | Path) -> Self:
         folder = RunFolder(path)
         implied = folder.implied_settings("earlier"), folder.implied_settings("default")
         return cls(
-            folder.path.resolve(), folder.origin(), folder.status(), folder.settings(), *implied
+            folder.path.resolve(),
+            folder.origin(),
+            folder.status(),
+            folder.settings(),
+            *implied,
+            folder.env_code(),
         )
 
 

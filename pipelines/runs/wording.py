@@ -1,8 +1,10 @@
-"""How times, folders and returns are put to a person."""
+"""How times, folders and returns are put to a person, and writing the files that they name."""
 
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
+from truestep.components.errors import SetupError
 from truestep.pipelines.runs.metrics_log import Row
 
 
@@ -36,3 +38,18 @@ def describe_returns(row: Row) -> str:
     returns = {k: v for k, v in row.items() if k.endswith("/return") and v is not None}
     described = (f"{key.replace('/', ' ')} {value:.4g}" for key, value in sorted(returns.items()))
     return ", ".join(described) or "no return yet"
+
+
+def require_suffix(file: str | Path, what: str, suffixes: Sequence[str]) -> None:
+    if Path(file).suffix.lower() not in suffixes:
+        choices = f"{', '.join(suffixes[:-1])} or {suffixes[-1]}"
+        raise SetupError(f"the name of {what} must end in {choices}, but is {file}")
+
+
+def write_output(file: str | Path, content: bytes) -> None:
+    path = Path(file).expanduser()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    except OSError as error:
+        raise SetupError(f"cannot write {file}: {error.strerror}") from None

@@ -1,5 +1,6 @@
 """A saved run's policy, for use outside Truestep's loops."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -7,15 +8,26 @@ import torch
 from torch.export import ExportedProgram
 
 from truestep.components.errors import SetupError
-from truestep.pipelines.exporting.archive import archive_of, cause_of, export_policy, policy_file
+from truestep.pipelines.exporting.archive import (
+    archive_of,
+    cause_of,
+    export_policy,
+    without_origins,
+)
 from truestep.pipelines.exporting.deployed import Deployed
-from truestep.pipelines.exporting.loaded_policy import LoadedGroups, LoadedPolicy
+from truestep.pipelines.exporting.loaded_policy import loaded_policies
 from truestep.pipelines.exporting.onnx_file import onnx_model, require_onnx
+from truestep.pipelines.exporting.saved_program import SavedProgram
 from truestep.pipelines.runs.checkpoints import choose_checkpoint
-from truestep.pipelines.runs.outputs import write_output
-from truestep.pipelines.runs.run_folder import RunFolder
+from truestep.pipelines.runs.run_folder import RunFolder, policy_file
+from truestep.pipelines.runs.wording import write_output
 from truestep.pipelines.saved_runs.opened import load_run
-from truestep.pipelines.saved_runs.rebuilding import Build, needs_python
+from truestep.pipelines.saved_runs.policies import (
+    current_files,
+    deployed_from_data,
+    has_bundled_actors,
+)
+from truestep.pipelines.saved_runs.resuming import Build, needs_python
 from truestep.pipelines.settings.base import RunSettings
 
 
@@ -29,27 +41,29 @@ def load_policy(
 ) -> Any:
     """A run's deterministic policy as a `LoadedPolicy`, or with groups as a dict of them.
 
-    The dict can be called too, with observations by group. The arguments are `evaluate`'s.
+    The dict can be called too, with observations by group. The arguments are `evaluate`'s. Without
+    `build`, no code is run that the folder holds or names, so the run may be anyone's.
     """
     folder, file = choose_checkpoint(run_dir, best, checkpoint)
-    if programs := _current_programs(folder, file):
-        policies = {group: _from_program(one, bool(group)) for group, one in programs.items()}
-    else:
-        deployed = _deployed(folder, file, build, config_class, "load_policy")
-        policies = {group: _from_module(one, bool(group)) for group, one in deployed.items()}
-    return policies[""] if "" in policies else LoadedGroups(policies)
+    found: Mapping[str, Deployed | SavedProgram] = {}
+    if build is None and config_class is None:
+        found = deployed_from_data(folder, file) or {
+            group: SavedProgram(path) for group, path in current_files(folder, file).items()
+        }
+        if not found and not folder.origin().swapped and _names_code(folder):
+            raise SetupError(
+                f"{folder.path} has no exported policy for this checkpoint, and making it "
+                "would run the code that it names. If you trust it, use load_run(...).policy()."
+            )
+    found = found or _deployed(folder, file, build, config_class, "load_policy")
+    return loaded_policies(found)
 
 
-def _from_program(program: ExportedProgram, is_group: bool) -> LoadedPolicy:
-    first_input = program.graph_signature.user_inputs[0]
-    shape = next(node.meta["val"].shape for node in program.graph.nodes if node.name == first_input)
-    agents = shape[1] if is_group and isinstance(shape[1], int) else None
-    return LoadedPolicy(program.module(), program.example_inputs, is_group, agents)
-
-
-def _from_module(policy: Deployed, is_group: bool) -> LoadedPolicy:
-    agents = None if policy.shares_parameters else policy.agent.agents
-    return LoadedPolicy(policy, policy.example_inputs(), is_group, agents)
+def _names_code(folder: RunFolder) -> bool:
+    settings = folder.settings()
+    groups = (settings, *settings.get("groups", {}).values())
+    names = [settings["env"], *(own.get("played_by") for own in groups)]
+    return not has_bundled_actors(folder) or any(":" in str(name) for name in names)
 
 
 def export(
@@ -75,9 +89,14 @@ def export(
     if onnx:
         require_onnx()
     folder, file = choose_checkpoint(run_dir, best, checkpoint)
-    programs = _current_programs(folder, file) if build is None and folder.origin().swapped else {}
-    if not programs:
-        deployed = _deployed(folder, file, build, config_class, "export")
+    deployed = deployed_from_data(folder, file) if build is None and config_class is None else {}
+    files = current_files(folder, file) if build is None and folder.origin().swapped else {}
+    if files and not deployed:
+        programs = {
+            group: without_origins(torch.export.load(path)) for group, path in files.items()
+        }
+    else:
+        deployed = deployed or _deployed(folder, file, build, config_class, "export")
         programs = {group: _exported(policy) for group, policy in deployed.items()}
     contents = {}
     for group, program in programs.items():
@@ -92,16 +111,6 @@ def export(
     return list(contents)
 
 
-def _current_programs(folder: RunFolder, file: Path | None) -> dict[str, ExportedProgram]:
-    """What the run exported at its end, unless that is incomplete or not what is asked for."""
-    if file is not None or folder.status() == "running":
-        return {}
-    paths = {group: folder.path / policy_file(group) for group in folder.exported_groups()}
-    if not all(path.is_file() for path in paths.values()):
-        return {}
-    return {group: torch.export.load(path) for group, path in paths.items()}
-
-
 def _deployed(
     folder: RunFolder,
     file: Path | None,
@@ -112,11 +121,7 @@ def _deployed(
     if build is None and folder.origin().swapped:
         raise needs_python(folder, function)
     with load_run(file or folder.path, build=build, config_class=config_class) as run:
-        if not run.pipeline.exports.groups:
-            raise SetupError(f"functions play every group of {folder.path}, so it has no policy")
-        return {
-            group: run.pipeline.exports.deployed(group) for group in run.pipeline.exports.groups
-        }
+        return run.deployed()
 
 
 def _exported(policy: Deployed) -> ExportedProgram:

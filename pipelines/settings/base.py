@@ -23,7 +23,7 @@ from truestep.components.errors import SetupError
 from truestep.components.optim.schedules import Clock, Schedule, schedule_to_dict
 from truestep.components.user_code import split_reference
 from truestep.pipelines.settings import usage
-from truestep.pipelines.settings.fields import explain, recordable
+from truestep.pipelines.settings.fields import explain, is_as_usual, recordable, require_at_most
 from truestep.pipelines.settings.files import overlay, read_settings, require_shallow, with_path
 
 _LARGEST_COUNT = 10**18  # Counts must fit torch's integers.
@@ -103,14 +103,14 @@ class RunSettings(BaseModel):
     allow_unused: tuple[str, ...] = ()
     """Names or patterns of layers that the gradient audit lets go without a gradient."""
     behavior_version: Literal[1, 2] = 2
-    """With 1, learning keeps the faults of the first release, as the runs that it stored do."""
+    """With 1, networks and observations have the shapes that runs of format 1 hold."""
 
     eval_episodes: NonNegativeInt = 10
     """Episodes per evaluation. With 0, no second environment is made."""
     eval_every: NonNegativeInt | None = None
     """Frames between evaluations; by default a tenth of the run. With 0, only at the end."""
     eval_max_steps: PositiveInt = 10_000
-    """Cut evaluation episodes off here, if the environment has no time limit."""
+    """Give up on an evaluation episode after this many steps, unless it has a time limit."""
     checkpoint_every: NonNegativeInt | None = None
     """Frames between checkpoints; by default a tenth of the run. With 0, only at the end."""
     keep_checkpoints: int = Field(default=3, ge=2)
@@ -139,7 +139,8 @@ class RunSettings(BaseModel):
         """`class Mine(Base, defaults={...})` changes defaults and keeps their checks and help."""
         for name, value in (defaults or {}).items():
             field = cls.__pydantic_fields__[name] = copy.copy(cls.model_fields[name])
-            field.default = value
+            field.default, field.default_factory = value, None
+            field.validate_default = isinstance(value, dict)  # It may spell a schedule.
         for name in ("fixed_settings", "group_settings", "weight_settings"):
             setattr(cls, name, frozenset().union(*(vars(b).get(name, ()) for b in cls.__mro__)))
         earlier: dict[str, Any] = {}
@@ -245,6 +246,10 @@ class RunSettings(BaseModel):
         changed = {k: v for k, v in self if v != plain[k] and v != resolved[k]}
         return type(self)(**{"env": name} | overlay(self._given, changed))
 
+    def was_given(self, name: str) -> bool:
+        """Whether the setting was given, even if as its default."""
+        return any(given.partition(".")[0] == name for given in self._given)
+
     def chosen(self) -> list[str]:
         """The settings that were given, for the run or for a group, and are not the usual ones."""
         given = dict.fromkeys(name.partition(".")[0] for name in self._given)
@@ -252,7 +257,11 @@ class RunSettings(BaseModel):
             n: f.get_default(call_default_factory=True) for n, f in type(self).model_fields.items()
         }
         preset, values = self._preset_for(dict(self)), dict(self)
-        chosen = [name for name in given if values[name] not in (usual[name], preset.get(name))]
+        chosen = [
+            n
+            for n in given
+            if not any(is_as_usual(values[n], x) for x in (usual[n], preset.get(n)))
+        ]
         return chosen + [name for changes in self.group_changes.values() for name in changes]
 
     def account_for(self, reads: set[str]) -> None:
@@ -265,6 +274,8 @@ class RunSettings(BaseModel):
 
     def require_trainable(self) -> None:
         """Raise `SetupError` for settings that an earlier release stored but that cannot learn."""
+        for name in ("num_envs", "eval_episodes"):
+            require_at_most(name, getattr(self, name))
         if self.stop_at_return is not None and 0 in (self.eval_episodes, self.eval_every):
             raise SetupError(
                 "stop_at_return needs evaluations, but eval_episodes or eval_every is 0"

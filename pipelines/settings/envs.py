@@ -1,7 +1,7 @@
 """The settings of each kind of environment."""
 
 import dataclasses
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -11,14 +11,22 @@ from truestep.pipelines.settings import usage
 from truestep.pipelines.settings.base import RunSettings
 from truestep.pipelines.settings.fields import SignedScheduled
 
+VMAS_LIMIT = 100
+"""The steps in an episode of a VMAS scenario by default. Few of them ever end by themselves."""
 
-class CurriculumSettings(RunSettings):
+Limit = int | Literal["auto"] | None
+
+
+class EnvSettings(RunSettings):
     """What every kind of environment has."""
 
-    earlier_values: ClassVar = {"curriculum": {}}
+    earlier_values: ClassVar = {"curriculum": {}, "unread_entries": "ignore"}
+    fixed_settings = frozenset({"unread_entries"})
 
     curriculum: dict[str, SignedScheduled] = Field(default_factory=dict)
     """Schedules for attributes of the environment, by name. Evaluation uses their last values."""
+    unread_entries: Literal["refuse", "ignore"] = "refuse"
+    """TorchRL: what to do about entries beside the observation that no network would read."""
 
     def _derived(self) -> dict[str, Any]:
         ended = {path: self._with_an_end(path, value) for path, value in self.curriculum.items()}
@@ -36,7 +44,7 @@ class CurriculumSettings(RunSettings):
         return dataclasses.replace(value, duration=duration)
 
 
-class GymnasiumEnvSettings(CurriculumSettings):
+class GymnasiumEnvSettings(EnvSettings):
     """What `gymnasium_source` reads."""
 
     fixed_settings = frozenset({"frame_stack", "action_masks", "atari"})
@@ -54,7 +62,7 @@ class GymnasiumEnvSettings(CurriculumSettings):
     """On resume, repeat the open episodes' actions. By default only in Gymnasium's simulators."""
 
 
-class TeamEnvSettings(CurriculumSettings):
+class TeamEnvSettings(EnvSettings):
     """What `team_source` reads."""
 
     fixed_settings = frozenset(
@@ -66,8 +74,13 @@ class TeamEnvSettings(CurriculumSettings):
         "env_state": True,
         "env_workers": False,
         "replay_episodes": None,
+        "check_scenario": True,
     }
 
+    max_episode_steps: PositiveInt | Literal["auto"] | None = None  # type: ignore[assignment]
+    """Truncate episodes after this many steps. auto is 100 in VMAS, and elsewhere no limit."""
+    check_scenario: bool = True
+    """VMAS: refuse a scenario of your own in which resetting one world disturbs the others."""
     frame_stack: PositiveInt | None = Field(default=None, le=1000)
     """Each agent observes this many of its latest frames. By default 1."""
     action_masks: bool = True
@@ -89,15 +102,18 @@ class TeamEnvSettings(CurriculumSettings):
             raise SetupError("multidiscrete_actions needs continuous_actions: false")
         return self
 
+    def _derived(self) -> dict[str, Any]:
+        is_bundled_scenario = self.env.isidentifier()
+        if self.max_episode_steps == "auto" and is_bundled_scenario:
+            return super()._derived() | {"max_episode_steps": VMAS_LIMIT}
+        return super()._derived()
+
     def account_for(self, reads: set[str]) -> None:
         kinds_of_action = {"continuous_actions", "multidiscrete_actions"}
-        super().account_for(reads | kinds_of_action)
+        super().account_for(reads | kinds_of_action | {"unread_entries"})
         # Even VMAS's default asks another environment for something. A run's config.yaml gives
         # every setting, however, so there only the unusual ones were asked for.
         gives_all = TeamEnvSettings.model_fields.keys() - {"run_dir"} <= self._given.keys()
         asked = kinds_of_action & set(self.chosen() if gives_all else self._given)
         advice = " Only VMAS takes it. To pass it to another environment, put it in env_kwargs."
         usage.report_unread(type(self), asked - reads, advice=advice)
-
-
-VmasEnvSettings = TeamEnvSettings

@@ -1,5 +1,6 @@
 """The types that settings are declared with, and one-line messages for what they refuse."""
 
+import dataclasses
 import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -94,3 +95,18 @@ def recordable(name: str, value: Any) -> Any:
         f"{name} is a {type(value).__name__}, which config.yaml cannot record. To give the "
         "environment Python objects, pass build(config, env=factory)."
     )
+
+
+def require_at_most(name: str, count: int) -> None:
+    """For numbers of environments and episodes, more of which would only seem to hang."""
+    if count > 1_000_000:
+        raise SetupError(f"{name}: must be at most 1,000,000, but got {count:,}")
+
+
+def is_as_usual(value: Any, usual: Any) -> bool:
+    """Whether a setting has a default's or a preset's value, but for a derived duration."""
+    if isinstance(value, Schedule) and isinstance(usual, Mapping):
+        usual = schedule_from_dict(usual)
+    if isinstance(value, Schedule) and isinstance(usual, Schedule) and usual.duration is None:
+        value = dataclasses.replace(value, duration=None)
+    return bool(value == usual)

@@ -3,15 +3,17 @@
 import copy
 import functools
 import io
+import itertools
 import json
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, events
+from ruamel.yaml import YAML
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import YAMLError
+from ruamel.yaml.nodes import MappingNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 from ruamel.yaml.representer import SafeRepresenter
 
@@ -23,6 +25,8 @@ _TUPLE = "tag:yaml.org,2002:python/tuple"
 _MOST_BYTES = 1_000_000
 _MOST_LEVELS = 30
 _MOST_VALUES = 1_000_000
+
+_TOO_DEEP = f"settings may be nested at most {_MOST_LEVELS} levels deep, and not in themselves"
 
 
 class _Constructor(SafeConstructor):
@@ -43,8 +47,8 @@ def _parse(text: str | bytes, source: str, limited: bool) -> Any:
 @functools.lru_cache(maxsize=16)  # A grid reads the same presets for every run.
 def _parse_once(text: str | bytes, source: str, limited: bool) -> Any:
     try:
-        if limited:
-            _require_modest_size(YAML(typ="safe", pure=True).parse(text))
+        if limited:  # Before anything is built, since aliases may multiply it.
+            _require_modest_size(YAML(typ="safe", pure=True).compose(text))
         yaml = YAML(typ="safe", pure=True)
         yaml.Constructor = _Constructor
         return yaml.load(text)
@@ -52,6 +56,8 @@ def _parse_once(text: str | bytes, source: str, limited: bool) -> Any:
         raise SetupError(
             f"{source}: not UTF-8 text ({error.reason}, at byte {error.position}); save it as UTF-8"
         ) from None
+    except RecursionError:
+        raise SetupError(f"{source}: {_TOO_DEEP}") from None
     except (ValueError, YAMLError) as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or " ".join(str(error).split())
@@ -59,38 +65,36 @@ def _parse_once(text: str | bytes, source: str, limited: bool) -> Any:
         raise SetupError(f"{where}: {problem}") from None
 
 
-def _require_modest_size(stream: Iterable[Any]) -> None:
-    """Count what the aliases would expand to, before anything is built."""
-    values, anchored = 0, dict[str, int]()
-    open_levels: list[tuple[str | None, int]] = []
-    for event in stream:
-        if isinstance(event, events.CollectionStartEvent):
-            open_levels.append((event.anchor, values))
-            values += 1
-        elif isinstance(event, events.CollectionEndEvent):
-            anchor, before = open_levels.pop()
-            anchored[anchor or ""] = values - before
-        elif isinstance(event, events.AliasEvent):
-            if any(anchor == event.anchor for anchor, _ in open_levels):
-                raise ValueError(f"the alias *{event.anchor} refers to itself")
-            values += anchored.get(event.anchor, 1)
-        else:
-            values += 1
-        if len(open_levels) > _MOST_LEVELS:
-            raise ValueError(f"settings may be nested at most {_MOST_LEVELS} levels deep")
+def _require_modest_size(root: Any, levels: int = _MOST_LEVELS) -> None:
+    """For YAML's nodes or for Python's values."""
+    level, values = [root], 0
+    for _ in range(levels + 1):
+        members = (member for value in level for member in _members(value))
+        level = list(itertools.islice(members, _MOST_VALUES + 1))
+        values += len(level)
         if values > _MOST_VALUES:
             raise ValueError(f"settings may hold at most {_MOST_VALUES:,} values, with aliases")
+        if not level:
+            return
+    raise ValueError(_TOO_DEEP)
+
+
+def _members(value: Any) -> Iterable[Any]:
+    if isinstance(value, MappingNode):
+        return itertools.chain.from_iterable(value.value)
+    if isinstance(value, SequenceNode):
+        return list(value.value)
+    if isinstance(value, Mapping):
+        return value.values()
+    return value if isinstance(value, list | tuple) else ()
 
 
 def require_shallow(name: str, value: Any) -> None:
-    """The same limit on depth for what comes from Python, from dotted names, or through aliases."""
-    level = [value]
-    for _ in range(_MOST_LEVELS - name.count(".")):
-        containers = {id(x): x for x in level if isinstance(x, Mapping | list | tuple)}.values()
-        level = [y for x in containers for y in (x.values() if isinstance(x, Mapping) else x)]
-        if not level:
-            return
-    raise SetupError(f"{name:.60}: settings may be nested at most {_MOST_LEVELS} levels deep")
+    """The same limits for what comes from Python or from dotted names."""
+    try:
+        _require_modest_size(value, _MOST_LEVELS - 1 - name.count("."))
+    except ValueError as error:
+        raise SetupError(f"{name:.60}: {error}") from None
 
 
 def read_settings(path: str | Path) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Settings that differ between agent groups."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PrivateAttr, model_validator
 
@@ -14,9 +14,9 @@ from truestep.pipelines.settings.base import RunSettings
 class GroupSettings(RunSettings):
     """Lets each agent group be frozen, or change the settings that are in `group_settings`."""
 
-    fixed_settings = frozenset({"frozen", "members"})
-    group_settings = frozenset({"frozen", "played_by", "members"})
-    earlier_values: ClassVar = {"played_by": None, "members": None}
+    fixed_settings = frozenset({"frozen", "members", "inactive_rewards"})
+    group_settings = frozenset({"frozen", "played_by", "members", "inactive_rewards"})
+    earlier_values: ClassVar = {"played_by": None, "members": None, "inactive_rewards": "ignore"}
 
     frozen: bool = False
     """Act without learning. Meant for single groups, as in groups: {adversary: {frozen: true}}."""
@@ -24,6 +24,8 @@ class GroupSettings(RunSettings):
     """A function or a VMAS heuristic, as module:name, that plays a group, or else all agents."""
     members: tuple[str, ...] | None = Field(default=None, min_length=1)
     """For a group of your own: its agents, as in groups: {helpers: {members: [agent_0]}}."""
+    inactive_rewards: Literal["count", "ignore"] = "count"
+    """Whether the rewards that an agent gets while it is inactive go into its return."""
     groups: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """Settings that differ for a group, by its name."""
 
@@ -107,7 +109,7 @@ class GroupSettings(RunSettings):
 def _refuse_settings_for_played_group(group: str, changes: Mapping[str, Any]) -> None:
     for name, value in changes.items():
         is_implied = (name, value) in (("frozen", True), ("init_from", None))
-        if name not in ("played_by", "members") and not is_implied:
+        if name not in ("played_by", "members", "inactive_rewards") and not is_implied:
             raise SetupError(
                 f"groups.{group}.{name} can have no effect, since a function plays this group "
                 "(played_by). It has no networks and learns nothing."

@@ -1,11 +1,12 @@
-"""The settings of updates, and of the two loops."""
+"""The settings of updates, of critics, and of the two kinds of learning."""
 
 import math
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from truestep.components.errors import SetupError
 from truestep.pipelines.settings.base import RunSettings
 from truestep.pipelines.settings.fields import (
     Fraction,
@@ -87,7 +88,12 @@ class OffPolicyLoopSettings(LearningSettings):
         "priority_exponent": 0.6,
         "importance_exponent": 0.4,
     }
-    _loop_settings = ("updates_per_frame", "warmup_frames", "frames_per_iteration")
+    _loop_settings = (
+        "updates_per_frame",
+        "warmup_frames",
+        "frames_per_iteration",
+        "inactive_rewards",
+    )
 
     updates_per_frame: PositiveFloat = Field(default=1.0, le=10_000)
     """Optimizer updates per collected frame after warm-up, whole or fractional."""
@@ -130,3 +136,21 @@ class OffPolicyLoopSettings(LearningSettings):
     def _updates_in(self, iterations: int) -> int | None:
         frames = iterations * self.iteration_frames - self.warmup_frames
         return max(1, int(frames * self.updates_per_frame))
+
+
+class CriticSettings(LearningSettings):
+    """Lets the critic learn at a rate of its own."""
+
+    group_settings = frozenset({"critic_lr"})
+    earlier_values: ClassVar = {"critic_lr": None}
+
+    critic_lr: Scheduled | None = None
+    """The critic's learning rate: a number or a schedule. By default lr."""
+
+    def require_same_parts_as(self, saved: Self) -> None:
+        super().require_same_parts_as(saved)
+        if (saved.critic_lr is None) != (self.critic_lr is None):
+            raise SetupError(
+                "critic_lr: a resumed run can change it, but cannot gain or lose it. Start a new "
+                "run with init_from."
+            )

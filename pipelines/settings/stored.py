@@ -1,11 +1,13 @@
 """The settings of a stored run, which outlive changes to defaults and presets."""
 
+import dataclasses
 import logging
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from truestep.components.errors import SetupError
+from truestep.components.optim.schedules import Schedule
 from truestep.pipelines.settings.base import RunSettings
 
 Config = TypeVar("Config", bound=RunSettings)
@@ -14,6 +16,8 @@ _logger = logging.getLogger("truestep")
 
 # How many levels of these mappings are merged with the saved ones, instead of replacing them.
 _MERGED_LEVELS = {"env_kwargs": 1, "groups": 2}
+
+_STOP_LEARNING_AT_ZERO = frozenset({"lr", "critic_lr", "curiosity_lr", "clip_epsilon"})
 
 
 def as_stored(config_class: type[Config], stored: Mapping[str, Any]) -> Config:
@@ -57,6 +61,7 @@ def changed_on_resume(saved: Config, changes: Mapping[str, Any]) -> Config:
         if name in changes:
             changes[name] = _merged(dict(saved).get(name), changes[name], levels)
     config = saved.replace(**changes).resolved()
+    config = _with_decays_stretched(saved, config)
     _refuse_fixed_changes(saved, config)
     for group in {*saved.group_changes, *config.group_changes}:
         try:
@@ -64,6 +69,32 @@ def changed_on_resume(saved: Config, changes: Mapping[str, Any]) -> Config:
         except SetupError as error:
             raise SetupError(f"groups.{group}.{error}") from None
     return config
+
+
+def _with_decays_stretched(saved: RunSettings, config: Config) -> Config:
+    """A rate that was to reach 0 at the old end of the run does so at the new one."""
+
+    def stretched(before: RunSettings, own: RunSettings, names: Iterable[str]) -> dict[str, Any]:
+        changes = {}
+        for name in _STOP_LEARNING_AT_ZERO.intersection(names):
+            schedule = getattr(own, name)
+            if not isinstance(schedule, Schedule) or schedule != getattr(before, name):
+                continue
+            old, new = before.length_in(schedule.clock), own.length_in(schedule.clock)
+            if old and new and schedule.duration == old < new and schedule(old) == 0:
+                changes[name] = dataclasses.replace(schedule, duration=new)
+                _logger.warning(
+                    f"{name} was to reach 0 at {old:,} {schedule.clock}, and now does at {new:,}."
+                )
+        return changes
+
+    changes = stretched(saved, config, type(config).model_fields)
+    if config.group_changes:
+        changes["groups"] = {
+            group: own | stretched(saved.for_group(group), config.for_group(group), own)
+            for group, own in config.group_changes.items()
+        }
+    return config.replace(**changes).resolved()
 
 
 def _merged(saved: Any, changes: Any, levels: int) -> Any:

@@ -22,7 +22,6 @@ from truestep.components.state.parts import Stateful
 from truestep.pipelines.evaluation.episodes import EpisodeTracker
 from truestep.pipelines.groups import prefixed
 from truestep.pipelines.training.learner import Learner, counting_inactive
-from truestep.pipelines.training.reward_watch import RewardWatch
 from truestep.pipelines.training.run import Run
 from truestep.pipelines.training.tally import Tally
 
@@ -35,7 +34,7 @@ class Collection:
     """
 
     def __init__(self, run: Run, collector: Any, learners: Mapping[str, Learner]) -> None:
-        _check_order(collector, getattr(run.config, "n_step", 1))
+        _require_order(collector)
         groups = list(learners)
         self._run, self._collector, self._names = run, collector, groups
         env = getattr(collector, "env", None)
@@ -44,20 +43,29 @@ class Collection:
         if has_workers and run.envs is not None:
             env = run.envs  # It tells the spaces, and holds the workers' statistics.
             weakref.finalize(self, env.close, raise_if_closed=False)
+        self.env = env
         self.groups = {} if env is None else any_env.spaces_of(env, groups)
         self.transforms = None if env is None else self._shared_transforms(env, has_workers)
         self._info, self._info_left_out = InfoSums(), set[str]()
         self._batches: Iterator[TensorDictBase] | None = None
-        self._watch = RewardWatch()
+        self._learners = learners
+        self._is_first_batch, self._was_resumed = True, Run.resuming.get()
+        self._empty: TensorDictBase | None = None
         # Where agents can be inactive, the whole episode's return is a column of its own.
-        specs = {} if env is None else env.observation_spec
-        marked = [name for name in groups if name and "active" in specs.get(name, {})]
-        whole = [groups.index(name) for name in counting_inactive(learners)]
-        whole += range(len(groups), len(groups) + len(marked))
-        self._episodes = EpisodeTracker(groups + marked, whole)
+        marked = [name for name, own in self.groups.items() if own.marks_active]
+        self._episodes = EpisodeTracker(groups + marked)
         self._keys = [prefixed(name, "train/return") for name in groups]
         self._keys += [prefixed(name, "train/episode_return") for name in marked]
-        self._empty: TensorDictBase | None = None
+
+    def begin(self) -> None:
+        """Call this once the learners have all their stages and losses."""
+        counting = counting_inactive(self._learners)
+        self._episodes.without_inactive = [
+            i for i, x in enumerate(self._names) if x not in counting
+        ]
+        if self._env is not None and isinstance(self._collector, LeanCollector):
+            reads_state = any(map(_may_read_state, self._learners.values()))
+            self._env.give_state(reads_state)
 
     def _shared_transforms(self, env: Any, has_workers: bool) -> EnvTransforms | None:
         transforms = any_env.transforms_of(env)
@@ -85,6 +93,9 @@ class Collection:
         batch = None if run.idle else self._from_collector()
         if self.transforms is not None:
             self.transforms.join(run.ranks)
+            if self._is_first_batch and not self._was_resumed:
+                self.transforms.require_alike()
+            self._is_first_batch = False
         if self._empty is None and run.ranks.size > run.config.num_envs:
             self._empty = run.ranks.gather(None if batch is None else batch[:0].clone().cpu())[0]
         if batch is None:
@@ -92,7 +103,6 @@ class Collection:
             return self._empty.to(run.device).copy()
         tally.frames += frames_in(batch)
         tally.add_episodes(self._keys, self._episodes.update(batch)[1])
-        self._watch.look_at(self._episodes.rewards)
         for group in self._names:  # TorchRL's collectors keep the info in the batch.
             info = batch.get(("next", group, "info") if group else ("next", "info"), None)
             if info is not None:
@@ -135,6 +145,7 @@ class Collection:
 
     def restore(self, state: Mapping[str, Any], seed: int, obstacle: str | None) -> bool:
         """Go on with the saved episodes if every rank can; otherwise say so and start afresh."""
+        self.begin()
         if state["collector"] is None or not isinstance(self._collector, LeanCollector):
             obstacle = "only a LeanCollector saves them"
         if obstacle is None:
@@ -145,6 +156,8 @@ class Collection:
         obstacle = next(filter(None, self._run.ranks.gather(obstacle)), None)
         if obstacle is not None:
             self._episodes.open = None
+            if isinstance(self._collector, LeanCollector):
+                self._collector.load_variables(state["collector"] or {})
             self._collector.set_seed(seed)
             notice(f"The environments were not restored ({obstacle}), so fresh episodes begin.")
             return False
@@ -170,16 +183,23 @@ class Collection:
             )
 
 
-def _check_order(collector: Any, n_step: int) -> None:
+def _require_order(collector: Any) -> None:
     takes_turns = isinstance(collector, MultiAsyncCollector) and collector.num_workers > 1
-    if not takes_turns and not isinstance(collector, AsyncBatchedCollector):
-        return
-    cause = f"{type(collector).__name__} gives batches from whichever environments are ready"
-    advice = "Use a MultiSyncCollector, or the setting env_workers."
-    if n_step > 1:
+    if takes_turns or isinstance(collector, AsyncBatchedCollector):
         collector.shutdown()
-        raise SetupError(f"{cause}, so n_step would join the steps of different ones. {advice}")
-    notice(
-        f"{cause}, so train/return, and whatever else follows an episode from one batch to the "
-        f"next, mixes their episodes. Evaluation is not affected. {advice}"
+        raise SetupError(
+            f"{type(collector).__name__} gives batches from whichever environments are ready, so "
+            "returns, n_step and the scaling of rewards would mix their episodes. Use a "
+            "MultiSyncCollector, or the setting env_workers."
+        )
+
+
+def _may_read_state(learner: Learner) -> bool:
+    """An actor or a loss says so in its `in_keys`. Of a user's stage, nothing is known."""
+    terms = () if learner.stepper is None else learner.stepper.terms.values()
+    readers = [learner.actor, learner.critic, *(term.loss for term in terms)]
+    return any("state" in getattr(reader, "in_keys", ()) for reader in readers) or any(
+        getattr(stage, "state_of", None)
+        or not getattr(stage, "__module__", "").startswith("truestep.")
+        for stage in learner.stages
     )

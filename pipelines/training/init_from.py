@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from torchrl.objectives import LossModule
 
+from truestep.components.envs.torchrl.transforms import EnvTransforms
 from truestep.components.errors import SetupError
 from truestep.components.notices import notice
 from truestep.components.optim.hook_state import schedule_hooks
@@ -16,15 +17,19 @@ from truestep.pipelines.settings.base import RunSettings
 from truestep.pipelines.training.learner import Learner
 
 
-def take_initial_weights(learners: Mapping[str, Learner], config: RunSettings) -> None:
+def take_initial_weights(
+    learners: Mapping[str, Learner], config: RunSettings, transforms: EnvTransforms | None
+) -> None:
     """Give each learner that has an `init_from` that run's actor, and whatever else fits."""
     for group, learner in learners.items():
         path = learner.init_from or config.for_group(group).init_from
         if path is None:
             continue
         try:
-            saved = _saved_learner(path, group, config)
+            state = find_checkpoint(path)
+            saved = _saved_learner(state, path, group, config)
             learner.load_actor(saved)
+            _take_statistics(state["ranks"][0].get("transforms", []), transforms)
         except SetupError as error:
             whose = f" for the group {group!r}" if len(learners) > 1 else ""
             raise SetupError(f"init_from{whose}: {error}") from error
@@ -33,8 +38,18 @@ def take_initial_weights(learners: Mapping[str, Learner], config: RunSettings) -
             notice(f"init_from: {path} has nothing that fits {' or '.join(fresh)}.")
 
 
-def _saved_learner(path: Path, group: str, config: RunSettings) -> dict[str, Any]:
-    state = find_checkpoint(path)
+def _take_statistics(saved: list[dict[str, Any]], transforms: EnvTransforms | None) -> None:
+    """The actor was trained on what the transforms made of the observations."""
+    if not any(saved):
+        return
+    if transforms is None:
+        raise SetupError("that run's environment had transforms with statistics, and this has none")
+    transforms.load_state_dict(saved)
+
+
+def _saved_learner(
+    state: Mapping[str, Any], path: Path, group: str, config: RunSettings
+) -> dict[str, Any]:
     remedy = f" To start it afresh, set groups: {{{group}: {{init_from: null}}}}." if group else ""
     if group not in state["learners"]:
         groups = list(state["learners"])

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from truestep.components.errors import SetupError
 from truestep.components.losses.other_groups import OTHER_GROUPS
-from truestep.components.notices import notice
-from truestep.pipelines.groups import JointState, group_view
+from truestep.pipelines.groups import JointState, group_view, refuse_uncounted_rewards
 from truestep.pipelines.training.learner import Learner
 
 _STATE: list[NestedKey] = ["state", ("next", "state")]
@@ -45,19 +44,23 @@ class ReplayView:
     Args:
         group: The group's name.
         groups: The names of all groups.
-        learns: Whether it matters that the rewards of inactive agents are left out.
+        count_inactive: As in `GroupView`.
     """
 
-    def __init__(self, group: str, groups: Iterable[str], learns: bool = True) -> None:
+    def __init__(
+        self, group: str, groups: Iterable[str], count_inactive: bool | None = None
+    ) -> None:
         self.group, self.groups = group, list(groups)
-        self._watches_rewards = learns
+        self.count_inactive = count_inactive
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
-        view = group_view(batch, self.group)
+        if self.count_inactive is None:
+            remedy = "Use the loss of a bundled recipe, or set inactive_rewards: ignore."
+            refuse_uncounted_rewards(batch, self.group, remedy)
+        view = group_view(batch, self.group, count_inactive=bool(self.count_inactive))
         following = view.get("next")
         terminated = following.get("terminated")
-        if "active" in view:
-            self._report_ignored_rewards(batch)
+        if "active" in view and not self.count_inactive:
             following.set("active", ~terminated & (view.get("active") | following.get("active")))
         following.set("done", self._something_ends(batch).unsqueeze(-2).expand_as(terminated))
         following.pop("truncated", None)
@@ -71,18 +74,6 @@ class ReplayView:
             if active is not None:
                 ends = ends | (active != batch.get(("next", group, "active"))).any(-2)
         return ends
-
-    def _report_ignored_rewards(self, batch: TensorDictBase) -> None:
-        if not self._watches_rewards:
-            return
-        rewards = batch.get(("next", self.group, "reward"))[~batch.get((self.group, "active"))]
-        if rewards.nan_to_num(0.0).any():
-            self._watches_rewards = False
-            notice(
-                f"Inactive agents of the group {self.group!r} are paid, and learning ignores that. "
-                "An agent may learn to drop out to escape a cost. Only mappo and ippo can count "
-                "these rewards, with inactive_rewards: count."
-            )
 
 
 def keys_read_by(learner: Learner, group: str) -> list[NestedKey]:

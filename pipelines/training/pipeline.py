@@ -1,41 +1,51 @@
-"""What the two loops share: the course of a run, from its first iteration to its last files."""
+"""The course of a run: one loop that collects, hands the batch to each learner, and reports."""
 
+import itertools
 import time
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from tensordict import TensorDictBase
 
 from truestep.components.envs.spaces import Spaces
 from truestep.components.errors import SetupError
 from truestep.components.networks.actor import joint_policy
-from truestep.components.optim.clocks import Clocks
+from truestep.components.optim.schedules import Clocks
 from truestep.components.state.parts import Stateful, with_state
 from truestep.components.state.seeding import RandomStream
-from truestep.pipelines.env_sources.curriculum import follow_curriculum
-from truestep.pipelines.evaluation.evaluator import Evaluator, make_evaluator
-from truestep.pipelines.groups import prefixed
+from truestep.pipelines.env_sources.source import follow_curriculum
+from truestep.pipelines.evaluation.evaluator import Evaluator
+from truestep.pipelines.exporting.archive import Exports
+from truestep.pipelines.groups import by_name, prefixed
 from truestep.pipelines.logging.console import Console
-from truestep.pipelines.logging.curves import Curves
+from truestep.pipelines.logging.files import Curves, TensorBoardEvents
 from truestep.pipelines.logging.loggers import make_loggers
 from truestep.pipelines.logging.observers import Observer, Observers, Progress, RunStatus
-from truestep.pipelines.logging.tensorboard import TensorBoardEvents
+from truestep.pipelines.runs.metrics_log import Row
 from truestep.pipelines.runs.origin import Origin
-from truestep.pipelines.runs.run_folder import Row, RunFolder
-from truestep.pipelines.training.callbacks import Callback, Callbacks
+from truestep.pipelines.runs.run_folder import RunFolder
+from truestep.pipelines.settings.fields import require_at_most
 from truestep.pipelines.training.collection import Collection
 from truestep.pipelines.training.edits import Edits
-from truestep.pipelines.training.exports import Exports
 from truestep.pipelines.training.init_from import take_initial_weights
-from truestep.pipelines.training.learner import Learner, steppers_of
+from truestep.pipelines.training.learner import (
+    Learner,
+    complete_on_policy,
+    counting_inactive,
+    stateful_stages,
+    steppers_of,
+)
 from truestep.pipelines.training.recorder import Recorder
+from truestep.pipelines.training.replay import Replay
 from truestep.pipelines.training.run import Run
 from truestep.pipelines.training.run_state import Parts, RunState
-from truestep.pipelines.training.stopping import Stopping
+from truestep.pipelines.training.stopping import Callback, Callbacks, Stopping
 from truestep.pipelines.training.tally import Tally
 
 
@@ -50,13 +60,22 @@ class Pipeline:
         run: The settings, device and ranks.
         collector: Any TorchRL collector.
         learners: One learner, or one for each agent group by its name.
+        replay: What the off-policy learners share. The others are on-policy.
     """
 
-    def __init__(self, run: Run, collector: Any, learners: Learner | Mapping[str, Learner]) -> None:
+    def __init__(
+        self,
+        run: Run,
+        collector: Any,
+        learners: Learner | Mapping[str, Learner],
+        replay: Replay | None = None,
+    ) -> None:
         self.config, self.ranks, self.collector = run.config, run.ranks, collector
-        self.learners = dict(learners) if isinstance(learners, Mapping) else {"": learners}
+        self.learners, self.replay = by_name(learners), replay
         self._collection = Collection(run, collector, self.learners)
-        self.exports = Exports(self.learners, collector, self._collection)
+        self.exports = Exports(
+            self.learners, self.spaces, self._collection.env, self._collection.transforms
+        )
         # With a group that a function plays, a run may be there only to score it.
         if not steppers_of(self.learners) and self.exports.groups == list(self.learners):
             raise SetupError("every group is frozen, so nothing would learn")
@@ -70,28 +89,30 @@ class Pipeline:
         self._stopping = Stopping()
         self._clocks_without_learning = Clocks()
         self._recorder = Recorder(run)
-        self._observers = Observers([TensorBoardEvents(), Curves(), *make_loggers(run)])
-        self._evaluator = self.make_evaluator() if run.config.eval_episodes else None
+        self._observers = Observers([TensorBoardEvents(), Curves(), *make_loggers(run.config)])
+        self._evaluator: Evaluator | None = None
 
         resources = ExitStack()
         resources.callback(self._recorder.close)
         resources.callback(self._observers.close)
         resources.callback(collector.shutdown)
-        if self._evaluator is not None:
-            resources.callback(self._evaluator.close)
         self._close = weakref.finalize(self, resources.close)
-        if not Run.resuming.get():
-            take_initial_weights(self.learners, self.config)
+        self._complete_learners()
+        if run.config.eval_episodes:
+            self._evaluator = resources.enter_context(self.make_evaluator())
         self._set_clocks()
         self._edits = Edits(self.learners)
 
-    def _iterate(self, tally: Tally) -> None:
-        """Collect and learn for one iteration."""
-        raise NotImplementedError
-
-    def _loop_parts(self) -> Parts:
-        """The loop's own stateful parts."""
-        return Parts()
+    def _complete_learners(self) -> None:
+        if self.replay is not None:
+            self.replay.connect(self.spaces)
+        for name, learner in self.learners.items():
+            if learner.replay is None and learner.stepper is not None:
+                complete_on_policy(self._run, name, learner, self.spaces)
+        if not Run.resuming.get():
+            take_initial_weights(self.learners, self.config, self._collection.transforms)
+        if self.replay is not None:
+            self.replay.adopt_stored_rows()
 
     @property
     def learner(self) -> Learner:
@@ -203,6 +224,7 @@ class Pipeline:
         self._parts()  # A part that cannot be saved shows now, and not at the first checkpoint.
         if self._evaluator is not None and not self.finished:
             self._run.on_first_rank(self._evaluator.check)
+        self._collection.begin()
         self.exports.foretell_failures()
         self._recorder.start(self.origin, self.progress)
         self._started = True
@@ -264,16 +286,38 @@ class Pipeline:
         self._stopping.agree(signal for _, signal in reports)
         return tally.row(self.progress, steppers_of(self.learners)) | curriculum
 
+    def _iterate(self, tally: Tally) -> None:
+        """Collect and learn: from one batch, or off-policy until the iteration has its frames."""
+        if self.replay is None:
+            self._learn_from(self._collection.next_batch(tally), tally)
+            return
+        start = self.progress.frames
+        self.replay.begin_iteration(start)
+        while self.replay.frames < start + self.config.iteration_frames:
+            self._learn_from(self._collection.next_batch(tally), tally)
+        tally.add("samples_per_frame", self.replay.samples, self.replay.frames - start)
+
+    def _learn_from(self, batch: TensorDictBase, tally: Tally) -> None:
+        updates = {name: learner.learn(batch) for name, learner in self.learners.items()}
+        for turn in itertools.zip_longest(*updates.values()):
+            for name, metrics in zip(updates, turn, strict=True):
+                tally.add_update(name, metrics)
+        for name, learner in self.learners.items():
+            for stage in learner.stages:
+                tally.add_stage_metrics(name, getattr(stage, "metrics", {}), batch.shape.numel())
+
     def _add_evaluation(self, row: Row) -> bool:
         """Add the evaluation returns to the row, and say whether they are the best so far."""
         if self._evaluator is None:
             return False
         returns = self._run.on_first_rank(self.evaluate)
-        row |= {prefixed(name, "eval/return"): float(r.mean()) for name, r in returns.items()}
+        for name, own in returns.items():  # An episode that did not end has no return.
+            row[prefixed(name, "eval/return")] = None if np.isnan(own).any() else float(own.mean())
         # Of one group, since the returns of competing teams would cancel.
         group = next(iter(steppers_of(self.learners) or self.learners))
         score = row[prefixed(group, "eval/return")]
-        is_best = self.progress.best_score is None or score >= self.progress.best_score
+        best = self.progress.best_score
+        is_best = score is not None and (best is None or score >= best)
         if is_best:
             self.progress.best_score = score
         return bool(is_best)
@@ -295,20 +339,27 @@ class Pipeline:
 
     def make_evaluator(self, num_envs: int | None = None, render: bool = False) -> Evaluator:
         """An evaluator with environments of its own, which the caller must close."""
-        transforms = self._collection.transforms
-        return make_evaluator(self._run, self.learners, num_envs, render, transforms)
+        config, source, seed = self.config, self._run.source, self._run.seed("evaluation")
+        if source is None:
+            raise SetupError("evaluation needs environments: use run.open_envs, or eval_episodes=0")
+        members = range(num_envs or min(config.eval_episodes or config.num_envs, config.num_envs))
+        make_envs = partial(source, members, seed, self._run.device, render)
+        transforms, counting = self._collection.transforms, counting_inactive(self.learners)
+        return Evaluator(
+            make_envs, list(self.learners), seed, config.eval_max_steps, transforms, counting
+        )
 
     def evaluate(self, episodes: int | None = None) -> dict[str, NDArray[np.float64]]:
         """The returns of episodes with deterministic actions, by group ("" for a single agent)."""
         episodes = episodes or self.config.eval_episodes or 10
-        if self._evaluator is not None and self._close.alive:
-            return self._evaluator(self.policy, episodes)
-        with self.make_evaluator() as evaluator:
-            return evaluator(self.policy, episodes)
+        require_at_most("episodes", episodes)
+        return (self._evaluator or self.make_evaluator())(self.policy, episodes)
 
     def _parts(self) -> Parts:
         own = Parts({"edits": self._edits}, self._collection.stateful_transforms())
-        return own | self._loop_parts() | self._added_parts
+        on_policy = {name: one for name, one in self.learners.items() if one.replay is None}
+        own |= Parts(per_rank=stateful_stages(on_policy))
+        return own | (self.replay.parts() if self.replay else Parts()) | self._added_parts
 
     def _state(self) -> RunState:
         return RunState(self._run, self.progress, self.learners, self._collection, self._random)
@@ -318,7 +369,7 @@ class Pipeline:
         return self._state().save(self._parts())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a state of this or any earlier release. Every rank must call it."""
+        """Resume from a state of any format. Every rank must call it."""
         self._state().restore(self._parts(), state)
         self._set_clocks()
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from truestep.pipelines.logging.observers import Progress
 from truestep.pipelines.runs.checkpoints import Checkpoints
+from truestep.pipelines.runs.metrics_log import Row
 from truestep.pipelines.runs.origin import Origin
 from truestep.pipelines.runs.run_folder import (
-    Row,
     RunFolder,
     new_run_path,
     policy_file,

@@ -1,102 +1,257 @@
-"""The replay buffer that all off-policy learners share: its size and its state."""
+"""Off-policy experience: one buffer for all groups, replayed at a fixed ratio to the frames."""
 
-import shutil
+import contextlib
+import math
 from collections.abc import Mapping
-from typing import Any
+from fractions import Fraction
+from functools import cached_property
+from typing import Any, Protocol, cast
 
+import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
-from torch import Tensor
-from torchrl.data import LazyMemmapStorage, RandomSampler, TensorStorage
+from tensordict import NestedKey, TensorDict, TensorDictBase
 
-from truestep.components import torchrl_internals
 from truestep.components.data.priorities import PrioritySampler
+from truestep.components.envs.reset_rows import MASK, frames_in, without_reset_rows
+from truestep.components.envs.spaces import Spaces
 from truestep.components.errors import SetupError
-from truestep.components.optim.schedules import Schedule
+from truestep.components.notices import notice
+from truestep.components.optim.copied_networks import CopiedNetworks
+from truestep.components.optim.hook_state import schedule_hooks
+from truestep.components.optim.passes import priority_key
+from truestep.components.optim.stepper import Stepper
+from truestep.components.optim.window_hooks import PriorityUpdate
+from truestep.components.stages.n_step import NStep
+from truestep.components.state.parts import GeneratorState, unused_name
+from truestep.components.state.seeding import RandomStream
+from truestep.pipelines.capacity import transition_bytes
+from truestep.pipelines.groups import JointState, prefixed
 from truestep.pipelines.settings.loops import OffPolicyLoopSettings
-from truestep.pipelines.training.capacity import require_memory
+from truestep.pipelines.stages import Stage, through
+from truestep.pipelines.training import buffers, joint_rows
+from truestep.pipelines.training.learner import Learner, stateful_stages, steppers_of
+from truestep.pipelines.training.run import Run
+from truestep.pipelines.training.run_state import Parts
 
-_ROWS_PER_WRITE = 10_000
+
+class Exploring(Protocol):
+    """A policy that acts at random while it is `warming_up`, and draws from its own generator."""
+
+    warming_up: bool
+    generator: np.random.Generator
 
 
-def require_same_entries(buffer: Any, rows: TensorDictBase) -> None:
-    """TorchRL would fill in zeros for an entry that the stored rows lack."""
-    if len(buffer):
-        stored = set(buffer.storage[0].keys(True, True)) - {"index"}
-        added = [key for key in rows.keys(True, True) if key not in stored]
-        if added:
+class Replay:
+    """Stores each collected batch, and gives the learners their samples.
+
+    Every rank keeps the same buffer and draws the same samples, of which its stepper takes a slice.
+
+    Args:
+        run: Its settings give the replay ratio, the warm-up and the n-step returns.
+        learners: By group. Those that learn all have the same buffer. One without stages gets its
+            group's `ReplayView`, and then `NStep`.
+        explorers: By group, the collector's policies that act at random during the warm-up.
+
+    Attributes:
+        frames: Collected so far, over all ranks.
+        samples: The rows that have been drawn since the iteration began.
+    """
+
+    def __init__(
+        self, run: Run, learners: Mapping[str, Learner], explorers: Mapping[str, Exploring]
+    ) -> None:
+        self._run, self._config = run, cast(OffPolicyLoopSettings, run.config)
+        self.learners, self._explorers = dict(learners), dict(explorers)
+        self._groups = {learner: name for name, learner in learners.items()}
+        self._buffer = self._shared_buffer()
+        self._updates_owed = _UpdatesOwed()
+        self._ratio = Fraction(self._config.updates_per_frame).limit_denominator(10**6)
+        self._latest: tuple[TensorDictBase | None, int] = None, 0
+        self._dtypes: dict[NestedKey, torch.dtype] | None = None
+        self._shared_draws: RandomStream | None = None
+        self._only_plays = Run.playing.get()
+        self.frames = self.samples = 0
+
+    def _shared_buffer(self) -> Any:
+        if not steppers_of(self.learners):
+            raise SetupError("no group learns, so nothing is replayed. Score played_by with mappo.")
+        first, *others = (self.learners[name].buffer for name in steppers_of(self.learners))
+        if first is None or any(other is not first for other in others):
+            raise SetupError("off-policy learners need a buffer, and must all have the same one")
+        return first
+
+    def connect(self, spaces: Mapping[str, Spaces]) -> None:
+        """Give the learners their stages and their hooks, and check that the buffer fits."""
+        self._spaces = spaces
+        for name, learner in self.learners.items():
+            learner.stages, learner.replay = learner.stages or self._usual_stages(name), self
+        for stepper in steppers_of(self.learners).values():
+            self._add_hooks(stepper)
+        buffers.give_generator(self._buffer, self._run.seed("buffer"))
+        if self._only_plays:
+            return
+        if not Run.resuming.get():
+            buffers.require_fitting_settings(self._config, self._buffer)
+        row_bytes = transition_bytes(spaces.values(), with_state=bool(self._state_readers()))
+        buffers.require_room(self._buffer.storage, self._config, row_bytes)
+        if self._config.warmup_frames >= (self._config.total_frames or math.inf):
+            notice("Nothing will be learnt: the run ends within its warmup_frames.")
+
+    def _usual_stages(self, group: str) -> list[Stage]:
+        own, stepper = self._config.for_group(group), self.learners[group].stepper
+        n_step = NStep(self._config.n_step, own.gamma)
+        if not group:
+            return [n_step]
+        counts: bool | None = getattr(own, "inactive_rewards", "count") == "count"
+        if counts and stepper is not None:
+            losses = [term.loss for term in stepper.terms.values() if priority_key(term)]
+            # A loss that skips inactive agents has no values for them to bootstrap from.
+            counts = any(getattr(x, "loss_mask_key", "auto") is None for x in losses) or None
+        return [joint_rows.ReplayView(group, self.learners, counts), n_step]
+
+    def _add_hooks(self, stepper: Stepper) -> None:
+        if self._run.ranks.size > 1 and not stepper.replicated:
             raise SetupError(
-                f"new rows have the entry {added[0]!r}, which those in the buffer lack. Begin with "
-                "an empty buffer, as a new run with init_from does."
+                "every rank draws the same sample, so the stepper needs replicated=True"
             )
+        copies = CopiedNetworks(term.loss for term in stepper.terms.values())
+        if copies.pairs:
+            stepper.add_hook(unused_name("copied_networks", stepper.hooks), copies, before=True)
+        give_errors = PriorityUpdate(stepper, self._buffer)
 
+        def update_priorities() -> None:
+            if stepper.window[0].get("priority_weight", None) is not None:
+                give_errors()
 
-def require_room(storage: Any, config: OffPolicyLoopSettings, row_bytes: int) -> None:
-    accumulate = config.accumulate
-    minibatches = max(accumulate.extremes()) if isinstance(accumulate, Schedule) else accumulate
-    window = int(config.minibatch_size * minibatches)
-    require_memory(window * row_bytes, f"accumulate and minibatch_size: {window:,} rows")
-    # A list grows as it is filled, and has no limit by default.
-    rows = storage.max_size if isinstance(storage, TensorStorage) else 0
-    what, size = f"buffer_size: {rows:,} transitions", rows * row_bytes
-    if not isinstance(storage, LazyMemmapStorage):
-        require_memory(
-            size, what, "Lower buffer_size, or set buffer_dir to keep the buffer on disk."
-        )
-    elif config.buffer_dir and size > shutil.disk_usage(config.buffer_dir).free:
-        raise SetupError(
-            f"{what} need {size / 2**30:,.1f} GiB, more than is free in {config.buffer_dir}"
-        )
+        stepper.add_hook(unused_name("priorities", stepper.hooks), update_priorities)
 
+    def adopt_stored_rows(self) -> None:
+        """Rows that a user's buffer came with are demonstrations."""
+        if len(self._buffer) and not self._only_plays:
+            earlier = buffers.stored_rows(self._buffer).clone()
+            self._buffer.empty()
+            self.add_demonstrations(earlier)
 
-def give_generator(buffer: Any, seed: int) -> None:
-    """Unless the storage is on an accelerator, where a generator on the CPU cannot draw."""
-    device = getattr(buffer.storage, "device", None)
-    is_on_cpu = device in (None, "auto") or torch.device(device).type == "cpu"
-    if is_on_cpu and torchrl_internals.buffer_generator(buffer) is None:
-        buffer.set_rng(torch.Generator().manual_seed(seed))
+    def add_demonstrations(self, transitions: TensorDictBase) -> None:
+        if self._only_plays:
+            return
+        if "" not in self._spaces:
+            raise SetupError("demonstrations need a single agent whose spaces are known")
+        checked = buffers.checked_transitions(transitions, self._spaces[""])
+        room = self._buffer.storage.max_size - len(self._buffer)
+        if len(checked) > room:
+            raise SetupError(
+                f"buffer_size leaves room for {room:,} of the {len(checked):,} demonstrations"
+            )
+        self.learners[""].update_normalizers(checked.to(self._run.device))
+        self._buffer.extend(buffers.rows_from_transitions(checked, self.learners[""].stages))
 
+    def begin_iteration(self, frames: int) -> None:
+        self.frames, self.samples = frames, 0
+        # A stepper sets these only before an update, and a new or resumed run acts before that.
+        for stepper in steppers_of(self.learners).values():
+            for hook in schedule_hooks(stepper.hooks).values():
+                if any(hook.target is explorer for explorer in self._explorers.values()):
+                    hook()
+        self._follow_warmup()
 
-def draws_from_own_generator(buffer: Any) -> bool:
-    """Otherwise it may draw from the global generators, which differ between ranks."""
-    has_one = torchrl_internals.buffer_generator(buffer) is not None
-    return has_one and type(buffer.sampler) in (RandomSampler, PrioritySampler)
+    def _follow_warmup(self) -> None:
+        for name, explorer in self._explorers.items():
+            learns = self.learners[name].stepper is not None
+            explorer.warming_up = learns and self.frames < self._config.warmup_frames
 
+    def take(self, batch: TensorDictBase) -> int:
+        """Store the batch unless it has been stored, and say how many updates it has earned."""
+        if batch is not self._latest[0]:
+            collected, owed = self._store(batch), self._updates_owed
+            self.frames += collected
+            self._follow_warmup()
+            owed.count += self._ratio * min(
+                collected, max(self.frames - self._config.warmup_frames, 0)
+            )
+            updates = int(owed.count) if len(self._buffer) else 0
+            owed.count -= updates
+            self._latest = batch, updates
+        return self._latest[1]
 
-def stored_rows(buffer: Any) -> TensorDictBase:
-    rows = buffer.storage[: len(buffer)]
-    return torch.stack(rows).contiguous() if isinstance(rows, list) else rows
+    # These are worked out at the first step, so that stages and losses can be added until then.
+    @cached_property
+    def _kept_keys(self) -> list[NestedKey]:
+        keys = (joint_rows.keys_read_by(one, name) for name, one in self.learners.items())
+        return list(dict.fromkeys(key for own in keys for key in own))
 
+    @cached_property
+    def _states(self) -> dict[str, JointState]:
+        return {name: JointState(self._spaces, self._run.device) for name in self._state_readers()}
 
-class BufferState:
-    """A replay buffer as a stateful part, without pickle and without a second copy of its rows."""
-
-    def __init__(self, buffer: Any) -> None:
-        self._buffer, self._generator = buffer, torchrl_internals.buffer_generator(buffer)
-
-    def state_dict(self) -> dict[str, Any]:
-        buffer = self._buffer
-        rows = stored_rows(buffer).apply(_own_memory_only).to_dict() if len(buffer) else {}
+    @cached_property
+    def _normalizing(self) -> dict[str, Learner]:
         return {
-            "length": len(buffer),
-            "rows": rows,
-            "sampler": torchrl_internals.sampler_state(buffer.sampler),
-            "writer": buffer.writer.state_dict(),
-            "generator": None if self._generator is None else self._generator.get_state(),
+            name: self.learners[name]
+            for name in steppers_of(self.learners)
+            if any(each.normalizer for each in self.learners[name].preprocessors())
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        buffer = self._buffer
-        buffer.empty()
-        rows = TensorDict(state["rows"], [state["length"]])
-        for start in range(0, len(rows), _ROWS_PER_WRITE):
-            buffer.extend(rows[start : start + _ROWS_PER_WRITE].exclude("index"))
-        torchrl_internals.load_sampler_state(buffer.sampler, state["sampler"])
-        buffer.writer.load_state_dict(state["writer"])
-        if self._generator is not None and state["generator"] is not None:
-            self._generator.set_state(state["generator"].clone())
+    def _state_readers(self) -> list[str]:
+        learners = self.learners.items()
+        return [
+            name for name, one in learners if name and "state" in joint_rows.keys_read_by(one, name)
+        ]
+
+    def _store(self, batch: TensorDictBase) -> int:
+        """Add every rank's new rows to the buffer, and return how many frames they are."""
+        mask = [MASK] if MASK in batch else []
+        batch = batch.select(*self._kept_keys, *mask, strict=False).cpu().clone(False)
+        batch.names = None
+        if self._run.ranks.size > 1:
+            parts = self._run.ranks.gather((batch.numpy(), batch.shape))
+            batch = torch.cat([TensorDict(data, shape) for data, shape in parts if shape[0]])
+        by_group = {name: through(one.stages, batch) for name, one in self.learners.items()}
+        rows = without_reset_rows(joint_rows.join(by_group))
+        for name, learner in self._normalizing.items():
+            learner.update_normalizers(self._seen_by(name, rows if name else batch))
+        if len(rows):
+            if self._dtypes is None:
+                self._dtypes = buffers.dtypes_to_store(self._buffer, rows)
+            for key, dtype in self._dtypes.items():
+                rows.set(key, rows.get(key).to(dtype))
+            self._buffer.extend(rows)
+        return frames_in(batch)
+
+    def _seen_by(self, group: str, rows: TensorDictBase) -> TensorDictBase:
+        return joint_rows.as_seen_by(group, rows.to(self._run.device), self._states.get(group))
+
+    def sample(self, learner: Learner) -> TensorDictBase:
+        """A minibatch as that learner sees it, the same on every rank."""
+        group, stepper = self._groups[learner], cast(Stepper, learner.stepper)
+        if isinstance(self._buffer.sampler, PrioritySampler):
+            self._buffer.sampler.serve(group, stepper.clocks)
+        if not stepper.window and not buffers.draws_from_own_generator(self._buffer):
+            purpose = prefixed(group, "sample"), stepper.updates, stepper.skipped_updates
+            self._shared_draws = RandomStream(self._run.seed(*purpose))
+        with self._shared_draws.active() if self._shared_draws else contextlib.nullcontext():
+            sample = self._buffer.sample(learner.minibatch_size)
+        self.samples += len(sample)
+        return self._seen_by(group, sample)
+
+    def parts(self) -> Parts:
+        shared = stateful_stages(self.learners)
+        shared |= {"buffer": buffers.BufferState(self._buffer), "updates_owed": self._updates_owed}
+        explorers = self._explorers.items()
+        return Parts(
+            shared,
+            generators={prefixed(n, "explorer"): GeneratorState(e.generator) for n, e in explorers},
+        )
 
 
-def _own_memory_only(view: Tensor) -> Tensor:
-    """The same bytes as a tensor of their own, since torch saves all the storage behind a view."""
-    return torch.from_numpy(view.cpu().numpy())
+class _UpdatesOwed:
+    """An exact fraction, so that the replay ratio does not drift."""
+
+    def __init__(self) -> None:
+        self.count = Fraction(0)
+
+    def state_dict(self) -> tuple[int, int]:
+        return self.count.as_integer_ratio()
+
+    def load_state_dict(self, state: tuple[int, int]) -> None:
+        self.count = Fraction(*state)

@@ -6,7 +6,6 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from contextvars import ContextVar
 from datetime import timedelta
 from types import TracebackType
 from typing import Any, Self, TypeVar
@@ -17,16 +16,16 @@ from torch import distributed as dist
 from torchrl.envs import EnvBase
 
 from truestep.components.envs.any_env import own_env
-from truestep.components.envs.gymnasium.rng import seeded_entropy, stream
 from truestep.components.errors import SetupError, TruestepError
 from truestep.components.notices import notice
-from truestep.components.optim.ranks import Ranks
+from truestep.components.ranks import Ranks
 from truestep.components.state.seeding import RandomStream, derive_seed
-from truestep.pipelines.env_sources import Envs, EnvSource, evaluating
-from truestep.pipelines.env_sources.curriculum import with_curriculum
+from truestep.pipelines import context
+from truestep.pipelines.capacity import keep_freed_memory, require_memory
+from truestep.pipelines.env_sources import Envs, EnvSource
+from truestep.pipelines.env_sources.source import with_curriculum
 from truestep.pipelines.settings import usage
 from truestep.pipelines.settings.base import RunSettings
-from truestep.pipelines.training.capacity import keep_freed_memory, require_memory
 
 T = TypeVar("T")
 
@@ -39,10 +38,10 @@ class Run:
     process joins the job.
     """
 
-    resuming = ContextVar("resuming", default=False)
+    resuming = context.resuming
     """Set while a saved run is rebuilt, which needs nothing from its `init_from`."""
 
-    playing = ContextVar("playing", default=False)
+    playing = context.playing
     """Set while a saved run is rebuilt only to be evaluated, which needs no replay buffer."""
 
     def __init__(self, config: RunSettings) -> None:
@@ -53,14 +52,13 @@ class Run:
             for name, size in config.memory_needs().items():
                 require_memory(size, f"{name}: {getattr(config, name)}")
         self.device = _pick_device(config.device)
-        self.ranks = _join_job(self.device)
+        self.ranks = Ranks() if Run.playing.get() else _join_job(self.device)
         self.source: EnvSource[Any] | None = None
         """What `open_envs` was given. Evaluation makes its environments from it too."""
         self.threads = config.threads or 1
         self._members = self.ranks.share(config.num_envs)
         self._opened: list[EnvBase] = []
         self._seeded = ExitStack()
-        logging.getLogger("torchrl").setLevel(logging.WARNING)
 
     def __enter__(self) -> Self:
         self._seeded.enter_context(RandomStream(self.seed("networks")).active())
@@ -79,15 +77,15 @@ class Run:
     @contextmanager
     def own_threads(self) -> Iterator[None]:
         """Give torch this run's number of threads, and restore the program's afterwards."""
-        outside = torch.get_num_threads()
-        if outside == self.threads:
+        with ExitStack() as afterwards:
+            if (outside := torch.get_num_threads()) != self.threads:
+                afterwards.callback(torch.set_num_threads, outside)
+                torch.set_num_threads(self.threads)
+            # TorchRL announces every storage that it allocates.
+            logger = logging.getLogger("torchrl")
+            afterwards.callback(logger.setLevel, logger.level)
+            logger.setLevel(max(logger.level, logging.WARNING))
             yield
-            return
-        torch.set_num_threads(self.threads)
-        try:
-            yield
-        finally:
-            torch.set_num_threads(outside)
 
     def seed(self, *purpose: object) -> int:
         """A seed for one purpose, the same on every rank."""
@@ -110,12 +108,11 @@ class Run:
         for name, value in self.config.env_kwargs.items():
             if isinstance(value, str) and value.lower() in ("yes", "no", "on", "off", "none"):
                 notice(f"env_kwargs.{name} is the text {value!r}, and not true, false or null.")
-        with ExitStack() as stack:
-            seed = self.seed("env construction", self.ranks.rank)
-            stack.enter_context(RandomStream(seed).active())
-            stack.enter_context(seeded_entropy(stream(seed, "source")))  # For `init_stats`.
-            # These environments are never stepped if the run is only played.
-            stack.callback(evaluating.reset, evaluating.set(Run.playing.get()))
+        # These environments are never stepped if the run is only played.
+        with (
+            RandomStream(self.seed("env construction", self.ranks.rank)).active(),
+            context.setting(context.evaluating, Run.playing.get()),
+        ):
             envs = source(self._members or range(1), self.seed("envs"), self.device)
             if own_env(envs) is None:  # Truestep's own have taken the seed already.
                 envs.set_seed(self.seed("envs") + self._members.start)

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from truestep.components.envs.specs import spaces_to_data
 from truestep.components.errors import NonFiniteGradientError, SetupError
 from truestep.components.optim.gradients import held_by
 from truestep.components.state.parts import Stateful, load_parts, save_parts
@@ -64,11 +65,19 @@ class RunState:
             "format": FORMAT,
             "settings": self.run.config.to_data(),
             "progress": dataclasses.asdict(self.progress),
+            "spaces": self._spaces(),
             "learners": save_parts(self.learners),
             "shared": save_parts(parts.shared),
             # From the host, or every rank would allocate on the other ranks' devices.
             "ranks": self.run.ranks.gather(pytree.tree_map_only(Tensor, Tensor.cpu, own)),
         }
+
+    def _spaces(self) -> dict[str, Any] | None:
+        """None if a policy needs more than these to act on the environment's own observations."""
+        groups = self.collection.groups
+        if self.collection.transforms is not None or not groups:
+            return None
+        return {name: spaces_to_data(own) for name, own in groups.items()}
 
     def require_finite(self) -> None:
         """A checkpoint of ruined weights would push out the ones that the run can go on from."""

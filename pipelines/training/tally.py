@@ -12,7 +12,7 @@ from truestep.components.optim.metrics import is_maximum
 from truestep.components.optim.stepper import Stepper
 from truestep.pipelines.groups import prefixed
 from truestep.pipelines.logging.observers import Progress
-from truestep.pipelines.runs.run_folder import Row
+from truestep.pipelines.runs.metrics_log import Row
 
 _OWN_KEYS = ("iteration", "frames", "episodes", "updates", "seconds", "lr", "loss", "grad_norm")
 
@@ -42,7 +42,7 @@ class Tally:
             self.add(prefixed(group, key), float(value) * frames, frames)
 
     def add_update(self, group: str, metrics: Mapping[str, float] | None) -> None:
-        if metrics is not None:
+        if metrics:
             self._updates[group].append(metrics)
 
     def local(self) -> tuple[int, int, dict[str, tuple[float, float]]]:

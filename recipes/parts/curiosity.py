@@ -2,10 +2,11 @@
 
 from truestep.components import E3B, ICM, Encoder, ICMLoss, InverseDynamicsLoss, SetupError, Spaces
 from truestep.components.networks.encoder import default_network
+from truestep.components.stages.advantages import Advantages
 from truestep.components.state.seeding import RandomStream
 from truestep.pipelines import Learner, Run
+from truestep.pipelines.capacity import require_memory
 from truestep.pipelines.stages import GroupView, flatten_time
-from truestep.pipelines.training.capacity import require_memory
 from truestep.recipes.parts.networks import make_preprocessor
 from truestep.recipes.parts.updates import OPTIMIZERS
 from truestep.recipes.settings import OnPolicySettings
@@ -55,9 +56,6 @@ def _place_for_stage(learner: Learner, spaces: Spaces) -> int:
     if not learner.stages:
         if spaces.agents is not None:
             raise SetupError("add_curiosity needs a group's stages, beginning with its GroupView")
-        # The loop puts in its usual stages only where there are none.
-        learner.stages = [s for s in (learner.advantage, flatten_time) if s is not None]
-    stages = learner.stages_to_run()
-    if learner.advantage in stages:
-        return stages.index(learner.advantage)
-    return int(isinstance(stages[0], GroupView))
+        learner.stages = [flatten_time]  # A pipeline puts that in only where there is no stage.
+    places = [i for i, stage in enumerate(learner.stages) if isinstance(stage, Advantages)]
+    return places[0] if places else int(isinstance(learner.stages[0], GroupView))

@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
+from torch import nn
+
 from truestep.components import SetupError
-from truestep.pipelines.groups import by_group
+from truestep.components.errors import suggest
+from truestep.pipelines.settings.base import RunSettings
 from truestep.pipelines.settings.groups import GroupSettings
-from truestep.recipes.parts.losses import refuse_parts_for_frozen_groups
 
 T = TypeVar("T")
 PerGroup: TypeAlias = T | dict[str, T] | None
@@ -36,5 +38,39 @@ def swaps_by_group(
                 raise SetupError(
                     f"{argument}: a function plays the group {name!r}, so it needs none"
                 )
-    refuse_parts_for_frozen_groups(config, **learning)
+    _refuse_parts_for_frozen_groups(config, **learning)
     return swaps
+
+
+def _refuse_parts_for_frozen_groups(config: GroupSettings, **parts: Any) -> None:
+    """Parts that only learning uses cannot be given by name to a group that does not learn."""
+    for argument, by_group in parts.items():
+        if isinstance(by_group, dict):
+            for group, part in by_group.items():
+                if part is not None and config.for_group(group).frozen:
+                    raise SetupError(f"{argument}: the group {group!r} is frozen, and needs none")
+
+
+def by_group(names: Iterable[str], **parts: Any) -> dict[str, dict[str, Any]]:
+    """Each group's parts, from arguments that give one part for all groups or a dict by group."""
+    names = list(names)
+    for argument, part in parts.items():
+        unknown = [name for name in part if name not in names] if isinstance(part, dict) else []
+        if unknown:
+            hint = suggest(unknown[0], names)
+            raise SetupError(f"{argument}: there is no group {unknown[0]!r}, only {names}{hint}")
+        if isinstance(part, nn.Module) and len(names) > 1:
+            raise SetupError(
+                f"{argument}: groups cannot share one module; pass a function or a dict"
+            )
+    return {
+        name: {
+            key: part.get(name) if isinstance(part, dict) else part for key, part in parts.items()
+        }
+        for name in names
+    }
+
+
+def counts_inactive(config: RunSettings) -> bool:
+    """Whether returns go on while an agent is inactive."""
+    return isinstance(config, GroupSettings) and config.inactive_rewards == "count"

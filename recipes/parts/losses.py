@@ -1,6 +1,6 @@
 """The losses that a recipe adds to its own."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from torch import nn
@@ -14,7 +14,6 @@ from truestep.components import (
 )
 from truestep.components.networks.actor import SHARED_FEATURES
 from truestep.pipelines import Run
-from truestep.pipelines.settings.groups import GroupSettings
 from truestep.pipelines.settings.loops import OffPolicyLoopSettings
 from truestep.recipes.settings import (
     Settings,
@@ -26,15 +25,6 @@ ExtraLosses = Callable[[Any], Mapping[str, nn.Module | Term]]
 # TorchRL's default for the critic is smooth L1, where the papers use the squared error. Its
 # functional mode and its explained variance only cost time here.
 PPO_OPTIONS = {"loss_critic_type": "l2", "functional": False, "log_explained_variance": False}
-
-
-def refuse_parts_for_frozen_groups(config: GroupSettings, **parts: Any) -> None:
-    """Parts that only learning uses cannot be given by name to a group that does not learn."""
-    for argument, by_group in parts.items():
-        if isinstance(by_group, dict):
-            for group, part in by_group.items():
-                if part is not None and config.for_group(group).frozen:
-                    raise SetupError(f"{argument}: the group {group!r} is frozen, and needs none")
 
 
 def with_auxiliary_losses(
@@ -49,29 +39,37 @@ def with_auxiliary_losses(
 
     Inverse dynamics trains the actor's encoder, so it takes part in every `actor_every`-th update.
     """
-    terms = {}
+    joined = dict(losses)
     if config.inverse_dynamics_weight != 0:
-        if not hasattr(actor, "encoder"):
-            raise SetupError("inverse_dynamics_weight needs an actor with an `encoder` attribute")
-        inverse = InverseDynamicsLoss(actor.encoder, actor.spaces.action, allow_one_hot=True)
+        inverse = InverseDynamicsLoss(encoder_of(actor), actor.spaces.action, allow_one_hot=True)
         if isinstance(config, OffPolicyLoopSettings) and config.n_step > 1:
             inverse.set_keys(next_observation="successor")
-        terms["inverse_dynamics"] = Term(inverse, config.inverse_dynamics_weight, every=actor_every)
-        if isinstance(actor, Actor) and config.behavior_version > 1:  # It rounds differently.
-            losses = {n: x if isinstance(x, Term) else Term(x) for n, x in losses.items()}
-            _share_features(actor, inverse, [*losses.values(), *terms.values()])
-    for name, loss in _extra_losses(extra, actor).items():
-        if name in (*losses, *terms):
-            raise SetupError(f"extra_losses: the name {name!r} is taken by one of the recipe's")
-        term = terms[name] = loss if isinstance(loss, Term) else Term(loss)
-        term.weight = config.with_duration(f"the weight of {name!r}", term.weight)
-    for term in terms.values():
-        term.loss.to(run.device)
-    return {**losses, **terms}
+        joined["inverse_dynamics"] = Term(
+            inverse.to(run.device), config.inverse_dynamics_weight, every=actor_every
+        )
+        if isinstance(actor, Actor):
+            terms = {name: x if isinstance(x, Term) else Term(x) for name, x in joined.items()}
+            encode_once(actor, terms.values())
+            joined = dict(terms)
+    return with_extra_losses(run, config, joined, actor, extra)
 
 
-def _share_features(actor: Actor, inverse: InverseDynamicsLoss, terms: Iterable[Any]) -> None:
-    """Only with losses that are known to run no other actor, and this one on no other input."""
+def encoder_of(actor: Any) -> Any:
+    """The encoder that inverse dynamics trains."""
+    if not hasattr(actor, "encoder"):
+        raise SetupError("inverse_dynamics_weight needs an actor with an `encoder` attribute")
+    return actor.encoder
+
+
+def encode_once(actor: nn.Module, terms: Collection[Term]) -> None:
+    """Let the policy's loss and inverse dynamics share one pass of the actor's encoder.
+
+    That holds only for losses which are known to run no other actor, and this one on no other
+    input.
+    """
+    if not isinstance(actor, Actor):
+        return
+    *_, inverse = (term.loss for term in terms if isinstance(term.loss, InverseDynamicsLoss))
     for term in terms:
         is_known = type(term.loss) in (ClipPPOLoss, A2CLoss) and term.loss.actor_network is actor
         if term.shared is None and (is_known or term.loss is inverse):
@@ -79,6 +77,24 @@ def _share_features(actor: Actor, inverse: InverseDynamicsLoss, terms: Iterable[
             # TorchRL's A2C loss hands the actor only its in_keys.
             if isinstance(term.loss, A2CLoss) and SHARED_FEATURES not in actor.in_keys:
                 actor.in_keys = [*actor.in_keys, SHARED_FEATURES]
+
+
+def with_extra_losses(
+    run: Run,
+    config: Settings,
+    losses: Mapping[str, nn.Module | Term],
+    actor: Any,
+    extra: ExtraLosses | None,
+) -> dict[str, nn.Module | Term]:
+    """The recipe's losses, and then those that the user's `extra` makes from the actor."""
+    joined = dict(losses)
+    for name, loss in _extra_losses(extra, actor).items():
+        if name in losses:
+            raise SetupError(f"extra_losses: the name {name!r} is taken by one of the recipe's")
+        term = joined[name] = loss if isinstance(loss, Term) else Term(loss)
+        term.weight = config.with_duration(f"the weight of {name!r}", term.weight)
+        term.loss.to(run.device)
+    return joined
 
 
 def _extra_losses(make: ExtraLosses | None, actor: Any) -> Mapping[str, nn.Module | Term]:

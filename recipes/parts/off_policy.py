@@ -1,38 +1,49 @@
-"""The actors of SAC, TD3 and DDPG, their exploration and their noise, from the settings."""
+"""The actors, explorers and buffers of the off-policy recipes, from the settings."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from gymnasium.spaces import Box
 from torch import nn
+from torchrl.data import LazyTensorStorage, RandomSampler, ReplayBuffer, TensorDictReplayBuffer
+from torchrl.data.replay_buffers.samplers import Sampler
+from torchrl.objectives import LossModule
 
 from truestep.components import (
     CategoricalActor,
     DeterministicActor,
+    Every,
     Explorer,
+    LeanSoftUpdate,
     Policy,
     RowNoise,
+    RowStorage,
     Schedule,
     SetupError,
     Spaces,
     SquashedGaussianActor,
     Stepper,
 )
+from truestep.components.data.priorities import PrioritySampler
+from truestep.components.data.storage import DiskStorage
 from truestep.components.losses.other_groups import Acting, OtherActions
+from truestep.components.networks.action_values import GreedyActor, QActor
 from truestep.components.networks.encoder import Network
 from truestep.components.networks.off_policy import OffPolicyActor
-from truestep.components.policies.module_actors import as_off_policy_actor
+from truestep.components.policies.off_policy import ModuleQActor, as_off_policy_actor
 from truestep.pipelines import Run
-from truestep.pipelines.env_sources.players import fixed_player
-from truestep.recipes.parts.networks import make_encoder
-from truestep.recipes.parts.own_actor import OwnActor
-from truestep.recipes.settings import NetworkSettings, TeamSettings
-from truestep.recipes.settings.off_policy import TD3Settings
+from truestep.pipelines.env_sources.multi_agent import fixed_player
+from truestep.pipelines.settings.loops import OffPolicyLoopSettings
+from truestep.recipes.parts.groups import counts_inactive
+from truestep.recipes.parts.networks import OwnActor, make_encoder, own_module
+from truestep.recipes.settings import Settings, TeamSettings
+from truestep.recipes.settings.off_policy import QLearningSettings, TD3Settings
 
 
 def make_off_policy_actor(
     run: Run,
-    config: NetworkSettings,
+    config: Settings,
     spaces: Spaces,
     actor: OwnActor | None,
     encoder: Network | None,
@@ -47,19 +58,13 @@ def make_off_policy_actor(
         features = make_encoder(run, config, spaces, encoder)
         made = kind(features, spaces, share_parameters=config.one_network_per_group)
     else:
-        made = as_off_policy_actor(_module(actor, spaces, encoder), spaces)
+        made = as_off_policy_actor(own_module(actor, spaces, encoder), spaces)
     if made.is_stochastic and not stochastic:
         raise SetupError("actor: TD3 and DDPG need a deterministic one, such as TorchRL's Actor")
     if stochastic and not made.is_stochastic:
         raise SetupError("actor: SAC needs a ProbabilisticActor with TanhNormal or a Categorical")
     made.to(run.device)
     return made
-
-
-def _module(actor: OwnActor, spaces: Spaces, encoder: Network | None) -> nn.Module:
-    if encoder is not None:
-        raise SetupError("actor and encoder were both given, but an actor brings its own encoder")
-    return actor if isinstance(actor, nn.Module) else actor(spaces)
 
 
 def make_off_policy_actors(
@@ -77,7 +82,7 @@ def make_off_policy_actors(
         if player := fixed_player(own, spaces):
             actors[name] = player
         elif own.frozen and actor is not None:
-            actors[name] = _frozen(_module(actor, spaces, encoder), spaces).to(run.device)
+            actors[name] = _frozen(own_module(actor, spaces, encoder), spaces).to(run.device)
         else:
             actors[name] = make_off_policy_actor(
                 run, own, spaces, actor, encoder, stochastic=stochastic
@@ -127,3 +132,70 @@ def with_other_groups(
         return noise
     seed = run.seed("noise of other groups", name)
     return OtherActions(noise, others, policies, seed=seed, device=run.device)
+
+
+def make_q_actor(
+    run: Run,
+    config: Settings,
+    spaces: Spaces,
+    actor: OwnActor | None = None,
+    encoder: Network | None = None,
+) -> GreedyActor:
+    """The user's actor, such as TorchRL's `QValueActor`, or else the usual one on an encoder."""
+    if actor is None:
+        features = make_encoder(run, config, spaces, encoder)
+        module: nn.Module = QActor(features, spaces, share_parameters=config.one_network_per_group)
+    else:
+        module = own_module(actor, spaces, encoder)
+    greedy = module if isinstance(module, GreedyActor) else ModuleQActor(module, spaces)
+    greedy.to(run.device)
+    return greedy
+
+
+def q_loss_options(config: QLearningSettings) -> dict[str, Any]:
+    """The arguments of `QLoss` and `TeamQLoss`."""
+    function = {"huber": "smooth_l1", "squared": "l2"}[config.td_loss]
+    options = {"gamma": config.gamma, "double": config.double_q, "loss_function": function}
+    return options | {"count_inactive": counts_inactive(config)}
+
+
+def make_target_update(config: QLearningSettings, loss: LossModule, stepper: Stepper) -> Every:
+    """A hook that moves the loss's target networks by `tau`, at every n-th update."""
+    with warnings.catch_warnings():
+        # TorchRL takes a large tau for a mistake. Here it is how a hard copy is asked for.
+        warnings.filterwarnings("ignore", "Found an eps value")
+        targets = LeanSoftUpdate(loss, tau=config.tau)
+    return Every(config.target_update_every, targets.step, stepper.clocks)
+
+
+def make_buffer(
+    config: OffPolicyLoopSettings, given: ReplayBuffer | None = None, *, squared_errors: bool = True
+) -> ReplayBuffer:
+    """The user's replay buffer, or else the one that the settings describe."""
+    if given is not None:
+        return given
+    sampler = make_sampler(config, squared_errors=squared_errors)
+    return TensorDictReplayBuffer(storage=make_storage(config), sampler=sampler)
+
+
+def make_sampler(config: OffPolicyLoopSettings, *, squared_errors: bool = True) -> Sampler:
+    """A uniform sampler, or with `prioritized_replay` a `PrioritySampler`.
+
+    `squared_errors` says what the loss writes to "td_error". Of TorchRL's losses, SAC's write
+    absolute values and the others squares.
+    """
+    if not config.prioritized_replay:
+        return RandomSampler()
+    return PrioritySampler(
+        config.buffer_size,
+        alpha=config.priority_exponent,
+        beta=config.importance_exponent,
+        squared_errors=squared_errors,
+    )
+
+
+def make_storage(config: OffPolicyLoopSettings) -> LazyTensorStorage:
+    """Room for raw transitions: in memory, or in files that go when the storage does."""
+    if config.buffer_dir is None or Run.playing.get():
+        return RowStorage(config.buffer_size)
+    return DiskStorage(config.buffer_size, config.buffer_dir)

@@ -7,21 +7,22 @@ from torch import nn
 
 from truestep.components import Preprocessor, SetupError, Spaces
 from truestep.components.networks.encoder import Network, default_network
-from truestep.components.networks.q_value import QValue
-from truestep.components.networks.team_context import (
+from truestep.components.networks.q_value import (
     AttendedTeammates,
     JoinedTeammates,
+    QValue,
     TeamContext,
 )
 from truestep.components.optim.copied_networks import refuse_shared_parameters
 from truestep.pipelines import Run
 from truestep.pipelines.groups import JointState
+from truestep.recipes.parts.groups import counts_inactive
 from truestep.recipes.parts.networks import make_preprocessor, needs_head
-from truestep.recipes.settings import NetworkSettings, TeamSettings
+from truestep.recipes.settings import Settings, TeamSettings
 
 
 def make_q_values(
-    run: Run, config: NetworkSettings, actor: Any, network: Network | None, count: int
+    run: Run, config: Settings, actor: Any, network: Network | None, count: int
 ) -> list[QValue]:
     """Separately initialised Q networks: given only one, TorchRL would draw new weights for it."""
     preprocessor = make_preprocessor(run, config, actor.spaces, "critic")
@@ -66,7 +67,7 @@ def _context(
 
 def _q_values(
     run: Run,
-    config: NetworkSettings,
+    config: Settings,
     actor: Any,
     network: Network | None,
     preprocessor: Preprocessor,
@@ -84,6 +85,7 @@ def _q_values(
             agents=actor.spaces.agents,
             share_parameters=config.one_network_per_group,
             context=context,
+            values_inactive=actor.spaces.marks_active and counts_inactive(config),
         )
         for context in contexts
     ]

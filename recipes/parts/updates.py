@@ -1,5 +1,6 @@
 """Optimizers and the stepper, from the settings."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -15,11 +16,9 @@ from truestep.components import (
     Term,
     trainable_parameters,
 )
-from truestep.components.optim.copied_networks import CopiedNetworks
 from truestep.components.optim.gradients import held_by
 from truestep.pipelines import Run
-from truestep.pipelines.settings.critic import CriticSettings
-from truestep.pipelines.settings.loops import LearningSettings
+from truestep.pipelines.settings.loops import CriticSettings, LearningSettings
 
 MakeOptimizer = Callable[..., torch.optim.Optimizer]
 """Called as `optimizer(parameters, lr=...)`, like the classes of `torch.optim`."""
@@ -36,7 +35,7 @@ def make_optimizer(
     config: LearningSettings, parameters: Iterable[nn.Parameter], make: MakeOptimizer | None
 ) -> torch.optim.Optimizer:
     """The optimizer that the settings name, or the user's, at the run's learning rate."""
-    rate = config.lr(config.lr.warmup) if isinstance(config.lr, Schedule) else config.lr
+    rate = _first_rate(config)
     if make is not None and not callable(make):
         raise SetupError(
             "optimizer: pass a class or function to call as optimizer(parameters, lr=)"
@@ -82,30 +81,69 @@ def make_stepper(
 ) -> Stepper:
     """A stepper with the run's accumulation, clipping, ranks and learning-rate schedules.
 
-    `critic_lr` applies to the parameters in `critic`, or else to the optimizer called "critic".
+    `critic` is as in `schedule_rates`.
     """
     options = {
         "accumulate": config.accumulate,
         "micro_batch_size": config.micro_batch_size,
         "max_grad_norm": config.max_grad_norm,
-        "compile": config.compile,
         "allow_unused": config.allow_unused,
         "process_group": run.ranks.group,
         **options,
     }
-    kind = CompiledStepper if options["compile"] else Stepper
+    kind = CompiledStepper if options.pop("compile", config.compile) else Stepper
     stepper = kind(losses, optimizer, **options)
-    copies = CopiedNetworks(term.loss for term in stepper.terms.values())
-    if copies.pairs:
-        stepper.add_hook("copied_networks", copies, before=True)
+    schedule_rates(stepper, config, critic)
+    return stepper
+
+
+def compile_if_asked(stepper: Stepper, config: LearningSettings) -> Stepper:
+    """The stepper, or with the setting `compile` a compiled one in its place."""
+    return CompiledStepper.like(stepper) if config.compile else stepper
+
+
+def schedule_rates(
+    stepper: Stepper, config: LearningSettings, critic: Iterable[nn.Parameter] | None = None
+) -> None:
+    """Hooks for `lr` and `critic_lr`. An optimizer that was made with a rate of its own keeps it.
+
+    `critic_lr` applies to the parameters in `critic`, or else to the optimizer called "critic".
+    """
     if critic is None and "critic" in stepper.optimizers:
         critic = held_by(stepper.optimizers["critic"])
-    if critic is not None and isinstance(config, CriticSettings) and config.critic_lr is not None:
-        _schedule_two_rates(stepper, set(critic), config.lr, config.critic_lr)
-    else:
-        for each in stepper.optimizers.values():
-            stepper.schedule(each, "lr", config.lr)
-    return stepper
+    critics = set(critic or ())
+    critic_lr = (
+        config.critic_lr if critic is not None and isinstance(config, CriticSettings) else None
+    )
+    for optimizer in stepper.optimizers.values():
+        if _keeps_its_rate(optimizer, config, is_split=critic_lr is not None):
+            continue
+        if critic_lr is None:
+            stepper.schedule(optimizer, "lr", config.lr)
+        else:
+            _schedule_two_rates(stepper, optimizer, critics, config.lr, critic_lr)
+
+
+def _keeps_its_rate(
+    optimizer: torch.optim.Optimizer, config: LearningSettings, is_split: bool
+) -> bool:
+    rates = {
+        float(g.get("initial_lr", g["lr"])) for g in optimizer.param_groups if "lr_scale" not in g
+    }
+    if rates <= {_first_rate(config)}:
+        return False
+    default = getattr(inspect.signature(type(optimizer)).parameters.get("lr"), "default", None)
+    is_asked = is_split or "lr" in config.chosen()
+    if rates != {default} and (is_asked or config.was_given("lr")) and not Run.resuming.get():
+        raise SetupError(
+            f"lr is set, but the recipe makes its optimizer with the rate {max(rates):g}. "
+            "Leave one of them out, or give a group that needs another rate an 'lr_scale'."
+        )
+    return not is_asked
+
+
+def _first_rate(config: LearningSettings) -> float:
+    return config.lr(config.lr.warmup) if isinstance(config.lr, Schedule) else config.lr
 
 
 def only_in(critic: nn.Module, actor: nn.Module) -> list[nn.Parameter]:
@@ -115,18 +153,21 @@ def only_in(critic: nn.Module, actor: nn.Module) -> list[nn.Parameter]:
 
 
 def _schedule_two_rates(
-    stepper: Stepper, critic: set[nn.Parameter], lr: float | Schedule, critic_lr: float | Schedule
+    stepper: Stepper,
+    optimizer: torch.optim.Optimizer,
+    critic: set[nn.Parameter],
+    lr: float | Schedule,
+    critic_lr: float | Schedule,
 ) -> None:
-    """The critic gets groups in the same optimizer, so that gradients are clipped as before."""
-    for optimizer in stepper.optimizers.values():
-        groups = []
-        for group in optimizer.param_groups:
-            others = [p for p in group["params"] if p not in critic]
-            own = [p for p in group["params"] if p in critic]
-            if others:
-                groups.append(group | {"params": others})
-                stepper.schedule(groups[-1], "lr", lr)
-            if own:
-                groups.append(group | {"params": own})
-                stepper.schedule(groups[-1], "lr", critic_lr, name="critic_lr")
-        optimizer.param_groups[:] = groups
+    """The critic gets groups in the same optimizer, so that both gradients are clipped together."""
+    groups = []
+    for group in optimizer.param_groups:
+        others = [p for p in group["params"] if p not in critic]
+        own = [p for p in group["params"] if p in critic]
+        if others:
+            groups.append(group | {"params": others})
+            stepper.schedule(groups[-1], "lr", lr)
+        if own:
+            groups.append(group | {"params": own})
+            stepper.schedule(groups[-1], "lr", critic_lr, name="critic_lr")
+    optimizer.param_groups[:] = groups

@@ -1,14 +1,14 @@
 """The settings that the off-policy recipes share."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
 from truestep.components.errors import SetupError
-from truestep.pipelines.settings.critic import CriticSettings
+from truestep.components.optim.schedules import Linear
 from truestep.pipelines.settings.envs import TeamEnvSettings
-from truestep.pipelines.settings.fields import Scheduled
-from truestep.pipelines.settings.loops import OffPolicyLoopSettings
+from truestep.pipelines.settings.fields import Scheduled, ScheduledFraction
+from truestep.pipelines.settings.loops import CriticSettings, OffPolicyLoopSettings
 from truestep.recipes.settings.shared import GroupNetworkSettings, GymnasiumSettings
 
 
@@ -62,7 +62,7 @@ class OffPolicyTeamSettings(
     TargetSettings,
     defaults={
         "env": "navigation",
-        "max_episode_steps": 100,
+        "max_episode_steps": "auto",
         "num_envs": 60,
         "total_frames": 120_000,
         "frames_per_iteration": 3000,
@@ -89,3 +89,18 @@ class OffPolicyTeamSettings(
                 "an off-policy recipe learns from single transitions, so its policies cannot have "
                 "memory. Use mappo or ippo."
             )
+
+
+class QLearningSettings(TargetSettings):
+    """What DQN and the value-mixing recipes share."""
+
+    group_settings = frozenset({"epsilon", "double_q", "td_loss", "target_update_every"})
+
+    epsilon: ScheduledFraction = Linear(start=1.0, end=0.05, duration=10_000)
+    """The probability of a random action while collecting: a number or a schedule."""
+    double_q: bool = True
+    """The trained network chooses the next action, and the target network values it."""
+    td_loss: Literal["huber", "squared"] = "squared"
+    """The loss on each TD error. Huber's learns something nearer a median than the mean."""
+    target_update_every: PositiveInt = 1
+    """Updates between moves of the target network. With tau: 1, each move is a hard copy."""

@@ -8,14 +8,13 @@ from pydantic import PositiveFloat, PositiveInt
 
 from truestep.components.errors import SetupError
 from truestep.components.optim.schedules import Schedule
-from truestep.pipelines.settings.critic import CriticSettings
 from truestep.pipelines.settings.envs import TeamEnvSettings
 from truestep.pipelines.settings.fields import Fraction, Scheduled
 from truestep.pipelines.settings.loops import (
+    CriticSettings,
     EpochSettings,
     OnPolicyLoopSettings,
 )
-from truestep.recipes.settings.curiosity import CuriositySettings
 from truestep.recipes.settings.shared import GymnasiumSettings, Settings, TeamSettings
 
 
@@ -38,17 +37,27 @@ class RowSizes:
         return math.ceil(self.batch / self.minibatch)
 
 
-class OnPolicySettings(OnPolicyLoopSettings, CuriositySettings, CriticSettings, Settings):
+class OnPolicySettings(OnPolicyLoopSettings, CriticSettings, Settings):
     """For a policy gradient with a critic."""
 
-    fixed_settings = frozenset({"squash_actions", "initial_std", "memory", "memory_size"})
+    fixed_settings = frozenset(
+        {"squash_actions", "initial_std", "memory", "memory_size", "curiosity"}
+    )
     group_settings = frozenset(
         {"gae_lambda", "entropy_coeff", "critic_coeff", "standardize_advantages"}
         | {"normalize_rewards", "initial_std", "squash_actions"}
         | {"memory", "memory_size", "sequence_length"}
+        | {"curiosity", "curiosity_weight", "curiosity_lr"}
     )
     weight_settings = frozenset({"squash_actions", "memory"})
-    earlier_values: ClassVar = {"memory": None, "memory_size": 64, "sequence_length": 16}
+    earlier_values: ClassVar = {
+        "memory": None,
+        "memory_size": 64,
+        "sequence_length": 16,
+        "curiosity": None,
+        "curiosity_weight": 0.01,
+        "curiosity_lr": 1e-3,
+    }
 
     gae_lambda: Fraction = 0.95
     """GAE's lambda."""
@@ -71,6 +80,13 @@ class OnPolicySettings(OnPolicyLoopSettings, CuriositySettings, CriticSettings, 
     sequence_length: PositiveInt = 16
     """With memory, the steps that a gradient reaches back: at most those of one rollout."""
 
+    curiosity: Literal["e3b", "icm"] | None = None
+    """Reward what is new in this episode (e3b), or what the agent cannot yet predict (icm)."""
+    curiosity_weight: Scheduled = 0.01
+    """The spread of that bonus per step, in the units of the reward: a number or a schedule."""
+    curiosity_lr: Scheduled = 1e-3
+    """The learning rate of curiosity's networks. With 0, its features stay random."""
+
     def row_sizes(self, sequences: bool) -> RowSizes:
         """The sizes of batches, where rows are `sequences` or else single frames."""
         steps = self.iteration_frames // self.num_envs
@@ -81,6 +97,14 @@ class OnPolicySettings(OnPolicyLoopSettings, CuriositySettings, CriticSettings, 
             minibatch=max(1, round(self.minibatch_size / length)),
             micro_batch=self.micro_batch_size and max(1, self.micro_batch_size // length),
         )
+
+    def account_for(self, reads: set[str]) -> None:
+        if "curiosity" in self.chosen() and "curiosity" not in reads:
+            raise SetupError(
+                "curiosity is set, but no learner of this recipe takes it. A recipe of your own "
+                "needs parts.add_curiosity(run, config, spaces, learner)."
+            )
+        super().account_for(reads)
 
     def _updates_per_epoch(self) -> int | None:
         if not isinstance(self.accumulate, int):
@@ -98,6 +122,8 @@ class OnPolicySettings(OnPolicyLoopSettings, CuriositySettings, CriticSettings, 
 
 class PPOSettings(EpochSettings, OnPolicySettings):
     """For the clipped objective, with one agent or several."""
+
+    group_settings = frozenset({"clip_epsilon", "target_kl"})
 
     clip_epsilon: Scheduled = 0.2
     """How far the probability ratio may move from 1, at most 1: a number or a schedule."""
@@ -124,6 +150,3 @@ class SingleAgentSettings(OnPolicySettings, GymnasiumSettings):
 
 class VmasSettings(TeamSettings, TeamEnvSettings, OnPolicySettings):
     """For a policy gradient in a VMAS scenario."""
-
-    # Copies of the first release's mappo rely on finding PPO's settings here.
-    group_settings = frozenset({"epochs", "clip_epsilon", "target_kl"})

@@ -8,7 +8,6 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from truestep.components.errors import SetupError
 from truestep.pipelines.settings import usage
-from truestep.pipelines.settings.base import RunSettings
 from truestep.pipelines.settings.envs import GymnasiumEnvSettings
 from truestep.pipelines.settings.fields import Scheduled
 from truestep.pipelines.settings.groups import GroupSettings
@@ -19,12 +18,11 @@ from truestep.pipelines.settings.loops import (
 PRESETS = Path(__file__).parents[1] / "presets"
 
 
-class NetworkSettings(RunSettings):
-    """What the networks of `truestep.recipes.parts` are made from."""
+class Settings(LearningSettings):
+    """The settings of every bundled recipe, from which `truestep.recipes.parts` makes networks."""
 
-    fixed_settings = group_settings = frozenset(
-        {"hidden_sizes", "activation", "normalize_observations"}
-    )
+    fixed_settings = frozenset({"hidden_sizes", "activation", "normalize_observations"})
+    group_settings = fixed_settings | {"inverse_dynamics_weight"}
     weight_settings = frozenset({"activation"})
 
     hidden_sizes: tuple[PositiveInt, ...] = (64, 64)
@@ -33,6 +31,9 @@ class NetworkSettings(RunSettings):
     """Between those layers."""
     normalize_observations: bool = True
     """Standardise observations by running statistics, inside the networks."""
+
+    inverse_dynamics_weight: Scheduled = 0.0
+    """Weight of the inverse-dynamics loss, which 0 leaves out: a number or a schedule."""
 
     @property
     def one_network_per_group(self) -> bool:
@@ -58,15 +59,6 @@ class NetworkSettings(RunSettings):
         weights = sum(a * b for a, b in itertools.pairwise((1, *self.hidden_sizes, 1)))
         # An actor and a critic, each with its gradient and Adam's two moments, in float32.
         return super().memory_needs() | {"hidden_sizes": 2 * 4 * 4 * weights}
-
-
-class Settings(LearningSettings, NetworkSettings):
-    """The settings of every bundled recipe."""
-
-    group_settings = frozenset({"inverse_dynamics_weight"})
-
-    inverse_dynamics_weight: Scheduled = 0.0
-    """Weight of the inverse-dynamics loss, which 0 leaves out: a number or a schedule."""
 
     def account_for(self, reads: set[str]) -> None:
         name = "inverse_dynamics_weight"

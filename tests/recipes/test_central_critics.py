@@ -13,7 +13,7 @@ from tensordict import TensorDict
 from torch import nn
 
 from truestep.components import Linear, SetupError, Spaces
-from truestep.components.networks.team_context import AttendedTeammates
+from truestep.components.networks.q_value import AttendedTeammates
 from truestep.pipelines import load_policy
 from truestep.pipelines.groups import JointState
 from truestep.pipelines.training.joint_rows import as_seen_by

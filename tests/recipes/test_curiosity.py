@@ -147,7 +147,7 @@ def test_compiling_gives_the_same_run(case, float64, without_inductor, caplog):
     assert (weights(eager) - weights(compiled)).abs().max() < 1e-10
     assert "without compilation" not in caplog.text
     stepper = compiled.learner.stepper
-    assert stepper.graphs or stepper.compiled["curiosity"].graphs_made
+    assert stepper.graphs or stepper.backward.losses["curiosity"].graphs_made
 
 
 @pytest.mark.slow

@@ -257,7 +257,7 @@ def test_compiled_graphs_train_as_the_plain_code_does(case, float64, without_ind
             take(pipeline, 2)
             results.append(weights(pipeline))
     stepper = pipeline.learner.stepper
-    assert stepper.graphs or all(loss.graphs_made for loss in stepper.compiled.values())
+    assert stepper.graphs or all(loss.graphs_made for loss in stepper.backward.losses.values())
     assert not re.search("(acts|' runs) without compilation", caplog.text)
     assert (results[0] - results[1]).abs().max() < 1e-8
 

@@ -7,7 +7,7 @@ from torch import nn
 from torchrl.modules import IndependentNormal, ProbabilisticActor
 
 from truestep.components import SetupError
-from truestep.components.envs.vmas.envs import BUNDLED_SCENARIOS
+from truestep.components.envs.vmas.scenario import BUNDLED_SCENARIOS
 from truestep.recipes import ippo, mappo
 
 import scenarios

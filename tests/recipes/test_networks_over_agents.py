@@ -12,7 +12,7 @@ from torch import nn
 from truestep.components import SetupError
 from truestep.components.networks.agent_inputs import Positions
 from truestep.components.networks.attention import AgentAttention
-from truestep.components.networks.structured import KeepStructure
+from truestep.components.networks.preprocessor import KeepStructure
 from truestep.pipelines import evaluate, export
 from truestep.recipes import ippo, mappo, ppo, sac
 

@@ -16,7 +16,7 @@ from torchrl.data import Bounded
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from truestep.components import Explorer, SetupError, Spaces
-from truestep.components.policies.module_actors import as_off_policy_actor
+from truestep.components.policies.off_policy import as_off_policy_actor
 from truestep.recipes import ddpg, maddpg, masac, sac, td3
 
 from helpers import SMALL_OFF_POLICY, quick_only, take, weights

@@ -11,7 +11,7 @@ from torch import nn
 from torchrl.modules import ProbabilisticActor, TanhNormal
 
 from truestep.components import AuditError, SetupError
-from truestep.components.policies.torchrl_actor import TanhNormalWithEntropy
+from truestep.components.policies.on_policy import TanhNormalWithEntropy
 from truestep.pipelines import load_policy
 from truestep.recipes import a2c, ppo
 

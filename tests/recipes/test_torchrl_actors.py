@@ -12,7 +12,7 @@ from torch import nn
 from torchrl import envs, modules
 
 from truestep.components import SetupError, Spaces
-from truestep.components.policies.module_inputs import require_some_input
+from truestep.components.policies.adapter import require_some_input
 from truestep.pipelines import evaluate, load_policy
 from truestep.recipes import dqn, ppo, sac, td3
 

@@ -6,7 +6,7 @@ import memory_toys
 import torch
 from memory_toys import ATTENTION, RAGGED, TEAM, built, staged
 
-from truestep.components.optim.ranks import Ranks
+from truestep.components.ranks import Ranks
 from truestep.recipes import mappo, ppo
 
 from helpers import take, weights

@@ -11,9 +11,10 @@ import torch
 from torch import distributed as dist
 from torchrl.data import LazyTensorStorage, RandomSampler, TensorDictReplayBuffer
 
-from truestep.components import KLStop, Linear, Stepper
+from truestep.components import Linear, Stepper
 from truestep.components.networks.normalizer import RunningMoments
-from truestep.components.optim.ranks import Ranks
+from truestep.components.optim.window_hooks import KLLimit
+from truestep.components.ranks import Ranks
 from truestep.pipelines import resume
 from truestep.recipes import a2c, mappo, ppo, ppo_inverse_dynamics, sac, td3
 
@@ -119,7 +120,7 @@ def compiled_ranks_equal_eager_ones(ranks):
         pipelines = [ppo.build(ppo.Config(**SMALL_PPO, compile=on)) for on in (False, True)]
         for pipeline in pipelines:
             take(pipeline, 2)
-    assert pipelines[1].learner.stepper.compiled["ppo"].graphs_made
+    assert pipelines[1].learner.stepper.backward.losses["ppo"].graphs_made
     assert (weights(pipelines[0]) - weights(pipelines[1])).abs().max() < 1e-10
 
 
@@ -161,7 +162,7 @@ def a_schedule_counts_every_rank_s_frames(ranks):
 
 def all_ranks_stop_on_the_same_update(ranks):
     loss, stepper = uniform_ppo(process_group=ranks.group)
-    KLStop(stepper, loss, 0.02)
+    stepper.add_hook("kl_limit", KLLimit(loss, 0.02))
     metrics = stepper.step(with_ratios([1.0454, 1.5162, 1.0454][ranks.rank]))
     assert metrics["early_stop/kl"] == pytest.approx(
         (0.1 + 0.001 * (ranks.size - 1)) / ranks.size, rel=0.01
@@ -227,7 +228,7 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     torch.set_default_dtype(torch.float64)
     mock.patch("truestep.pipelines.training.exports.exported_files", return_value={}).start()
-    mock.patch("truestep.pipelines.logging.curves.Curves.end").start()
+    mock.patch("truestep.pipelines.logging.files.Curves.end").start()
     for name in sys.argv[1:]:
         globals()[name](Ranks(dist.group.WORLD))
         dist.barrier()

@@ -6,7 +6,7 @@ import torch
 from q_games import SMALL_Q, Forbidding
 from torch import distributed as dist
 
-from truestep.components.optim.ranks import Ranks
+from truestep.components.ranks import Ranks
 from truestep.recipes import dqn, iql, qmix, vdn
 
 import scenarios

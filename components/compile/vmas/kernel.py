@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from truestep.components.compile.cache import built_once, find_compiler
+from truestep.components.compile.backend import built_once, find_compiler
 from truestep.components.errors import SetupError
 
 _SOURCE = Path(__file__).with_suffix(".cpp")

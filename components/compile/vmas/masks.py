@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from truestep.components.compile.vmas.memory import Memory
-from truestep.components.compile.vmas.places import Untraceable
+from truestep.components.state.places import Untraceable
 
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 _OTHER_OPERATORS = ("neg", "abs", "invert", "lt", "le", "gt", "ge", "eq", "ne")

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from truestep.components.compile.vmas.kernel import TYPES
-from truestep.components.compile.vmas.places import Untraceable
 from truestep.components.compile.vmas.symbols import Builder, Symbols, constant
+from truestep.components.state.places import Untraceable
 
 # Up to here a float32 holds every whole number.
 _LARGEST_WHOLE = 2**24

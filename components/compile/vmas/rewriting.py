@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 from truestep.components.compile.vmas.masks import find_mask, read_masked, write_masked
 from truestep.components.compile.vmas.memory import Memory
 from truestep.components.compile.vmas.nearness import Nearness
-from truestep.components.compile.vmas.places import Untraceable, current_place
 from truestep.components.compile.vmas.runtime_scalars import Dial, Formula
+from truestep.components.state.places import Untraceable, current_place
 
 # These read a tensor's memory without going through an operator.
 _READING_MEMORY = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__repr__)

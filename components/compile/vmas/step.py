@@ -8,17 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.components.compile.vmas.effects import (
-    Backup,
-    Calls,
-    changed_labels,
-    unwatchable,
-)
+from truestep.components.compile.vmas.backup import Backup, changed_labels
 from truestep.components.compile.vmas.kernel import load_kernel
-from truestep.components.compile.vmas.places import Untraceable, first_line
-from truestep.components.compile.vmas.slots import Slots, layout
 from truestep.components.compile.vmas.tracing import Subject, Tensors, trace
 from truestep.components.compile.vmas.variant import Variant
+from truestep.components.state.calls import Calls, unwatchable
+from truestep.components.state.places import Untraceable, first_line
+from truestep.components.state.slots import Slots, layout
 
 _logger = logging.getLogger("truestep")
 

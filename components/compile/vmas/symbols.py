@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from truestep.components.compile.vmas.places import Untraceable, current_place
+from truestep.components.state.places import Untraceable, current_place
 
 Symbols = NDArray[np.int64]
 Instruction = tuple[Any, ...]

@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from truestep.components.compile.vmas.arithmetic import BOOLEAN_RULES, RULES
 from truestep.components.compile.vmas.indexing import INDEXING_RULES
 from truestep.components.compile.vmas.memory import Memory, check_type
-from truestep.components.compile.vmas.places import Untraceable
 from truestep.components.compile.vmas.symbols import Symbols
+from truestep.components.state.places import Untraceable
 
 # These only rearrange elements, so torch itself can apply them to symbols. The number is the
 # position of an index, which has to be a constant for that.

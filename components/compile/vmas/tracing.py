@@ -13,12 +13,10 @@ import torch
 from torch import Tensor
 
 from truestep.components.compile.vmas.assembly import assemble
-from truestep.components.compile.vmas.effects import Backup, Calls, changed_labels
+from truestep.components.compile.vmas.backup import Backup, changed_labels
 from truestep.components.compile.vmas.memory import Memory
 from truestep.components.compile.vmas.nearness import Nearness
-from truestep.components.compile.vmas.places import Untraceable, first_line, place_of
 from truestep.components.compile.vmas.rewriting import Rewriter
-from truestep.components.compile.vmas.slots import Slots, layout
 from truestep.components.compile.vmas.symbols import Builder, Symbols
 from truestep.components.compile.vmas.tracer import Tracer
 from truestep.components.compile.vmas.variant import (
@@ -28,7 +26,10 @@ from truestep.components.compile.vmas.variant import (
     overlapping,
     same_memory,
 )
-from truestep.components.compile.vmas.watch import Watch
+from truestep.components.state.calls import Calls
+from truestep.components.state.places import Untraceable, first_line, place_of
+from truestep.components.state.slots import Slots, layout
+from truestep.components.state.watch import Watch
 
 Tensors = dict[Any, Tensor]
 

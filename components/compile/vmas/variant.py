@@ -10,8 +10,8 @@ from torch import Tensor
 
 from truestep.components.compile.vmas.kernel import Program
 from truestep.components.compile.vmas.runtime_scalars import Formula
-from truestep.components.compile.vmas.slots import layout
-from truestep.components.compile.vmas.watch import Watch
+from truestep.components.state.slots import layout
+from truestep.components.state.watch import Watch
 
 # A tensor's size, strides and offset within another.
 View = tuple[tuple[int, ...], tuple[int, ...], int]

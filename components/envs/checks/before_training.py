@@ -6,24 +6,24 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from truestep.components.compile.vmas.places import is_library
 from truestep.components.envs.checks import general, paired_envs, scenario_resets
-from truestep.components.envs.checks.findings import Finding, Verdict
+from truestep.components.envs.checks.player import Finding, Verdict
 from truestep.components.envs.vmas.scenario import BUNDLED_SCENARIOS
-from truestep.components.errors import TruestepError
+from truestep.components.errors import SetupError, TruestepError
 from truestep.components.notices import notice
-from truestep.components.references import load_reference
 from truestep.components.state import packing
+from truestep.components.state.places import is_library
 from truestep.components.state.seeding import RandomStream
 from truestep.components.state.walk import Kind, kind_of
+from truestep.components.user_code import load_reference
 
 _STEPS = 2
 
 
-def warn_about_scenario(
+def refuse_faulty_scenario(
     scenario: str | Callable[[], Any], kwargs: Mapping[str, Any], continuous_actions: bool
 ) -> None:
-    """Log each problem. A scenario that fails outright is left to the run, which says why."""
+    """A scenario that fails outright is left to the run, which says why."""
     if scenario in BUNDLED_SCENARIOS:
         return
     try:
@@ -34,10 +34,13 @@ def warn_about_scenario(
         return
     name = getattr(factory, "__name__", scenario)
     for finding in findings:
-        if finding.verdict is Verdict.PROBLEM:
-            notice(
-                f"The scenario {name} has a problem. {finding.text} `truestep check` tests more."
-            )
+        if finding.verdict is not Verdict.PROBLEM:
+            continue
+        text = f"The scenario {name} has a problem. {finding.text} `truestep check` tests more."
+        if finding is findings[0]:  # A seed that does not repeat leaves what is learnt right.
+            notice(text)
+        else:
+            raise SetupError(f"{text} If this is intended, set check_scenario: false.")
 
 
 def _quick_checks(

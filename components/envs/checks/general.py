@@ -7,8 +7,17 @@ import torch
 from gymnasium import spaces
 
 from truestep.components.envs.batched import BatchedEnv, NotRestored
-from truestep.components.envs.checks.findings import Finding, listed, note, ok, problem
-from truestep.components.envs.checks.player import Play, Player, all_copies_agree, first_difference
+from truestep.components.envs.checks.player import (
+    Finding,
+    Play,
+    Player,
+    all_copies_agree,
+    first_difference,
+    listed,
+    note,
+    ok,
+    problem,
+)
 from truestep.components.envs.gymnasium.state import NO_WAY
 from truestep.components.envs.spaces import Spaces, leaves, lookup
 

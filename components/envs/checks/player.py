@@ -1,17 +1,57 @@
-"""Playing an environment with random actions that can be repeated, and comparing two plays."""
+"""Playing an environment with random actions that can be repeated, and what a check finds."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any, Generic, Self, TypeVar
 
 import torch
 from torch import Tensor
 
+from truestep.components.envs.actions import ActionLayout
 from truestep.components.envs.batched import BatchedEnv
-from truestep.components.envs.rows import choose_rows
 from truestep.components.envs.spaces import Spaces, Tree
-from truestep.components.networks.actions import ActionDistribution, ActionLayout
+from truestep.components.envs.trees import choose_rows
 from truestep.components.state.seeding import RandomStream, derive_seed
+
+_MOST_NAMES = 4
+
+
+class Verdict(StrEnum):
+    OK = "ok"
+    NOTE = "note"
+    PROBLEM = "problem"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """
+    Attributes:
+        verdict: A problem spoils learning or its repetition. A note may well be intended.
+        text: Full sentences, with the remedy where there is one.
+    """
+
+    verdict: Verdict
+    text: str
+
+
+def ok(text: str) -> Finding:
+    return Finding(Verdict.OK, text)
+
+
+def note(text: str) -> Finding:
+    return Finding(Verdict.NOTE, text)
+
+
+def problem(text: str) -> Finding:
+    return Finding(Verdict.PROBLEM, text)
+
+
+def listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + more
+
 
 Envs = TypeVar("Envs", bound=BatchedEnv)
 Play = list[dict[str, Any]]
@@ -82,8 +122,11 @@ class Player(Generic[Envs]):
 
 def _random_action(agent: Spaces, count: int, mask: Tensor | None) -> Tree:
     layout = ActionLayout(agent.action)
-    parameters = torch.zeros(count, *agent.agent_shape, 2 * layout.continuous + sum(layout.choices))
-    return layout.to_action(*ActionDistribution(parameters, layout, mask).draw(False, None))
+    noise, indices = layout.draw_noise((count, *agent.agent_shape)), None
+    if layout.choices:
+        logits = torch.zeros(count, *agent.agent_shape, sum(layout.choices))
+        indices = (layout.logits_by_choice(logits, mask) + noise["gumbel"]).argmax(-1)
+    return layout.to_action(noise.get("gaussian"), indices)
 
 
 def agree(first: Tensor, second: Tensor) -> bool:

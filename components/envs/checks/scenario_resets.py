@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import torch
 
-from truestep.components.envs.checks.findings import Finding, Verdict, listed, note, ok, problem
 from truestep.components.envs.checks.paired_envs import (
     CANNOT_TELL,
     FIRST_STEPS,
@@ -17,7 +16,16 @@ from truestep.components.envs.checks.paired_envs import (
     holdings,
     only,
 )
-from truestep.components.envs.checks.player import Player, first_difference
+from truestep.components.envs.checks.player import (
+    Finding,
+    Player,
+    Verdict,
+    first_difference,
+    listed,
+    note,
+    ok,
+    problem,
+)
 from truestep.components.envs.checks.scenario_worlds import drawn_for_all
 
 

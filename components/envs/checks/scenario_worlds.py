@@ -1,4 +1,4 @@
-"""Checks that the worlds of a VMAS scenario have starts and episodes of their own."""
+"""Checks that the worlds of a VMAS scenario are separate, however many there are."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -6,7 +6,6 @@ from functools import partial
 import torch
 
 from truestep.components.envs.checks import general
-from truestep.components.envs.checks.findings import Finding, listed, note, ok, problem
 from truestep.components.envs.checks.paired_envs import (
     MIDDLE,
     WORLDS,
@@ -14,9 +13,18 @@ from truestep.components.envs.checks.paired_envs import (
     drew_alike,
     holdings,
     only,
+    shared_draws,
 )
-from truestep.components.envs.checks.player import Player, first_difference
-from truestep.components.envs.checks.scenario_state import shared_draws
+from truestep.components.envs.checks.player import (
+    Finding,
+    Player,
+    first_difference,
+    listed,
+    note,
+    ok,
+    problem,
+)
+from truestep.components.errors import SetupError, TruestepError
 
 
 def check_starts(make: Make, steps: int) -> Iterator[Finding]:
@@ -47,7 +55,7 @@ def check_worlds_are_separate(make: Make, steps: int) -> Iterator[Finding]:
     for world in (MIDDLE, 0):
         others = ~only(world)
         with Player(make) as player, Player(make) as twin:
-            # Either way, attributes that were one tensor become two, so both twins must have that.
+            # Either way, attributes that were one tensor become two, so both must have that.
             other_start.copy_into(player.envs.scenario, torch.zeros(WORLDS, dtype=torch.bool))
             other_start.copy_into(twin.envs.scenario, others)
             expected = player.play(steps, restarts=False)
@@ -65,3 +73,25 @@ def check_worlds_are_separate(make: Make, steps: int) -> Iterator[Finding]:
             yield note("The random numbers that a step draws for one world depend on the others.")
         return
     yield ok("What happens in one world does not reach another.")
+
+
+def check_single_world(make: Make, steps: int) -> Iterator[Finding]:
+    try:
+        with Player(partial(make, num_envs=1)) as player:
+            player.play(steps)
+    except TruestepError as error:
+        yield problem(
+            f"It fails with a single world, which a video needs: {error}. Look for a squeeze() "
+            "without dim, or a fixed number of worlds."
+        )
+
+
+def check_unused_arguments(make: Make, steps: int) -> Iterator[Finding]:
+    try:
+        make(more_kwargs={"no_such_argument": 0}).close()
+    except SetupError:
+        return
+    yield note(
+        "A misspelt entry of env_kwargs would be ignored. Pop each one in make_world, and then "
+        "call ScenarioUtils.check_kwargs_consumed(kwargs)."
+    )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import gymnasium
 
 from truestep.components.envs.checks import general
-from truestep.components.envs.checks.findings import Finding, Verdict, note, problem
+from truestep.components.envs.checks.player import Finding, Verdict, note, problem
 from truestep.components.envs.gymnasium.envs import GymEnvs
 from truestep.components.envs.gymnasium.factory import make_gym_env
 from truestep.components.envs.pettingzoo.envs import PettingZooEnvs
@@ -34,28 +34,13 @@ class _Suite(NamedTuple):
     of_twins: list[Check]
 
 
-def check_env(
-    env: Source,
-    env_kwargs: Mapping[str, Any] | None = None,
-    *,
-    steps: int = 50,
-    continuous_actions: bool = True,
-    compile: bool = True,
+def run_checks(
+    env: Source, kwargs: dict[str, Any], steps: int, continuous_actions: bool
 ) -> Iterator[Finding]:
-    """Play an environment with random actions, and yield what is right and wrong with it.
-
-    Args:
-        env: As the setting `env`, or a class or function, for VMAS, PettingZoo or Gymnasium.
-        steps: How long each trial is. What happens only later in an episode is not seen.
-        continuous_actions: For a VMAS scenario.
-        compile: Whether to try compiling a VMAS scenario's step, which takes most of the time.
-
-    Raises:
-        SetupError: If there is no such environment, or it does not take these arguments.
-    """
+    """What `check_env` finds without compiling."""
     if not _FEWEST_STEPS <= steps <= _MOST_STEPS:
         raise SetupError(f"steps must be from {_FEWEST_STEPS} to {_MOST_STEPS:,}, but got {steps}")
-    suite = _suite(env, dict(env_kwargs or {}), continuous_actions, compile)
+    suite = _suite(env, kwargs, continuous_actions)
     try:
         yield from _findings(suite, steps)
     except TruestepError as error:
@@ -79,10 +64,10 @@ def _findings(suite: _Suite, steps: int) -> Iterator[Finding]:
         yield from check(suite.make, steps)
 
 
-def _suite(env: Source, kwargs: dict[str, Any], continuous_actions: bool, compile: bool) -> _Suite:
-    kind = _kind(env, kwargs)
+def _suite(env: Source, kwargs: dict[str, Any], continuous_actions: bool) -> _Suite:
+    kind = kind_to_check(env, kwargs)
     if kind is EnvKind.VMAS:
-        return _scenario_suite(env, kwargs, continuous_actions, compile)
+        return _scenario_suite(env, kwargs, continuous_actions)
     make: Callable[..., Any]
     if kind is EnvKind.GYMNASIUM:
         name = getattr(env, "__name__", str(env))
@@ -96,24 +81,19 @@ def _suite(env: Source, kwargs: dict[str, Any], continuous_actions: bool, compil
     return _Suite(make, [general.check_starts], [resume, general.check_reset_is_whole])
 
 
-def _scenario_suite(
-    scenario: Source, kwargs: dict[str, Any], continuous_actions: bool, compile: bool
-) -> _Suite:
+def _scenario_suite(scenario: Source, kwargs: dict[str, Any], continuous_actions: bool) -> _Suite:
     # These import VMAS.
     from truestep.components.envs.checks import (
         paired_envs,
         scenario_resets,
-        scenario_uses,
         scenario_worlds,
     )
 
     of_one: list[Check] = [
         scenario_worlds.check_starts,
-        scenario_uses.check_single_world,
-        scenario_uses.check_unused_arguments,
+        scenario_worlds.check_single_world,
+        scenario_worlds.check_unused_arguments,
     ]
-    if compile:
-        of_one.append(scenario_uses.check_compiling)
     of_twins: list[Check] = [
         general.check_resume,
         scenario_resets.check_reset_of_one,
@@ -126,7 +106,7 @@ def _scenario_suite(
     )
 
 
-def _kind(env: Source, kwargs: Mapping[str, Any]) -> EnvKind:
+def kind_to_check(env: Source, kwargs: Mapping[str, Any]) -> EnvKind:
     """Gymnasium's ids end in a version, as ale_py:ALE/Pong-v5 does, but users may omit it."""
     if isinstance(env, str) and ".py:" not in env:
         names = {spec.name.casefold() for spec in gymnasium.registry.values()}

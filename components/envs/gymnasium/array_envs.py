@@ -32,7 +32,9 @@ class ArrayEnvs(BatchedEnv):
         super().__init__({"": agent}, num_envs, device, time_limit)
         self._observation_leaves = leaves(agent.observation, "observation")
         self._action_leaves = leaves(agent.action, "action")
-        self._dtypes = [in_numpy(observation_dtype(leaf)) for leaf in self._observation_leaves]
+        self._dtypes = [
+            in_numpy(observation_dtype(leaf, agent.float64)) for leaf in self._observation_leaves
+        ]
         self._device_or_none = None if self.device.type == "cpu" else self.device
 
     def advance_arrays(self, actions: Tree) -> dict[str, Any]:

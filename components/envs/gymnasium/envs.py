@@ -17,7 +17,7 @@ from truestep.components.envs.gymnasium.factory import Env
 from truestep.components.envs.gymnasium.monitor import monitored
 from truestep.components.envs.gymnasium.workers import InProcess, Workers
 from truestep.components.envs.info import InfoSums
-from truestep.components.envs.spaces import Spaces, Tree
+from truestep.components.envs.spaces import Spaces, Tree, is_too_large_to_round
 from truestep.components.errors import EnvError, TruestepError
 
 
@@ -29,13 +29,15 @@ class GymEnvs(ArrayEnvs):
     Args:
         make_env: Makes one environment.
         num_envs: How many to make.
-        seed: Copy `i` is first reset with `seed + i`, which also seeds its other sources of chance.
+        seed: Copy `i` is first reset with `seed + i`, which also seeds its other generators.
         first_index: The number of the first copy, where other ranks have the earlier ones.
         name: What error messages call the environment.
         workers: Whether each copy runs in a process of its own.
         action_masks: Whether to pass on an `action_mask` from the info or the observation.
         replay_episodes: Whether a saved episode may be restored by repeating its actions. By
             default only Gymnasium's own simulators are, since another env may be a real robot.
+        keep_large_floats: Whether float64 observations stay so if the first ones are too large for
+            float32 to tell apart. A normaliser can then take their mean off.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class GymEnvs(ArrayEnvs):
         workers: bool = False,
         action_masks: bool = True,
         replay_episodes: bool | None = None,
+        keep_large_floats: bool = False,
     ) -> None:
         self._reward_dtype = in_numpy(torch.get_default_dtype())
         options = {
@@ -73,11 +76,14 @@ class GymEnvs(ArrayEnvs):
             # Only a reset shows whether there is an action mask. Its result is kept for later.
             with self._faults():
                 self._unused_reset: Any = self._vector.reset(seed=seed + first_index)
-            agent = Spaces(observation_space, action_space, bool(self._unused_reset[1]))
+            first, mask = self._unused_reset
+            wide = keep_large_floats and is_too_large_to_round(observation_space, first)
+            agent = Spaces(observation_space, action_space, bool(mask), float64=wide)
             super().__init__(agent, num_envs, device, self.call("time_limit")[0])
         except BaseException:
             self._vector.close()
             raise
+        self.classes = [] if workers else self.call("classes")[0]
         self._first_seed = seed + first_index
         self._next_seed: int | None = None
         self._current: dict[str, Any] = {}
@@ -151,10 +157,6 @@ class GymEnvs(ArrayEnvs):
         self.call("set_attributes", values)
         if self._unused_reset is not None and self._next_seed is None:
             self._next_seed = self._first_seed  # That reset did not know these values.
-
-    def wrappers_checksums(self) -> tuple[int | None, ...]:
-        """One for each copy, which changes with what its wrappers keep."""
-        return self.call("wrappers_checksum")
 
     def pop_info(self) -> dict[str, tuple[float, float]]:
         sums = InfoSums()

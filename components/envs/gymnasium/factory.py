@@ -3,20 +3,25 @@
 import copy
 import importlib
 import importlib.util
-import inspect
 import os
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import gymnasium
-import numpy as np
 from gymnasium import Space, spaces, wrappers
 
 from truestep.components.envs.gymnasium.atari import check_options, preprocess, shows_raw_screen
-from truestep.components.envs.spaces import readable_part, unreadable_entries
+from truestep.components.envs.spaces import readable_part, stacked_space, unreadable_entries
 from truestep.components.errors import SetupError, missing_extra, suggest
-from truestep.components.user_code import load_object, split_reference, user_code_failed
+from truestep.components.user_code import (
+    load_object,
+    refuse_general_library,
+    signature_of,
+    split_reference,
+    user_code_failed,
+)
 
 Env = gymnasium.Env[Any, Any]
 
@@ -64,13 +69,6 @@ def make_gym_env(
             f"which {getattr(source, '__name__', source)} is not"
         )
 
-    if _find_wrapper(env, wrappers.NormalizeObservation):
-        warnings.warn(
-            "NormalizeObservation keeps statistics for each copy of the environment, which "
-            "evaluation and the exported policy do not share. Use normalize_observations instead.",
-            stacklevel=1,
-        )
-
     if unreadable_entries(env.observation_space):
         env = _OnlyReadable(env)
 
@@ -82,7 +80,7 @@ def make_gym_env(
         single = env.observation_space
         env = wrappers.FrameStackObservation(_CopyObservation(env), frame_stack)
         if one_hot_stacks:
-            env.observation_space = _keep_discrete(single, env.observation_space)
+            env.observation_space = stacked_space(single, frame_stack)
     return env
 
 
@@ -116,21 +114,6 @@ class _CopyObservation(gymnasium.ObservationWrapper[Any, Any, Any]):
         return copy.deepcopy(observation)
 
 
-def _keep_discrete(single: Space[Any], stacked: Any) -> Any:
-    """Gymnasium stacks MultiDiscrete and MultiBinary into a Box, whose values count as amounts."""
-    if isinstance(single, spaces.Dict):
-        return spaces.Dict([(key, _keep_discrete(single[key], x)) for key, x in stacked.items()])
-    if isinstance(single, spaces.Tuple):
-        return spaces.Tuple(map(_keep_discrete, single, stacked))
-    if isinstance(single, spaces.MultiDiscrete):
-        sizes = np.broadcast_to(single.nvec, stacked.shape)
-        starts = np.broadcast_to(single.start, stacked.shape)
-        return spaces.MultiDiscrete(sizes, stacked.dtype, start=starts)
-    if isinstance(single, spaces.MultiBinary):
-        return spaces.MultiBinary(stacked.shape)
-    return stacked
-
-
 def _with_frame_skip(options: Mapping[str, Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
     """The game's own `frameskip` is the preprocessing's to apply."""
     if "frameskip" not in kwargs:
@@ -140,9 +123,18 @@ def _with_frame_skip(options: Mapping[str, Any], kwargs: Mapping[str, Any]) -> M
     return check_options({**options, "frame_skip": kwargs["frameskip"]})
 
 
-def layers(env: Env) -> list[Env]:
+def layers(env: Any) -> list[Any]:
     """The wrappers, outermost first, and then the environment."""
-    return [env, *layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
+    is_wrapper = isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper)
+    return [env, *layers(env.env)] if is_wrapper else [env]
+
+
+def keeps_statistics(env: Any) -> bool:
+    """Whether it normalises observations by statistics, which no policy could take along."""
+    normalizers = (wrappers.NormalizeObservation, wrappers.vector.NormalizeObservation)
+    is_sync = isinstance(env.unwrapped, gymnasium.vector.SyncVectorEnv)
+    members = [y for x in (env.unwrapped.envs[:1] if is_sync else []) for y in layers(x)]
+    return any(isinstance(x, normalizers) and x.update_running_mean for x in layers(env) + members)
 
 
 def is_gymnasiums(env: Env) -> bool:
@@ -182,7 +174,7 @@ def call_factory(factory: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
             f"env must be a class or a function that makes a new environment, not {given:.80}"
         )
     try:
-        inspect.signature(factory).bind(**kwargs)
+        signature_of(factory).bind(**kwargs)
     except TypeError as error:
         raise SetupError(f"env_kwargs do not fit {name}: {error}") from None
     try:
@@ -219,6 +211,7 @@ def _has_atari_name(name: str) -> bool:
 
 
 def _make_registered(name: str, kwargs: dict[str, Any], max_episode_steps: int | None) -> Env:
+    refuse_general_library(name, name.rpartition(":")[0])  # Gymnasium would import it.
     # The name only tells that the games must be registered, which importing their package does.
     if _has_atari_name(name) or name.startswith("ale_py:"):
         if importlib.util.find_spec("ale_py") is None:
@@ -244,9 +237,11 @@ def _make(name: str, kwargs: dict[str, Any], max_episode_steps: int | None) -> E
     spec = gymnasium.registry.get(name)
     family = "" if spec is None else str(spec.entry_point)
     try:
-        if "gymnasium.envs.mujoco" in family:
-            importlib.import_module("mujoco").set_mju_user_warning(_mujoco_warning)
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), ExitStack() as while_making:
+            if "gymnasium.envs.mujoco" in family:
+                mujoco = importlib.import_module("mujoco")
+                while_making.callback(mujoco.set_mju_user_warning, mujoco.get_mju_user_warning())
+                mujoco.set_mju_user_warning(_mujoco_warning)
             warnings.filterwarnings("ignore", message=".*(is out of date|latest versioned|Swig)")
             return gymnasium.make(name, disable_env_checker=True, **options)
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:

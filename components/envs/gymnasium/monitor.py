@@ -13,14 +13,22 @@ from gymnasium import wrappers
 
 from truestep.components.envs import format_1
 from truestep.components.envs.attributes import set_numbers
-from truestep.components.envs.gymnasium.factory import Env, entries_left_out, layers
+from truestep.components.envs.gymnasium.factory import (
+    Env,
+    entries_left_out,
+    has_simple_wrappers,
+    is_gymnasiums,
+    keeps_statistics,
+    layers,
+)
 from truestep.components.envs.gymnasium.masks import flat_mask
 from truestep.components.envs.gymnasium.replay import Recording
-from truestep.components.envs.gymnasium.rng import Chance, seeded_entropy, stream, take_over_worker
+from truestep.components.envs.gymnasium.rng import EnvGenerators, take_over_worker
 from truestep.components.envs.gymnasium.state import EnvState, Failure
 from truestep.components.envs.info import InfoSums
 from truestep.components.envs.spaces import leaves, lookup, mask_size
 from truestep.components.errors import EnvError, SetupError
+from truestep.components.state.shared import ClassVariables, seed_own_generators
 
 _IN_USE: weakref.WeakValueDictionary[int, Env] = weakref.WeakValueDictionary()
 
@@ -35,8 +43,7 @@ def monitored(
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         take_over_worker(seed)
     try:
-        with seeded_entropy(stream(seed, "generators made with the env")):
-            env = make_env()
+        env = make_env()
     except SystemExit as error:
         raise EnvError(f"{label}: making it called sys.exit({error.code!r})") from error
     if id(env.unwrapped) in _IN_USE:
@@ -45,6 +52,8 @@ def monitored(
             "one at each call. If there can be only one, set num_envs=1 and eval_episodes=0."
         )
     try:
+        if not (is_gymnasiums(env) and has_simple_wrappers(env)):
+            seed_own_generators(env, seed)
         monitor = Monitor(env, label, in_worker=in_worker, **options)
     except BaseException:
         env.close()
@@ -74,9 +83,11 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._stacked = any(isinstance(x, wrappers.FrameStackObservation) for x in layers(env))
         self._reward_dtype = np.dtype(reward_dtype)
         self._largest_reward = float(np.finfo(reward_dtype).max)
-        self._chance = Chance(env, in_worker)
-        self._state = EnvState(env, self._chance, replay)
+        self._generators = EnvGenerators(env, in_worker)
+        self._state = EnvState(env, self._generators, replay)
         self._steps = 0
+        # In the main process, these are the collector's to save, once for all copies.
+        self._variables = ClassVariables(self.classes if in_worker else ())
         self._info = InfoSums()
         self._attributes: dict[str, float] = {}
         self.recording: Recording | None = None
@@ -90,15 +101,22 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
     def entries_left_out(self) -> list[str]:
         return entries_left_out(self.env)
 
+    @property
+    def keeps_statistics(self) -> bool:
+        return keeps_statistics(self.env)
+
+    @property
+    def classes(self) -> list[type]:
+        """Those of the wrappers and the simulator, also where that is PettingZoo's."""
+        simulator = getattr(getattr(self.unwrapped, "parallel", None), "unwrapped", None)
+        return [type(layer) for layer in (*layers(self.env), simulator)]
+
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        if seed is None:
-            result = self._record_and_reset(None)
-        else:
-            self._chance.seed(seed)
-            with seeded_entropy(stream(seed, "generators made in a reset")):
-                result = self._record_and_reset(seed)
+        if seed is not None:
+            self._generators.seed(seed)
+        result = self._record_and_reset(seed)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise self._fault("reset must return (observation, info), as Gymnasium defines it")
         observation, info = result
@@ -218,12 +236,10 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
             return self._fault(f"{method} called sys.exit({error.code!r})")
         return self._fault(f"{method} raised {type(error).__name__}: {error}")
 
-    def wrappers_checksum(self) -> int | None:
-        return self._state.wrappers_checksum()
-
     def save_episode(self) -> dict[str, Any]:
         try:
-            own = {"steps": self._steps, "attributes": dict(self._attributes)}
+            own: dict[str, Any] = {"steps": self._steps, "attributes": dict(self._attributes)}
+            own["variables"] = self._variables.state_dict()
             return own | self._state.save(self.recording)
         except (Exception, SystemExit) as error:
             raise self._failed("saving its state", error) from error
@@ -248,4 +264,5 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
             self.restore_failure = f"restoring it raised {type(error).__name__}: {error}"
         except SystemExit as error:
             raise self._failed("restoring it", error) from error
+        self._variables.load_state_dict(state.get("variables", {}))
         self._steps, self._info = state["steps"], InfoSums()

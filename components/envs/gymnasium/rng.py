@@ -1,11 +1,10 @@
-"""The sources of chance that a Gymnasium environment has: seeding, saving and restoring them."""
+"""The random generators of a Gymnasium environment: seeding, saving and restoring them."""
 
 import copy
 import importlib
 import random
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
@@ -20,30 +19,10 @@ from truestep.components.envs.gymnasium.factory import (
 )
 from truestep.components.state.packing import generator_state, set_generator_state
 
-# NumPy calls this module's `randbits` whenever a generator is made without a seed.
-_ENTROPY: Any = np.random.bit_generator
-
 
 def stream(seed: int, purpose: str) -> random.Random:
     """Seeds for one purpose, unrelated to the stream that an environment makes from `seed`."""
     return random.Random(f"{purpose} {seed}")
-
-
-@contextmanager
-def seeded_entropy(seeds: random.Random) -> Iterator[None]:
-    """Seed the generators that are made without a seed, such as a space's at its first sample."""
-    seed_python = random.Random.seed
-
-    def seed_instead(generator: random.Random, a: Any = None, *args: Any, **options: Any) -> None:
-        seed_python(generator, seeds.getrandbits(64) if a is None else a, *args, **options)
-
-    before, _ENTROPY.randbits = _ENTROPY.randbits, seeds.getrandbits
-    random.Random.seed = seed_instead  # type: ignore[method-assign, assignment]
-    try:
-        yield
-    finally:
-        _ENTROPY.randbits = before
-        random.Random.seed = seed_python  # type: ignore[method-assign]
 
 
 def seed_worker(seeds: random.Random) -> None:
@@ -55,7 +34,6 @@ def seed_worker(seeds: random.Random) -> None:
 
 def take_over_worker(seed: int) -> None:
     sys.meta_path.insert(0, _TORCH)
-    _ENTROPY.randbits = random.getrandbits
     seed_worker(stream(seed, "construction"))
 
 
@@ -89,7 +67,7 @@ class _TorchSeeder:
 _TORCH = _TorchSeeder()
 
 
-class Chance:
+class EnvGenerators:
     """An environment's `np_random`, the generators of its spaces, and a worker's global ones.
 
     In the main process, the global generators are the pipeline's to seed and save.

@@ -1,4 +1,4 @@
-"""Saving and restoring one Gymnasium environment: its simulator, its wrappers and its chance.
+"""Saving and restoring one Gymnasium environment: its simulator, its wrappers and its generators.
 
 The simulator comes back by its own `state_dict`, or by a replay. Wrappers come back by their own
 `state_dict`, or by the walk. A replay passes through the wrappers, so it begins from a snapshot of
@@ -20,11 +20,11 @@ from truestep.components.envs.gymnasium.factory import (
     layers,
 )
 from truestep.components.envs.gymnasium.replay import LONGEST_REPLAY, Recording, saved_episodes
-from truestep.components.envs.gymnasium.rng import Chance
+from truestep.components.envs.gymnasium.rng import EnvGenerators
 from truestep.components.state import packing
 from truestep.components.state.checksums import checksum
 from truestep.components.state.snapshots import StateKeeper, describe, size_of
-from truestep.components.state.walk import Kind, kind_of
+from truestep.components.state.walk import Kind, class_state, kind_of
 
 NO_WAY = "it has no state_dict and load_state_dict, and replay_episodes is off"
 
@@ -39,7 +39,7 @@ _DESCRIPTIONS = frozenset(
     | {"observation_space", "_observation_space", "action_space", "_action_space"}
     | {"single_observation_space", "single_action_space", "episode_start_times"}
 )
-_NOT_STATE = _DESCRIPTIONS | {"_np_random", "_np_random_seed"}  # `Chance` looks after these.
+_NOT_STATE = _DESCRIPTIONS | {"_np_random", "_np_random_seed"}  # `EnvGenerators` looks after these.
 _LARGEST_GAUGE = 10_000
 
 
@@ -55,8 +55,8 @@ class EnvState:
         replay: Whether its episodes may be replayed. By default, Gymnasium's and MiniGrid's may.
     """
 
-    def __init__(self, env: Env, chance: Chance, replay: bool | None) -> None:
-        self._env, self._chance, self._layers = env, chance, layers(env)
+    def __init__(self, env: Env, generators: EnvGenerators, replay: bool | None) -> None:
+        self._env, self._generators, self._layers = env, generators, layers(env)
         self._simulator = simulator = env.unwrapped
         self._is_gymnasiums = is_gymnasiums(env)
         is_minigrid = type(simulator).__module__.startswith("minigrid.")
@@ -87,7 +87,7 @@ class EnvState:
         if recording is not None and actions is not None and len(actions) < self._steps_per_start:
             recording.add_reset()
             return recording
-        start: dict[str, Any] = {"seed": seed, "chance": self._chance.state()}
+        start: dict[str, Any] = {"seed": seed, "chance": self._generators.state()}
         if not self._rebuilt_by_replay:
             start["wrappers"] = self._wrappers.save()
             self._steps_per_start = min(size_of(start["wrappers"]), LONGEST_REPLAY) // 2
@@ -102,7 +102,7 @@ class EnvState:
         return [copy.deepcopy(layer.get_wrapper_attr("state_dict")()) for layer in self._savers]
 
     def save(self, recording: Recording | None) -> dict[str, Any]:
-        state: dict[str, Any] = {"layers": self._names(), "chance": self._chance.state()}
+        state: dict[str, Any] = {"layers": self._names(), "chance": self._generators.state()}
         if recording is not None:
             state["recording"] = recording.save(self._env.action_space)
         if not self._rebuilt_by_replay:
@@ -113,10 +113,6 @@ class EnvState:
             state["state_dicts"] = self._state_dicts()
             state["checksums"] = [data_checksums(layer) for layer in self._savers]
         return state
-
-    def wrappers_checksum(self) -> int | None:
-        savers = [data_checksums(layer) for layer in self._savers if layer is not self._simulator]
-        return checksum(savers if self._rebuilt_by_replay else savers + self._wrappers.save())
 
     def _names(self) -> str:
         return " around ".join(type(x).__name__ for x in self._layers if type(x) not in _ONLOOKERS)
@@ -133,7 +129,7 @@ class EnvState:
             # Even fresh episodes need what wrappers have learnt, such as a normaliser's statistics.
             missed = self._wrappers.restore(state["wrappers"]) if "wrappers" in state else []
             self._load_state_dicts(state.get("state_dicts", []))
-        self._chance.restore(state["chance"])
+        self._generators.restore(state["chance"])
         unrestored += map(describe, missed)
         for layer, saved in zip(self._savers, state.get("checksums", []), strict=True):
             now = data_checksums(layer)
@@ -170,7 +166,7 @@ class EnvState:
         missed = self._wrappers.restore(start.get("wrappers", []))
         self._load_state_dicts(start.get("state_dicts", []))
         _set_gauges(self._simulator, start.get("gauges", {}))
-        self._chance.restore(start["chance"])
+        self._generators.restore(start["chance"])
         monitor.recording = None
         monitor.set_attributes(start.get("attributes", {}))
         ended, steps, changes = False, 0, saved.get("changes", {})
@@ -225,7 +221,7 @@ def _is_not_state(holder: Any, name: str) -> bool:
 def data_checksums(layer: Any) -> dict[str, int | None]:
     """Of the layer's own data, to see what its `state_dict` leaves out."""
     found = {}
-    for name, value in vars(layer).items():
+    for name, value in (class_state(layer) | vars(layer)).items():
         is_large = kind_of(value) is Kind.ARRAY and value.nbytes > _LARGEST_GAUGE
         # Text tends to be a path or a name that differs between processes.
         if not (is_large or name in _NOT_STATE or isinstance(value, str)):

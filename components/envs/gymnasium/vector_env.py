@@ -11,10 +11,19 @@ from torchrl import data
 from truestep.components.envs import trees
 from truestep.components.envs.batched import NotRestored
 from truestep.components.envs.gymnasium.array_envs import Array, ArrayEnvs, in_numpy
+from truestep.components.envs.gymnasium.factory import layers
 from truestep.components.envs.gymnasium.state import is_description
 from truestep.components.envs.info import InfoSums
 from truestep.components.envs.reset_rows import RESETTING
-from truestep.components.envs.spaces import Spaces, Tree, lookup, mask_size, nest, readable_part
+from truestep.components.envs.spaces import (
+    Spaces,
+    Tree,
+    is_too_large_to_round,
+    lookup,
+    mask_size,
+    nest,
+    readable_part,
+)
 from truestep.components.errors import EnvError, SetupError
 from truestep.components.state.snapshots import StateKeeper, describe
 
@@ -30,6 +39,7 @@ class GymVectorEnv(ArrayEnvs):
         seed: For its first reset.
         name: What error messages call the environment.
         action_masks: Whether to pass on an `action_mask` from the info or the observation.
+        keep_large_floats: As in `GymEnvs`.
     """
 
     def __init__(
@@ -40,6 +50,7 @@ class GymVectorEnv(ArrayEnvs):
         device: torch.device | str = "cpu",
         name: str = "the environment",
         action_masks: bool = True,
+        keep_large_floats: bool = False,
     ) -> None:
         self._vector, self._name, self._first_index, self._steps = vector, name, 0, [0]
         self._mode = _mode_of(vector, name)
@@ -48,9 +59,14 @@ class GymVectorEnv(ArrayEnvs):
         first = self._call("reset", seed=seed)
         masked = self._mask_size > 0 and _mask_in(*first) is not None
         observation_space = readable_part(vector.single_observation_space)
-        agent = Spaces(observation_space, vector.single_action_space, masked)
-        limit = None if vector.spec is None else vector.spec.max_episode_steps
-        super().__init__(agent, vector.num_envs, device, limit)
+        wide = keep_large_floats and is_too_large_to_round(observation_space, first[0])
+        agent = Spaces(observation_space, vector.single_action_space, masked, float64=wide)
+        # Its spec may give the id's limit where it was made with another.
+        super().__init__(agent, vector.num_envs, device, time_limit=None)
+        members = vector.unwrapped.envs[:1] if isinstance(vector.unwrapped, SyncVectorEnv) else []
+        self.classes = [
+            type(x) for x in (*layers(vector), *(y for x in members for y in layers(x)))
+        ]
         if self._mode is AutoresetMode.NEXT_STEP:
             specs = self.observation_spec.clone()
             specs[RESETTING] = data.Binary(1, (vector.num_envs, 1), dtype=torch.bool)

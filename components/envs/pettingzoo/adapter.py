@@ -4,20 +4,24 @@ This module imports no torch, so env workers stay light.
 """
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium import spaces
+from gymnasium import spaces, wrappers
 from gymnasium.vector.utils import batch_space
 
 from truestep.components.envs.agent_groups import TAKEN, Members, group_agents
-from truestep.components.envs.pettingzoo.groups import Array, Outcome, ParallelApiError, ZooGroup
-from truestep.components.envs.pettingzoo.state import ParallelState
+from truestep.components.envs.gymnasium.factory import Env, call_factory
+from truestep.components.envs.gymnasium.state import data_checksums
+from truestep.components.envs.pettingzoo.groups import AgentRows, Array, Outcome, ParallelApiError
 from truestep.components.envs.spaces import Spaces
 from truestep.components.errors import SetupError
+from truestep.components.state import packing
+from truestep.components.state.snapshots import StateKeeper, describe
+from truestep.components.user_code import load_reference, user_code_failed
 
 _IN_USE: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -56,7 +60,7 @@ class ParallelAsGym(gymnasium.Env[Any, Any]):
         kinds = [(parallel.observation_space(a), parallel.action_space(a)) for a in agents]
         indices = group_agents([str(agent) for agent in agents], kinds, members, TAKEN | {"state"})
         self._groups = {
-            name: ZooGroup(
+            name: AgentRows(
                 [agents[i] for i in own], *kinds[own[0]], first if action_masks else None
             )
             for name, own in indices.items()
@@ -76,6 +80,8 @@ class ParallelAsGym(gymnasium.Env[Any, Any]):
         return {name: replace(group.spaces, state=state) for name, group in self._groups.items()}
 
     def _find_state_space(self) -> spaces.Box | None:
+        if not callable(self.parallel.unwrapped.state):  # As in PettingZoo's tutorial.
+            return None
         try:
             return spaces.Box(-np.inf, np.inf, self._state().shape, np.float64)
         except NotImplementedError:
@@ -175,3 +181,74 @@ class ParallelAsGym(gymnasium.Env[Any, Any]):
 def _are_dicts(result: Any, count: int) -> bool:
     is_tuple = isinstance(result, tuple) and len(result) == count
     return is_tuple and all(isinstance(part, Mapping) for part in result)
+
+
+class ParallelState:
+    """The simulator's own state, its `np_random`, and all that its wrappers hold.
+
+    Attributes:
+        left_out: What the last `restore` did not bring back.
+    """
+
+    def __init__(self, parallel: Any) -> None:
+        self._simulator = parallel.unwrapped
+        roots = {} if parallel is self._simulator else {type(parallel).__name__: parallel}
+        self._wrappers = StateKeeper(roots, outside=[self._simulator])
+        self.left_out: list[str] = []
+
+    def save(self) -> dict[str, Any]:
+        generator = vars(self._simulator).get("np_random")
+        return {
+            "own": self._simulator.state_dict(),
+            "generator": None if generator is None else packing.generator_state(generator),
+            "wrappers": self._wrappers.save(),
+            "checksums": data_checksums(self._simulator),
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        simulator = self._simulator
+        simulator.load_state_dict(state["own"])
+        if state["generator"] is not None:
+            packing.set_generator_state(simulator.np_random, state["generator"])
+        self.left_out = [describe(record) for record in self._wrappers.restore(state["wrappers"])]
+        now = data_checksums(simulator)
+        self.left_out += [
+            f"{type(simulator).__name__}.{name} (not in its state_dict)"
+            for name, saved in state["checksums"].items()
+            if now.get(name) != saved
+        ]
+
+
+def make_pettingzoo_env(
+    source: str | Callable[..., Any],
+    kwargs: Mapping[str, Any],
+    max_episode_steps: int | None,
+    action_masks: bool,
+    state: bool,
+    members: Members | None = None,
+) -> Env:
+    factory = load_reference(source) if isinstance(source, str) else source
+    name = source if isinstance(source, str) else getattr(source, "__name__", repr(source))
+    parallel = call_factory(factory, dict(kwargs))
+    try:
+        require_parallel(parallel, name)
+        env: Env = ParallelAsGym(parallel, action_masks, state, members)
+    except SetupError:
+        raise
+    except Exception as error:
+        raise user_code_failed(f"the first reset of {name}", error) from error
+    return env if max_episode_steps is None else wrappers.TimeLimit(env, max_episode_steps)
+
+
+def require_parallel(env: Any, name: str) -> None:
+    from pettingzoo.utils.conversions import turn_based_aec_to_parallel_wrapper
+    from pettingzoo.utils.env import ParallelEnv
+
+    if not isinstance(env, ParallelEnv) or isinstance(env, turn_based_aec_to_parallel_wrapper):
+        raise SetupError(
+            f"{name} is turn-based, but these recipes learn from steps in which all agents act at "
+            "once. If its agents do, name its parallel_env, or wrap it in PettingZoo's "
+            "aec_to_parallel."
+        )
+    if not getattr(env, "possible_agents", None):
+        raise SetupError(f"{name} must list every agent that can appear in possible_agents")

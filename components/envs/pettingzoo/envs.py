@@ -1,6 +1,7 @@
 """PettingZoo's parallel environments as one TorchRL environment with agent groups."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,11 +13,11 @@ from torchrl import data
 from truestep.components.envs import trees
 from truestep.components.envs.agent_groups import Members
 from truestep.components.envs.batched import DONE_KEYS, BatchedEnv
+from truestep.components.envs.gymnasium.array_envs import in_numpy
 from truestep.components.envs.gymnasium.envs import GymEnvs
-from truestep.components.envs.pettingzoo.factory import make_zoo_env
+from truestep.components.envs.pettingzoo.adapter import make_pettingzoo_env
+from truestep.components.envs.pixels import flat_ranges
 from truestep.components.envs.spaces import Tree
-from truestep.components.networks.pixels import flat_ranges
-from truestep.components.notices import notice
 
 
 class PettingZooEnvs(BatchedEnv):
@@ -37,9 +38,6 @@ class PettingZooEnvs(BatchedEnv):
             Pixels in it lie between 0 and 1.
         members: Groups of your own, each with the names of its agents.
         options: Those of `GymEnvs`, such as `seed`, `workers` and `replay_episodes`.
-
-    Attributes:
-        reports_time_limit: Whether to say so when `max_episode_steps` next cuts an episode off.
     """
 
     def __init__(
@@ -56,13 +54,21 @@ class PettingZooEnvs(BatchedEnv):
         **options: Any,
     ) -> None:
         make = partial(
-            make_zoo_env, env, env_kwargs or {}, max_episode_steps, action_masks, state, members
+            make_pettingzoo_env,
+            env,
+            env_kwargs or {},
+            max_episode_steps,
+            action_masks,
+            state,
+            members,
         )
         name = getattr(env, "__name__", str(env))
         copies = GymEnvs(make, num_envs, name=name, action_masks=False, **options)
-        groups = copies.call("group_spaces")[0]
+        wide = copies.spaces.float64
+        groups = {n: replace(g, float64=wide) for n, g in copies.call("group_spaces")[0].items()}
         super().__init__(groups, num_envs, device, max_episode_steps, marks_active=True)
-        self._copies, self.reports_time_limit = copies, False
+        self._copies, self.classes = copies, copies.classes
+        self._reward_dtype = in_numpy(torch.get_default_dtype())
         specs = self.observation_spec.clone()
         for group, agent in groups.items():
             for key in DONE_KEYS:
@@ -92,20 +98,11 @@ class PettingZooEnvs(BatchedEnv):
         is_over = result["done"][:, None]
         for name in self.groups:
             own = following[name]
-            if self.reports_time_limit and (is_over & own["active"]).any():
-                self._report_time_limit()
             own["truncated"] = own["truncated"] | (is_over & own["active"])
             own["active"] = own["active"] | (is_over & own["truncated"])
             own["done"] = own["done"] | is_over
-            own["reward"] = result["observation"][name]["reward"]
+            own["reward"] = result["observation"][name]["reward"].astype(self._reward_dtype)
         return following | {key: result[key] for key in DONE_KEYS}
-
-    def _report_time_limit(self) -> None:
-        self.reports_time_limit = False
-        notice(
-            f"Episodes are cut off after {self.time_limit} steps, which is the default of "
-            "max_episode_steps. Set it to null to play them to the environment's own end."
-        )
 
     def restart_arrays(self, finished: np.ndarray[Any, Any] | None = None) -> dict[str, Any]:
         return self._read(self._copies.restart_arrays(finished)["observation"])
@@ -124,7 +121,7 @@ class PettingZooEnvs(BatchedEnv):
             }
             if agent.masked:
                 seen[name]["action_mask"] = results[name]["mask"] != 0
-        if "state" in results:
+        if "state" in results and self._gives_state:
             seen["state"] = results["state"] / self._state_ranges
         return seen
 

@@ -43,7 +43,7 @@ class Outcome:
         return None
 
 
-class ZooGroup:
+class AgentRows:
     """Some agents with equal spaces, each of which has a row in the group's arrays.
 
     Args:
@@ -105,7 +105,7 @@ class ZooGroup:
             present, truncated = agent in outcome.present, agent in outcome.truncated
             acted = agent in outcome.acted
             flags[row] = present, acted and not (present or truncated), truncated
-            if acted:
+            if acted or agent in outcome.rewards:
                 reward[row] = _reward(agent, outcome)
             if present or truncated or (acted and agent in outcome.observations):
                 self._observe(agent, outcome, arrays, row)

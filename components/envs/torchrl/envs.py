@@ -2,19 +2,28 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Box
 from tensordict import TensorDictBase, is_non_tensor
 from torch import Tensor
+from torchrl.data import Unbounded
 from torchrl.envs import EnvBase, GymWrapper, StepCounter, VecGymEnvTransform, VmasWrapper
 
 from truestep.components.envs import trees
 from truestep.components.envs.batched import DONE_KEYS, BatchedEnv
 from truestep.components.envs.info import InfoSums
-from truestep.components.envs.spaces import Tree
-from truestep.components.envs.torchrl.layout import Layout, as_key, group_names
+from truestep.components.envs.spaces import LARGE, Tree
+from truestep.components.envs.torchrl.layout import (
+    BOOKKEEPING,
+    Layout,
+    as_key,
+    group_names,
+    numeric_keys,
+)
 from truestep.components.envs.torchrl.state import EpisodeState
 from truestep.components.envs.torchrl.transforms import EnvTransforms
 from truestep.components.errors import EnvError, SetupError, TruestepError
@@ -28,6 +37,8 @@ class TorchRLEnvs(BatchedEnv):
         device: Of the tensors that this gives. The environments stay where they are.
         name: What error messages call the environment.
         action_masks: Whether Truestep's actors obey an "action_mask".
+        state: Whether to pass on a team's "state", if there is one at the root.
+        keep_large_floats: As in `GymEnvs`.
 
     Attributes:
         transforms: Those of the environments.
@@ -41,6 +52,8 @@ class TorchRLEnvs(BatchedEnv):
         device: torch.device | str = "cpu",
         name: str = "the environment",
         action_masks: bool = True,
+        state: bool = True,
+        keep_large_floats: bool = False,
     ) -> None:
         first = envs[0]
         transforms = EnvTransforms(envs)
@@ -49,6 +62,12 @@ class TorchRLEnvs(BatchedEnv):
         if not action_masks:
             for layout in layouts.values():
                 layout.ignore_mask()
+        seen = first.full_observation_spec_unbatched
+        has_state = state and "state" in seen and not layouts.keys() & {"", "state"}
+        for layout in layouts.values():
+            wide = keep_large_floats and _is_too_large_to_round(first, layout)
+            flat = _flat_space(seen["state"]) if has_state else None
+            layout.spaces = replace(layout.spaces, float64=wide, state=flat)
         count = len(envs) * first.batch_size.numel()
         groups = {group: layout.spaces for group, layout in layouts.items()}
         super().__init__(groups, count, device, time_limit_under(transforms))
@@ -58,11 +77,18 @@ class TorchRLEnvs(BatchedEnv):
             layouts,
             name,
         )
-        self.unread = [entry for layout in layouts.values() for entry in layout.unread]
+        self._has_state = has_state
+        # What a transform has made the observation of is read, although it is still there.
+        used = {as_key(key)[-1] for step in transforms.chain for key in _joined_by(step)}
+        self.unread = [x for layout in layouts.values() for x in layout.unread if x not in used]
+        if "" not in layouts:
+            given = dict.fromkeys(key[0] for key in numeric_keys(seen))
+            self.unread += [x for x in given if x not in {*layouts, *BOOKKEEPING, *used, "state"}]
         self._is_batch = len(first.batch_size) == 1
         self._add_specs(first)
         self._current: list[TensorDictBase] = []
         self._episodes = EpisodeState(envs)
+        self.classes = self._episodes.classes
         self._info, self._steps = InfoSums(), [0]
 
     def _add_specs(self, env: EnvBase) -> None:
@@ -71,7 +97,9 @@ class TorchRLEnvs(BatchedEnv):
         for layout in self._layouts.values():
             for key in ((*layout.root, *key) for key in layout.others):
                 own[key] = theirs[key].expand(*self.batch_size, *theirs[key].shape).to(self.device)
-        self.observation_spec = own
+            if layout.spaces.state is not None:
+                own["state"] = Unbounded((*self.batch_size, *layout.spaces.state.shape))
+        self.observation_spec = own.to(self.device)
 
     def advance(self, actions: Tree) -> dict[str, Any]:
         entries: dict[tuple[str, ...], Tensor] = {}
@@ -119,6 +147,11 @@ class TorchRLEnvs(BatchedEnv):
 
     def _observations(self, entries: TensorDictBase) -> dict[str, Any]:
         seen = {group: layout.read(entries) for group, layout in self._layouts.items()}
+        if self._has_state and self._gives_state:
+            state = entries.get("state")
+            parts = [state] if isinstance(state, Tensor) else state.values(True, True)
+            flat = [part.reshape(len(entries), -1).to(torch.get_default_dtype()) for part in parts]
+            return {**seen, "state": torch.cat(flat, -1)}
         return seen.get("", seen)
 
     def _outcome(self, entries: TensorDictBase) -> dict[str, Any]:
@@ -248,3 +281,21 @@ def _require_usable(
             layout.spaces.agents or 1
         ):
             raise SetupError(f"{name} must pay each agent one number, under {'/'.join(key)!r}")
+
+
+def _flat_space(spec: Any) -> Box:
+    parts = spec.values(True, True) if hasattr(spec, "values") else [spec]
+    return Box(-np.inf, np.inf, (sum(part.shape.numel() for part in parts),))
+
+
+def _joined_by(transform: Any) -> list[Any]:
+    """The entries that a transform reads, if it writes an "observation"."""
+    writes = any(as_key(key)[-1] == "observation" for key in transform.out_keys or ())
+    return list(transform.in_keys or ()) if writes else []
+
+
+def _is_too_large_to_round(env: EnvBase, layout: Layout) -> bool:
+    specs = env.full_observation_spec
+    keys = [key for key in layout.observed if specs[key].dtype == torch.float64]
+    first = env.reset() if keys else {}
+    return any(first[key].abs().max() >= LARGE for key in keys)

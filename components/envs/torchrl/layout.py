@@ -10,6 +10,7 @@ from torch import Tensor
 from torchrl import data
 from torchrl.envs import EnvBase
 
+from truestep.components.envs.batched import DONE_KEYS
 from truestep.components.envs.spaces import Entry, Spaces, Tree, leaves, lookup, nest
 from truestep.components.envs.specs import observation_dtype, space_from_spec
 from truestep.components.errors import SetupError
@@ -20,7 +21,7 @@ TIME_LIMIT_KEY = "steps_of_limit"
 """Where the `StepCounter` of `max_episode_steps` counts."""
 
 # TorchRL's transforms and wrappers add these for their own ends.
-_BOOKKEEPING = frozenset(
+BOOKKEEPING = frozenset(
     {"info", "action_mask", "step_count", "is_init", "episode_reward", "traj_count", "mask"}
     | {TIME_LIMIT_KEY}
 )
@@ -78,7 +79,7 @@ class Layout:
             seen, acted = seen[group], acted[group]
         self.agent_shape = tuple(acted.shape)
         given = [key for key in numeric_keys(seen) if key[0] != "info"]
-        names = list(dict.fromkeys(key[0] for key in given if key[0] not in _BOOKKEEPING))
+        names = list(dict.fromkeys(key[0] for key in given if key[0] not in BOOKKEEPING))
         chosen = ["observation"] if "observation" in names else names
         if only is not None:
             chosen = [name for name in names if any(key[len(self.root)] == name for key in only)]
@@ -92,7 +93,7 @@ class Layout:
         self._observation_leaves = leaves(observation, "observation")
         self.observed = [(*where, *leaf.path) for leaf in self._observation_leaves]
         self.others = [key for key in given if key[0] != "observation"]
-        self.unread = [name for name in names if name not in chosen]
+        self.unread = [name for name in names if name not in (*chosen, "active", *DONE_KEYS)]
 
         where, action = self._part(acted, list(acted.keys()), len(acted.keys()) == 1, indices=True)
         self._action_leaves = leaves(action, "action")
@@ -100,8 +101,14 @@ class Layout:
         self._action_specs = [acted[key[len(self.root) :]] for key in self.action_keys]
         agents = self.agent_shape[0] if group else None
         masked, keys = ("action_mask",) in given, tuple(k[len(self.root) :] for k in self.observed)
-        self.spaces = Spaces(
-            observation, action, masked, agents, observed_as=keys, other_entries=other_entries(seen)
+        self.spaces: Spaces = Spaces(
+            observation,
+            action,
+            masked,
+            agents,
+            observed_as=keys,
+            other_entries=other_entries(seen),
+            marks_active=bool(group) and "active" in seen,
         )
 
     def _part(
@@ -132,7 +139,9 @@ class Layout:
     def read(self, entries: TensorDictBase) -> dict[str, Any]:
         """The group's inputs for a policy: "observation", and the others under their own keys."""
         parts = zip(self.observed, self._observation_leaves, strict=True)
-        values = [entries.get(key).to(observation_dtype(leaf)) for key, leaf in parts]
+        values = [
+            entries.get(key).to(observation_dtype(leaf, self.spaces.float64)) for key, leaf in parts
+        ]
         inputs = {"observation": nest(self._observation_leaves, values)}
         for key in self.others:
             value = entries.get((*self.root, *key), None)

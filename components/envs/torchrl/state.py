@@ -18,6 +18,7 @@ from torchrl.envs import (
 
 from truestep.components import torchrl_internals
 from truestep.components.envs.batched import BatchedEnv, NotRestored
+from truestep.components.envs.gymnasium.factory import layers
 from truestep.components.envs.gymnasium.state import is_description
 from truestep.components.envs.torchrl.transforms import each_transform
 from truestep.components.state.snapshots import StateKeeper, describe
@@ -47,6 +48,8 @@ class EpisodeState:
             elif not isinstance(part, BatchedEnv) and not _is_torchrls_transform(part):
                 roots[name] = part
         self._keeper = StateKeeper(roots, ignore=_is_not_state)
+        self.classes = [type(layer) for root in roots.values() for layer in layers(root)]
+        self.classes += [cls for env in self._own for cls in env.classes]
 
     def save(self, current: Sequence[TensorDictBase]) -> dict[str, Any]:
         return {

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchrl.envs import Transform, VecNorm, VecNormV2
 
 from truestep.components.errors import SetupError
-from truestep.components.optim.ranks import Ranks
+from truestep.components.ranks import Ranks
 from truestep.components.state.checksums import checksum
 
 State = dict[str, Any]

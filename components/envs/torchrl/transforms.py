@@ -1,6 +1,5 @@
 """The transforms of a TorchRL environment, however deep in a batch or a collector they lie."""
 
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,9 +16,7 @@ from torchrl.envs import (
 from truestep.components import torchrl_internals
 from truestep.components.envs.torchrl.transform_statistics import SharedStatistics, Workers
 from truestep.components.errors import SetupError
-from truestep.components.optim.ranks import Ranks
-
-_logger = logging.getLogger("truestep")
+from truestep.components.ranks import Ranks
 
 
 def each_transform(transform: Transform) -> Iterator[Transform]:
@@ -45,7 +42,6 @@ class EnvTransforms:
         self.outer = copies[0]
         self.chain: list[Transform] = []
         self._layers: list[SharedStatistics] = []
-        self._warned = False
         envs, workers = list(copies), list[Workers]()
         while isinstance(envs[0], TransformedEnv | SerialEnv | ParallelEnv):
             if isinstance(envs[0], SerialEnv):
@@ -89,14 +85,17 @@ class EnvTransforms:
         for layer in self._layers:
             layer.freeze()
 
-    def state_dict(self) -> list[dict[str, Any]]:
+    def require_alike(self) -> None:
+        """Evaluation and the export get the first copy's state, so the others' must not differ."""
         names = [name for layer in self._layers for name in layer.diverged()]
-        if names and not self._warned:
-            self._warned = True
-            _logger.warning(
-                f"The copies of the environment differ in their transforms' {names[0]!r}. Only "
-                "VecNormV2's statistics are joined. Evaluation gets the first copy's."
+        if names:
+            raise SetupError(
+                f"each copy of the environment learns its transform's {names[0]!r} by itself, "
+                "so the policy could not be evaluated or exported as it was trained. Use "
+                "VecNormV2, whose statistics are joined, or transform one batched environment."
             )
+
+    def state_dict(self) -> list[dict[str, Any]]:
         return [layer.state_dict() for layer in self._layers]
 
     def load_state_dict(self, states: Sequence[Mapping[str, Any]]) -> None:

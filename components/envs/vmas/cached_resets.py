@@ -17,13 +17,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from truestep.components.compile.vmas.effects import Calls, unwatchable
-from truestep.components.compile.vmas.places import Untraceable
-from truestep.components.compile.vmas.slots import Slots
-from truestep.components.compile.vmas.watch import Watch
 from truestep.components.envs import trees
-from truestep.components.envs.rows import choose_rows
 from truestep.components.envs.spaces import Tree
+from truestep.components.envs.trees import choose_rows
+from truestep.components.envs.vmas.state import storage_of
+from truestep.components.state.calls import Calls, unwatchable
+from truestep.components.state.places import Untraceable
+from truestep.components.state.slots import Slots
+from truestep.components.state.watch import Watch
 
 _logger = logging.getLogger("truestep")
 
@@ -83,8 +84,15 @@ class SpareStarts:
             batch.unused = batch.unused & ~worlds
             ranks = {start.dim() for start in batch.made.values()}
             masks = {rank: worlds.view(-1, *[1] * (rank - 1)) for rank in ranks}
+            present = {slot: watch.values[slot] for slot in batch.made}
+            made: dict[int, tuple[Tensor, Tensor]] = {}
             for slot, start in batch.made.items():
-                watch.set(slot, torch.where(masks[start.dim()], start, watch.values[slot]))
+                known = made.get(id(present[slot]))
+                if known is None or not torch.equal(known[0], start):
+                    known = start, torch.where(masks[start.dim()], start, present[slot])
+                # Two attributes that are one tensor stay one.
+                made[id(present[slot])] = known
+                watch.set(slot, known[1])
             observations = choose_rows(worlds, batch.observations, observations)
         self._resets_since_use = 0
         return observations
@@ -220,6 +228,8 @@ def _fill(batch: _Batch, before: Slots, after: Slots, watched: Slots, uses: _Ten
     """Sort the tensors into what the reset made and read. False if it changed more than rows."""
     numbers = watched.positions()
     read = uses.read | (_passed_on(before, after, watched) - uses.overwritten)
+    tensors = {id(value): value for value in after.values if isinstance(value, Tensor)}
+    sharers = Counter(map(storage_of, tensors.values()))
     for slot, index in after.positions().items():
         old, new = before.values[index], after.values[index]
         if not isinstance(old, Tensor):
@@ -230,7 +240,8 @@ def _fill(batch: _Batch, before: Slots, after: Slots, watched: Slots, uses: _Ten
         was_made = changed or (was_set and has_rows)
         # A start also relies on what it set for all worlds at once, to the value that was there.
         was_read = id(old) in read or (was_set and not has_rows)
-        can_be_given = has_rows and not isinstance(after.holders[index], tuple)
+        is_view = sharers[storage_of(new)] > 1  # A start is a copy, which the others would not see.
+        can_be_given = has_rows and not (is_view or isinstance(after.holders[index], tuple))
         if was_made and not (can_be_given and slot in numbers):
             return False
         if was_read and slot in numbers:  # If not, it was read under another of its names.

@@ -2,30 +2,30 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from truestep.components.compile.vmas.step import CompiledStep
-from truestep.components.compile.vmas.tracing import Subject
 from truestep.components.envs.agent_groups import Members
 from truestep.components.envs.attributes import set_numbers
 from truestep.components.envs.batched import BatchedEnv, NotRestored
-from truestep.components.envs.rows import choose_rows
 from truestep.components.envs.spaces import Tree
+from truestep.components.envs.trees import choose_rows
 from truestep.components.envs.vmas.cached_resets import SpareStarts, copied_to
-from truestep.components.envs.vmas.groups import find_groups
-from truestep.components.envs.vmas.info import WorldInfo
-from truestep.components.envs.vmas.reading import GroupedSimulator, Key, nest
+from truestep.components.envs.vmas.reading import (
+    GroupedSimulator,
+    Key,
+    WorldInfo,
+    find_groups,
+    nest,
+)
 from truestep.components.envs.vmas.scenario import (
     BATCHED_RESET_SCENARIOS,
-    BUNDLED_SCENARIOS,
     SHARED_RANDOM_STATE,
     explain,
-    find_attribute,
     load_scenario,
     make_simulator,
 )
@@ -33,31 +33,9 @@ from truestep.components.envs.vmas.state import ScenarioState, WorldRows, state_
 from truestep.components.errors import EnvError, SetupError, TruestepError
 from truestep.components.state.checksums import checksum
 
-__all__ = ["BATCHED_RESET_SCENARIOS", "BUNDLED_SCENARIOS", "VmasWorlds"]
 
-
-class VmasWorlds(BatchedEnv):
-    """A batch of worlds of one scenario, with a random stream of its own.
-
-    Agents whose names differ only in a final number, and whose spaces are equal, form a group.
-    An `"active"` entry in a scenario's info becomes `(group, "active")`. A scenario that sets
-    `batched_reset = True` has its finished worlds reset together.
-
-    Args:
-        scenario: A bundled scenario's name, a `path/to/file.py:Name`, or a scenario class.
-        num_envs: How many worlds.
-        max_episode_steps: Episodes are truncated, not terminated, after this many steps.
-        scenario_kwargs: For the scenario's `make_world`. One that it does not use is an error.
-        compile: Whether to step with a traced program wherever that gives the plain step's result.
-        variable_attributes: Floats of the scenario that will be set between steps, such as
-            "penalty" or "world.agents.0.mass". The compiled step takes them as inputs.
-        spare_starts: Whether to keep the start states that a batched reset leaves over, for worlds
-            that finish later. Starts have the same distribution, but are other draws.
-        members: Groups of your own, each with the names of its agents.
-
-    Attributes:
-        compiled_step: None without `compile`. Its `given_up` says why, if all steps are plain.
-    """
+class EagerWorlds(BatchedEnv):
+    """A batch of worlds of one scenario, stepped by VMAS itself. `VmasWorlds` has the arguments."""
 
     def __init__(
         self,
@@ -70,8 +48,6 @@ class VmasWorlds(BatchedEnv):
         continuous_actions: bool = True,
         multidiscrete_actions: bool = False,
         scenario_kwargs: Mapping[str, Any] | None = None,
-        compile: bool = False,
-        variable_attributes: Iterable[str] = (),
         spare_starts: bool = False,
         members: Members | None = None,
     ) -> None:
@@ -96,8 +72,7 @@ class VmasWorlds(BatchedEnv):
         self._marks_active = any("active" in info for info in infos)
         self._members, groups = find_groups(self._simulator, members)
         super().__init__(groups, num_envs, device, max_episode_steps, self._marks_active)
-        self.scenario = loaded
-        self._dials = [find_attribute(loaded, path) for path in variable_attributes]
+        self.scenario, self.classes = loaded, [type(loaded)]
         self._state = ScenarioState(loaded)
         self._steps = torch.zeros(num_envs, dtype=torch.int64, device=device)
         self._total_steps = 0
@@ -105,21 +80,6 @@ class VmasWorlds(BatchedEnv):
         self._info = WorldInfo(self._simulator, self._members)
         self._grouped = GroupedSimulator(self._simulator, self._members, self._marks_active)
         self._spares = SpareStarts(loaded) if spare_starts else None
-        self.compiled_step: CompiledStep | None = None
-        if compile:
-            self.compile()
-
-    def compile(self, **options: Any) -> Any:
-        """Switch to the compiled step. With options, this is TorchRL's `compile` instead.
-
-        TorchRL takes the keyword `compile` out of every env's arguments, and calls this for it.
-        """
-        if options:
-            return super().compile(**options)
-        if self.compiled_step is None:
-            subject = Subject(self._simulator, self._plain_step, self._random, self._dials)
-            self.compiled_step = CompiledStep(self._name, subject)
-        return self
 
     @contextlib.contextmanager
     def _own_random_stream(self) -> Iterator[None]:
@@ -151,7 +111,7 @@ class VmasWorlds(BatchedEnv):
                 (group, "active"): self._current[group]["active"] for group in self._members
             }
         self._total_steps += 1
-        results = nest((self.compiled_step or self._plain_step)(arguments))
+        results = nest(self._step_worlds(arguments))
         self._steps += 1
         self._info.add(results.get("info", {}), self._current)
         self._current = results["seen"]
@@ -164,7 +124,7 @@ class VmasWorlds(BatchedEnv):
         flags = {"done": terminated | truncated, "terminated": terminated, "truncated": truncated}
         return groups | flags
 
-    def _plain_step(self, arguments: dict[Key, Tensor]) -> dict[Key, Tensor]:
+    def _step_worlds(self, arguments: dict[Key, Tensor]) -> dict[Key, Tensor]:
         with self._running_scenario():
             return self._grouped.step(arguments)
 
@@ -241,8 +201,6 @@ class VmasWorlds(BatchedEnv):
         own["total_steps"] = self._total_steps
         if self._spares is not None:
             own["spares"] = self._spares.state_dict()
-        if self.compiled_step is not None:
-            own["compiled"] = self.compiled_step.state_dict()
         with self._running_scenario():
             scenario = self._state.save()
         return {"scenario": scenario, **copy.deepcopy(own)}
@@ -263,8 +221,6 @@ class VmasWorlds(BatchedEnv):
             self._spares.clear()
             if "spares" in state:
                 self._spares.load_state_dict(state["spares"])
-        if self.compiled_step is not None and "compiled" in state:
-            self.compiled_step.load_state_dict(state["compiled"])
         return self._current
 
     def _set_seed(self, seed: int | None) -> None:
@@ -272,8 +228,6 @@ class VmasWorlds(BatchedEnv):
             self._simulator.seed(seed)
         if self._spares is not None:
             self._spares.clear()  # They were drawn before the seed.
-        if self.compiled_step is not None:
-            self.compiled_step.begin_anew()
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         if self._simulator.viewer is not None:

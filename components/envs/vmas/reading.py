@@ -1,13 +1,42 @@
-"""From what VMAS returns for each agent to tensors for each group, checked on the way."""
+"""From what VMAS has for each agent to spaces, tensors and sums of info for each group."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+from gymnasium import Space, spaces
 from torch import Tensor
 
-from truestep.components.envs.spaces import Tree, stored_name
+from truestep.components.envs.agent_groups import Members, group_agents
+from truestep.components.envs.info import InfoSums
+from truestep.components.envs.spaces import Spaces, Tree, stored_name
 from truestep.components.envs.vmas.scenario import BadResult
+
+
+def find_groups(
+    simulator: Any, chosen: Members | None = None
+) -> tuple[dict[str, list[int]], dict[str, Spaces]]:
+    """The indices of each group's agents, and its spaces."""
+    kinds = [
+        (_space(observation), _space(action))
+        for observation, action in zip(
+            simulator.observation_space, simulator.action_space, strict=True
+        )
+    ]
+    members = group_agents([agent.name for agent in simulator.agents], kinds, chosen)
+    groups = {name: Spaces(*kinds[own[0]], agents=len(own)) for name, own in members.items()}
+    return members, groups
+
+
+def _space(old: Any) -> Space[Any]:
+    """The Gymnasium twin of a space of the old gym."""
+    if hasattr(old, "spaces"):
+        return spaces.Dict([(key, _space(part)) for key, part in old.spaces.items()])
+    if hasattr(old, "nvec"):
+        return spaces.MultiDiscrete(old.nvec)
+    return spaces.Discrete(old.n) if hasattr(old, "n") else spaces.Box(old.low, old.high)
+
 
 Key = tuple[Any, ...]
 
@@ -109,3 +138,48 @@ def nest(flat: Mapping[Key, Tensor]) -> dict[str, Any]:
             branch = branch.setdefault(name, {})
         branch[key[-1]] = value
     return tree
+
+
+# Steps are summed this many at a time, which is quick and keeps memory flat over a long batch.
+_STEPS_PER_SUM = 100
+
+
+class WorldInfo:
+    """Takes the entries of a group's active agents together, as "group/info/name".
+
+    Args:
+        members: The indices of each group's agents in `simulator`.
+    """
+
+    def __init__(self, simulator: Any, members: Mapping[str, list[int]]) -> None:
+        self._checked = simulator.scenario
+        self._group_of = {simulator.agents[i].name: g for g, own in members.items() for i in own}
+        self._waiting: dict[tuple[str, int], list[Tensor]] = defaultdict(list)
+        self._sums, self._steps = InfoSums(), 0
+
+    def add(self, infos: Mapping[str, Any], seen: Mapping[str, Any]) -> None:
+        """
+        Args:
+            infos: One step's, by group, position and name, as `[worlds, size]` tensors.
+            seen: The observations before that step, which say who acted.
+        """
+        for group, by_position in infos.items():
+            active = seen[group].get("active")
+            for position, info in by_position.items():
+                for name, value in info.items():
+                    kept = value if active is None else value[active[:, position, 0]]
+                    self._waiting[f"{group}/info/{name}", value.shape[1]].append(kept)
+        self._steps += 1
+        if self._steps % _STEPS_PER_SUM == 0:
+            self._sum()
+
+    def _sum(self) -> None:
+        for (key, _), pieces in self._waiting.items():
+            self._sums.add_rows(key, torch.cat(pieces).detach().cpu().double().numpy())
+        self._waiting.clear()
+
+    def pop(self) -> dict[str, tuple[float, float]]:
+        self._sum()
+        self._steps = 0  # So that a resumed run rounds its sums in the same way.
+        unlogged = (f"{self._group_of[agent]}/info/{key}" for agent, key in self._checked.unlogged)
+        return dict.fromkeys(unlogged, (0.0, 0.0)) | self._sums.pop()

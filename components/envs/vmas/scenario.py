@@ -12,11 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truestep.components.envs.attributes import find_number
 from truestep.components.envs.info import LONGEST_VECTOR
 from truestep.components.errors import SetupError, suggest
-from truestep.components.references import load_reference
-from truestep.components.user_code import split_reference
+from truestep.components.user_code import load_reference, split_reference
 
 # VMAS imports the old gym, which prints a notice.
 with contextlib.redirect_stderr(io.StringIO()):
@@ -39,6 +37,9 @@ BATCHED_RESET_SCENARIOS = frozenset(
 SHARED_RANDOM_STATE: list[Any] = Environment.vmas_random_state
 
 _NUMBERS = (float, int, np.generic, np.ndarray)
+
+# VMAS looks at every pair of entities in Python, at every step.
+_MOST_ENTITIES = 1000
 
 
 class BadResult(Exception):
@@ -198,6 +199,13 @@ def make_simulator(
         raise SetupError(
             f"env_kwargs are for the scenario, but {taken[0]!r} is one of VMAS's own{hint}"
         )
+    is_bundled = name in BUNDLED_SCENARIOS
+    for key, value in kwargs.items():
+        is_count = key.startswith(("n_", "num_")) and (is_bundled or key.endswith("agents"))
+        if is_count and isinstance(value, int | float) and value > _MOST_ENTITIES:
+            raise SetupError(
+                f"env_kwargs.{key}: must be at most {_MOST_ENTITIES:,}, but got {value:g}"
+            )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         warnings.filterwarnings("error", message="Scenario kwargs|.* iterations to spawn")
@@ -215,19 +223,3 @@ def make_simulator(
         except (Exception, SystemExit) as error:
             given = f" with env_kwargs {kwargs}" if kwargs else ""
             raise SetupError(f"the scenario {name}{given}: {explain(error, scenario)}") from error
-
-
-def find_attribute(scenario: Any, path: str) -> tuple[Any, str]:
-    """The object in whose `vars` a number such as "world.agents.0.radius" lies, and its name."""
-    owner, name = find_number([scenario], path)
-    if not hasattr(owner, "__dict__"):
-        raise SetupError(
-            f"a compiled step cannot follow {path!r}; make it an attribute or a tensor"
-        )
-    value = getattr(owner, name)
-    if isinstance(getattr(type(owner), name, None), property):
-        if getattr(owner, f"_{name}", None) is not value:
-            raise SetupError(f"{path!r} is a property; name what it sets")
-        return owner, f"_{name}"
-    setattr(owner, name, value)  # It may have been the class's so far.
-    return owner, name

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from truestep.components.envs import format_1
 from truestep.components.envs.batched import NotRestored
+from truestep.components.envs.trees import choose_rows
 from truestep.components.state.snapshots import StateKeeper, describe
 from truestep.components.state.walk import Place, make_tuple, walk
 
@@ -35,12 +37,37 @@ class WorldRows:
         self._saved = [(place, place.value.clone()) for place in world_tensors(roots, num_worlds)]
 
     def put_back(self, worlds: Tensor) -> None:
+        """Tensors that share memory, and did when they were copied, go on sharing it."""
+        by_memory: dict[int, dict[int, list[tuple[Place, Tensor, Tensor]]]] = defaultdict(dict)
         for place, before in self._saved:
             with contextlib.suppress(LookupError):  # The reset has removed it.
                 now = place.get()
                 if isinstance(now, Tensor) and now.shape == before.shape:
-                    rows = worlds.view(-1, *[1] * (now.dim() - 1))
-                    place.set(torch.where(rows, before.to(now.dtype), now))
+                    sharing = by_memory[storage_of(now)].setdefault(storage_of(place.value), [])
+                    sharing.append((place, now, before))
+        for memory, by_earlier_memory in by_memory.items():
+            # The reset wrote into this memory, so something that is not seen here may share it.
+            in_place = by_earlier_memory.keys() == {memory}
+            for sharing in by_earlier_memory.values():
+                _put_back(sharing, worlds, in_place)
+
+
+def _put_back(sharing: list[tuple[Place, Tensor, Tensor]], worlds: Tensor, in_place: bool) -> None:
+    storage = sharing[0][1].untyped_storage()
+    storage = storage if in_place or len(sharing) == 1 else storage.clone()
+    made: dict[int, Tensor] = {}
+    for place, now, before in sharing:
+        if id(now) not in made:
+            made[id(now)] = chosen = choose_rows(worlds, before.to(now.dtype), now)
+            if (in_place or len(sharing) > 1) and 0 not in now.stride():  # It is not expanded.
+                layout = now.storage_offset(), now.shape, now.stride()
+                target = now if in_place else now.new_empty(0).set_(storage, *layout)
+                made[id(now)] = target.copy_(chosen)
+        place.set(made[id(now)])
+
+
+def storage_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 class ScenarioState:

@@ -13,10 +13,9 @@ from truestep.pipelines.experiments.grid.plan import ConfigClassOf, PlannedRun
 from truestep.pipelines.experiments.grid.runner import Options, carry_out, is_first_rank
 from truestep.pipelines.experiments.grid.view import say
 from truestep.pipelines.runs.formats import FORMAT, require_known_format
-from truestep.pipelines.runs.outputs import write_output
 from truestep.pipelines.runs.run_folder import RunFolder
 from truestep.pipelines.runs.stored_run import StoredRun, runs_under
-from truestep.pipelines.runs.wording import counted, shortest
+from truestep.pipelines.runs.wording import counted, shortest, write_output
 from truestep.pipelines.settings.base import RunSettings
 from truestep.pipelines.settings.files import overlay, read_own_file, to_yaml
 from truestep.pipelines.settings.stored import as_stored, changed_on_resume

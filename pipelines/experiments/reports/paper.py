@@ -8,7 +8,7 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from truestep.pipelines.runs.outputs import require_suffix, write_output
+from truestep.pipelines.runs.wording import require_suffix, write_output
 
 COLUMN_INCHES = 3.25
 """One column of a two-column paper."""

@@ -1,7 +1,6 @@
 """Sorting stored runs into tasks and methods, so that only seeds are ever taken together."""
 
 import functools
-import importlib
 import json
 import logging
 import re
@@ -11,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from truestep.components.errors import SetupError
+from truestep.pipelines.runs.origin import bundled_module
 from truestep.pipelines.runs.stored_run import INCIDENTAL, StoredRun
 from truestep.pipelines.runs.wording import shortest
 
@@ -83,6 +83,10 @@ def sort_runs(stored: Sequence[StoredRun]) -> list[SortedRun]:
     for one in stored:
         defaults[one.origin.recipe] |= {name: one.settings[name] for name in one.defaulted}
     runs = [_split(one, defaults[one.origin.recipe]) for one in stored]
+    for same_env in grouped(runs, lambda run: run.task["env"]):
+        if len({run.stored.env_code for run in same_env} - {None}) > 1:  # Its file was edited.
+            for run in same_env:
+                run.task["env_code"] = run.stored.env_code
     for family in grouped(runs, lambda run: identity(run.family)):
         tasks = grouped(family, lambda run: identity(run.task))
         for run in family:
@@ -141,8 +145,7 @@ def _flat(settings: Mapping[str, Any], prefix: str = "") -> Settings:
 @functools.cache
 def _usual_settings(recipe: str | None, env: str, preset: bool) -> Settings:
     """Known only for bundled recipes, since comparing never runs a user's code."""
-    # The catalog reads a recipe's settings without the seconds that importing torch takes.
-    catalog = importlib.import_module("truestep.recipes.catalog")
+    catalog = bundled_module("catalog")
     if recipe is None or recipe.replace("_", "-") not in catalog.RECIPES:
         return {}
     try:
@@ -155,8 +158,8 @@ def _usual_settings(recipe: str | None, env: str, preset: bool) -> Settings:
 def _varied(runs: Sequence[SortedRun]) -> list[str]:
     """The settings that tell apart the methods of one family on one task."""
     major = [name for name in differing([run.settings for run in runs]) if name not in MINOR]
-    twins = grouped(runs, lambda run: identity([run.seed, *map(run.settings.get, major)]))
-    minor = [name for same in twins for name in differing([run.settings for run in same])]
+    same_seeds = grouped(runs, lambda run: identity([run.seed, *map(run.settings.get, major)]))
+    minor = [name for same in same_seeds for name in differing([run.settings for run in same])]
 
     def is_only_the_run_s_length(name: str) -> bool:
         values = {identity(run.settings[name]) for run in runs if name in run.settings}

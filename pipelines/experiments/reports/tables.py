@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from truestep.components.tables import format_table, printable
-from truestep.pipelines.runs.outputs import require_suffix, write_output
+from truestep.pipelines.runs.wording import require_suffix, write_output
 
 
 class Estimate(NamedTuple):

@@ -10,8 +10,9 @@ from typing import Any
 
 from truestep.components.errors import SetupError, suggest
 from truestep.pipelines.experiments.tune.space import round_counts
+from truestep.pipelines.runs.metrics_log import Row
 from truestep.pipelines.runs.origin import load_recipe, recipe
-from truestep.pipelines.runs.run_folder import Row, RunFolder
+from truestep.pipelines.runs.run_folder import RunFolder
 from truestep.pipelines.settings.base import RunSettings
 from truestep.pipelines.settings.files import overlay
 

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from truestep.components import SetupError
-from truestep.components.compile.backend import compile_graph
-from truestep.components.compile.cache import built_once
+from truestep.components.compile.backend import built_once, compile_graph
 from truestep.components.compile.capture import capture
 
 

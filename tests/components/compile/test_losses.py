@@ -2,7 +2,8 @@ import pytest
 import torch
 from tensordict import TensorDict
 
-from truestep.components import Linear, SetupError, Stepper
+from truestep.components import Linear, SetupError
+from truestep.components.compile.stepper import CompiledStepper
 from truestep.pipelines import resume
 from truestep.recipes import ppo_inverse_dynamics, sac, td3
 
@@ -19,7 +20,7 @@ def eager_and_compiled(recipe, iterations, **settings):
         assert compiled[key] == pytest.approx(eager[key], rel=1e-6, abs=1e-9), key
     assert (weights(pipelines[0]) - weights(pipelines[1])).abs().max() < 1e-9
     stepper = pipelines[1].learner.stepper
-    graphs = {name: one.graphs_made for name, one in stepper.compiled.items()}
+    graphs = {name: one.graphs_made for name, one in stepper.backward.losses.items()}
     return graphs | {"whole updates": len(stepper.graphs)}
 
 
@@ -81,12 +82,12 @@ class Custom(MeanProduct):
 
 def gradients(formula, values, prepare=lambda stepper, loss: None):
     loss, found = Custom(formula), []
-    stepper = Stepper({"main": loss}, torch.optim.SGD([loss.w], 0.0), compile=True)
+    stepper = CompiledStepper({"main": loss}, torch.optim.SGD([loss.w], 0.0), whole_updates=False)
     prepare(stepper, loss)
     for value in values:
         stepper.step(rows(value))
         found.append(loss.w.grad.item())
-    return found, stepper.compiled["main"].graphs_made
+    return found, stepper.backward.losses["main"].graphs_made
 
 
 def test_a_scheduled_python_number_is_not_frozen_and_needs_no_recompile(without_inductor):
@@ -119,7 +120,7 @@ def test_without_a_compiler_it_says_so(monkeypatch):
     loss = MeanProduct()
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(SetupError, match=r"needs a C\+\+ compiler"):
-        Stepper({"main": loss}, torch.optim.SGD([loss.w]), compile=True)
+        CompiledStepper({"main": loss}, torch.optim.SGD([loss.w]), whole_updates=False)
 
 
 def test_a_scheduled_value_that_torch_takes_as_a_plain_number_is_not_frozen(without_inductor):

@@ -4,7 +4,7 @@ from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
 from truestep.components import Linear, PrioritySampler, PriorityUpdate, Stepper
-from truestep.components.optim.clocks import Clocks
+from truestep.components.optim.schedules import Clocks
 
 from helpers import MeanProduct
 

@@ -19,7 +19,8 @@ from truestep.components import (
     Spaces,
     SquashedGaussianActor,
 )
-from truestep.components.networks.actions import ActionDistribution, ActionLayout
+from truestep.components.envs.actions import ActionLayout
+from truestep.components.networks.distributions import ActionDistribution
 from truestep.components.networks.encoder import mlp
 from truestep.components.networks.normalizer import RunningMoments
 

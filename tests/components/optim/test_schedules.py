@@ -7,16 +7,9 @@ import sys
 import pytest
 import torch
 
-from truestep.components import (
-    Cosine,
-    Exponential,
-    KLStop,
-    Linear,
-    Piecewise,
-    SetupError,
-    Stepper,
-)
+from truestep.components import Cosine, Exponential, Linear, Piecewise, SetupError, Stepper
 from truestep.components.optim import schedules
+from truestep.components.optim.window_hooks import KLLimit
 
 from helpers import MeanProduct, rows, run_process, uniform_ppo, with_ratios
 
@@ -120,7 +113,7 @@ def test_the_loss_uses_the_scheduled_entropy_weight():
 @pytest.mark.parametrize(("target_kl", "stops"), [(0.12, True), (0.13, False)])
 def test_kl_is_the_masked_mean_over_the_whole_window(target_kl, stops):
     ppo, stepper = uniform_ppo(accumulate=2, micro_batch_size=2)
-    KLStop(stepper, ppo, target_kl)
+    stepper.add_hook("kl_limit", KLLimit(ppo, target_kl))
     mask = torch.tensor([True, False, True, True])
     stepper.step(with_ratios(2, 50, 1, 1).set(("collector", "mask"), mask))
     metrics = stepper.step(with_ratios(0.5).set(("collector", "mask"), mask[:1]))

@@ -15,7 +15,7 @@ from truestep.components import (
     Linear,
     SetupError,
 )
-from truestep.components.optim.clocks import Clocks
+from truestep.components.optim.schedules import Clocks
 
 pytestmark = pytest.mark.usefixtures("float64")
 

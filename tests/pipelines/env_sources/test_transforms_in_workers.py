@@ -11,7 +11,7 @@ from torchrl_envs import OBSERVATION, path, transformed, watched
 
 from truestep.components import SetupError
 from truestep.components.envs.torchrl.transforms import EnvTransforms
-from truestep.components.optim.ranks import Ranks
+from truestep.components.ranks import Ranks
 from truestep.pipelines import OffPolicyPipeline, OnPolicyPipeline, Run
 from truestep.pipelines.env_sources import gymnasium_source
 from truestep.recipes import ppo, sac

@@ -14,7 +14,7 @@ def torchrl_actor(spaces):
 @pytest.mark.slow
 @pytest.mark.parametrize("actor", [None, torchrl_actor])
 def test_the_exported_policy_takes_the_best_allowed_action(actor, monkeypatch):
-    monkeypatch.setattr("truestep.pipelines.logging.curves.Curves.end", lambda *args: None)
+    monkeypatch.setattr("truestep.pipelines.logging.files.Curves.end", lambda *args: None)
     config = dqn.Config(**SMALL_Q, total_frames=40, run_dir="run")
     pipeline = dqn.build(config, env=Forbidding, actor=actor)
     list(pipeline)

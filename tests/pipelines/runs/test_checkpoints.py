@@ -10,8 +10,7 @@ import torch
 from truestep.components import CheckpointError, EnvError, SetupError
 from truestep.pipelines import evaluate, resume
 from truestep.pipelines.groups import prefixed
-from truestep.pipelines.runs.checkpoint_file import read_checkpoint
-from truestep.pipelines.runs.checkpoints import Checkpoints, find_checkpoint
+from truestep.pipelines.runs.checkpoints import Checkpoints, find_checkpoint, read_checkpoint
 from truestep.recipes import sac
 
 import toys

@@ -13,7 +13,7 @@ from ruamel.yaml import YAML
 
 from truestep.components import RowNoise, SetupError, Stepper
 from truestep.pipelines import resume
-from truestep.pipelines.experiments.reports.compare import compare
+from truestep.pipelines.experiments.reports.compare import compare_runs
 from truestep.pipelines.runs.run_folder import RunFolder
 from truestep.recipes import a2c, ppo, sac
 from truestep.recipes.catalog import settings_of
@@ -154,11 +154,16 @@ def test_a_stored_run_keeps_its_settings_and_still_counts_as_a_seed():
     for seed, novelty in ((2, 1.0), (3, 5.0)):
         settings = stored | {"seed": seed, "novelty": novelty}
         a2c.build(Later(**settings, run_dir=f"runs/new-{seed}")).run()
-    table = [line.split()[:2] for line in compare(["runs"], Path("plot.png")).splitlines()[1:]]
+    table = [
+        line.split()[:2]
+        for line in str(compare_runs(["runs"], "train/return").task_table()).splitlines()[1:]
+    ]
     assert table == [["novelty=1.0", "3"], ["novelty=5.0", "1"]]
     assert len(read_rows("runs/resumed")) == 5
     a2c.build(Later(**stored | {"novelty": 1.0}, run_dir="again")).run()
-    assert len(compare(["runs/old", "again"], Path("plot.png")).splitlines()) == 3
+    assert (
+        len(str(compare_runs(["runs/old", "again"], "train/return").task_table()).splitlines()) == 3
+    )
 
 
 @pytest.mark.parametrize("recipe", ["a2c", "mappo", "ppo-inverse-dynamics", "sac", "td3"])

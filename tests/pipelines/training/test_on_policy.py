@@ -19,7 +19,7 @@ from torchrl.objectives.value import GAE
 from truestep.components import EnvError, Linear, SetupError, Stepper, trainable_parameters
 from truestep.pipelines import Learner, OnPolicyPipeline, Run
 from truestep.pipelines.evaluation.episodes import EpisodeTracker
-from truestep.pipelines.training.on_policy import _apportion
+from truestep.pipelines.training.learner import _apportion
 from truestep.recipes import a2c, mappo, ppo, ppo_inverse_dynamics
 
 import toys

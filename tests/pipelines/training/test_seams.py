@@ -53,12 +53,12 @@ from truestep.pipelines import (
     OnPolicyLoopSettings,
     OnPolicyPipeline,
     Run,
-    VmasEnvSettings,
     evaluate,
     flatten_time,
     resume,
 )
 from truestep.pipelines.env_sources import vmas_source
+from truestep.pipelines.settings.envs import TeamEnvSettings
 from truestep.recipes import ppo, sac
 
 import scenarios
@@ -219,7 +219,7 @@ def test_with_its_noise_given_acting_draws_nothing_and_takes_any_batch(continuou
     )
 
 
-class TeamConfig(VmasEnvSettings, GroupSettings, OffPolicyLoopSettings):
+class TeamConfig(TeamEnvSettings, GroupSettings, OffPolicyLoopSettings):
     pass
 
 

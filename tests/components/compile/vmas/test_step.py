@@ -12,11 +12,11 @@ from types import ModuleType
 
 import pytest
 import torch
+import vmas
 from torchrl.envs.utils import check_env_specs
 
 from truestep.components import EnvError, SetupError, VmasWorlds
 from truestep.components.compile.vmas.kernel import load_kernel
-from truestep.components.envs.vmas.scenario import vmas
 
 import hazards
 import scenarios

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from truestep.components.envs.checks.suites import check_env
+from truestep.components.compile.check import check_env
 from truestep.components.errors import SetupError
+from truestep.pipelines.cli.commands import check
 from truestep.recipes import mappo
-from truestep.recipes.commands import check
 
 import mistakes
 import pettingzoo_envs
@@ -158,7 +158,7 @@ def test_training_warns_and_is_the_same_as_without_the_check(
     assert warning in caplog.text
     caplog.clear()
     monkeypatch.setattr(
-        "truestep.components.envs.checks.before_training.warn_about_scenario", lambda *_: None
+        "truestep.components.envs.checks.before_training.refuse_faulty_scenario", lambda *_: None
     )
     assert torch.equal(train(), checked)
     assert warning not in caplog.text

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from truestep.components import VmasWorlds
-from truestep.components.envs.vmas.envs import BATCHED_RESET_SCENARIOS
+from truestep.components.envs.vmas.scenario import BATCHED_RESET_SCENARIOS
 from truestep.components.envs.vmas.state import state_roots, world_tensors
 
 import hazards

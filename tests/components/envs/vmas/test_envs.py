@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from truestep.components import SetupError, VmasWorlds
-from truestep.components.envs.vmas.envs import BATCHED_RESET_SCENARIOS
+from truestep.components.envs.vmas.scenario import BATCHED_RESET_SCENARIOS
 
 import scenarios
 from helpers import quick_only

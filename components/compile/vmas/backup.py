@@ -1,0 +1,82 @@
+"""Taking a step back, and finding what it changed."""
+
+from collections import deque
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from truestep.components.state.calls import DRAW_WITH_TORCH, Calls
+from truestep.components.state.places import Untraceable
+from truestep.components.state.slots import Slots
+
+
+def _generator_state(value: Any) -> Any:
+    if isinstance(value, np.random.Generator):
+        return repr(value.bit_generator.state)
+    if isinstance(value, np.random.RandomState):
+        return numpy_state(value.get_state())
+    if isinstance(value, torch.Generator):
+        return value.get_state().numpy().tobytes()
+    return None
+
+
+def numpy_state(state: Any) -> tuple[Any, ...]:
+    return state[1].tobytes(), *state[2:]
+
+
+class Backup:
+    """The state of everything in `slots`, and of the worlds' random stream, before a step."""
+
+    def __init__(self, slots: Slots, stream: list[Any]) -> None:
+        self.slots, self._stream, self._stream_before = slots, stream, list(stream)
+        self._contents: list[tuple[Any, Any]] = [
+            (holder, holder.copy())
+            for holder in slots.containers
+            if isinstance(holder, list | deque | dict)
+        ]
+        tensors = [value for value in slots.values if isinstance(value, Tensor)]
+        blocks = {tensor.untyped_storage() for tensor in tensors}
+        self._memory = [(block, block.clone()) for block in blocks]
+        self._generators = [_generator_state(value) for value in slots.values]
+
+    def undo(self) -> None:
+        self._stream[:] = self._stream_before
+        for block, saved in self._memory:
+            block.copy_(saved)
+        for holder, saved in self._contents:
+            if isinstance(holder, dict):
+                for key in holder.keys() - saved.keys():
+                    del holder[key]
+                holder.update(saved)
+            else:
+                holder.clear()
+                holder.extend(saved)
+        slots = self.slots
+        for holder, key, value in zip(slots.holders, slots.keys, slots.values, strict=True):
+            if isinstance(value, Tensor | float | int) and holder[key] is not value:
+                holder[key] = value
+
+    def foreign_draws(self, calls: Calls) -> Untraceable | None:
+        """Whether numbers were drawn that a program could not draw."""
+        slots = self.slots
+        for label, value, state in zip(slots.labels, slots.values, self._generators, strict=True):
+            if state is not None and _generator_state(value) != state:
+                reason = f"draws from the generator {label!r}"
+                return Untraceable(reason, DRAW_WITH_TORCH, calls.place_of([label]))
+        if numpy_state(self._stream[1]) != numpy_state(self._stream_before[1]):
+            place = calls.place_of(np.random.__all__) or calls.place_of(["random"])
+            return Untraceable("draws NumPy's random numbers", DRAW_WITH_TORCH, place)
+        return None
+
+
+def changed_labels(before: Slots, after: Slots) -> list[str]:
+    """The attributes that had a value other than None, and now have another or another size."""
+    now = after.positions()
+    labels = []
+    for slot, i in before.positions().items():
+        was_set = before.values[i] is not None
+        if was_set and slot in now and before.summaries[i] != after.summaries[now[slot]]:
+            labels.append(before.labels[i])
+    return labels

@@ -1,0 +1,152 @@
+"""Finding out what a step does besides computing on tensors."""
+
+import datetime
+import dis
+import functools
+import gc
+import random
+import sys
+import traceback
+import weakref
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from types import CodeType, FrameType
+from typing import Any
+
+from truestep.components.state.places import Untraceable, current_place, is_library
+from truestep.components.state.slots import VALUES, Slots, names_in
+from truestep.components.state.watch import first_opaque
+
+_OUTSIDE_WORLD = {"time", "posix", "nt", "io", "_io", "_socket"}
+_ANY_ATTRIBUTE = {"getattr", "hasattr", "vars", "__dict__", "attrgetter", "globals", "eval"}
+_ANY_ATTRIBUTE_IN_LIBRARIES = _ANY_ATTRIBUTE | {"__reduce_ex__"}  # As `copy` does.
+DRAW_WITH_TORCH = "Draw with torch.rand, torch.randn or torch.randint, without a generator"
+
+
+class Calls:
+    """The scenario's and VMAS's code that runs inside `watching()`.
+
+    Attributes:
+        outside: The first call of something that reads or writes beyond the scenario.
+        draw: The first draw from a generator of Python's `random`.
+    """
+
+    def __init__(self) -> None:
+        self._modules: dict[CodeType, str] = {}
+        self._callers: set[FrameType] = set()
+        self._library_looked_inside = False
+        self.outside: Untraceable | None = None
+        self.draw: Untraceable | None = None
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        other, collecting = sys.getprofile(), gc.isenabled()
+        gc.disable()  # Finalizers of unrelated objects would seem to be part of the step.
+        self._callers = {frame for frame, _ in traceback.walk_stack(sys._getframe())}
+        sys.setprofile(self._note)
+        try:
+            yield
+        finally:
+            # A profiler written in C, such as cProfile, has to put itself back.
+            if other is not None and hasattr(other, "enable"):
+                other.enable()
+            else:
+                sys.setprofile(other)
+            self._callers = set()
+            if collecting:
+                gc.enable()
+
+    def _note(self, frame: FrameType, event: str, function: Any) -> None:
+        if event == "call":
+            code = frame.f_code
+            if code not in self._modules:
+                self._modules[code] = frame.f_globals.get("__name__") or ""
+            if _looks_inside(code, self._modules[code]) and not self._library_looked_inside:
+                given = any(map(_is_of_the_scenario, frame.f_locals.values()))
+                self._library_looked_inside = given and not self._happens_once(frame)
+        elif event == "c_call":
+            if _draws(function):
+                if self.draw is None and not self._happens_once(frame):
+                    reason = "draws Python's random numbers"
+                    self.draw = Untraceable(reason, DRAW_WITH_TORCH, current_place())
+            elif not self.outside and _reaches_outside(function) and not self._happens_once(frame):
+                reason = f"calls {function.__name__}"
+                self.outside = Untraceable(reason, "Do that outside the step", current_place())
+
+    def _happens_once(self, innermost: FrameType) -> bool:
+        """An import or a warning reads files, but only the first time that a process meets it."""
+        for frame, _ in traceback.walk_stack(innermost):
+            if frame in self._callers:
+                break
+            if frame.f_globals.get("__name__") in ("importlib._bootstrap", "warnings"):
+                return True
+        return False
+
+    @property
+    def _scenario(self) -> list[CodeType]:
+        return [code for code, module in self._modules.items() if not is_library(module)]
+
+    def names(self) -> frozenset[str] | None:
+        """The attributes and globals that the code may have used. None if it could be any."""
+        own = frozenset().union(*map(names_in, self._scenario))
+        if own & _ANY_ATTRIBUTE or self._library_looked_inside:
+            return None
+        vmas = [code for code, module in self._modules.items() if module.startswith("vmas.")]
+        return own.union(*map(names_in, vmas))
+
+    def place_of(self, names: Collection[str]) -> str:
+        """The scenario's line that sets one of `names`, or else the first one that uses one."""
+        uses = [
+            (
+                not step.opname.startswith("STORE"),
+                f"{code.co_filename}, line {step.positions.lineno}",
+            )
+            for code in self._scenario
+            for step in dis.get_instructions(code)
+            if step.positions and isinstance(step.argval, str) and step.argval in names
+        ]
+        return min(uses, key=lambda use: use[0], default=(False, ""))[1]
+
+
+@functools.cache
+def _looks_inside(code: CodeType, module: str) -> bool:
+    """Whether it is a library's, and reads attributes that it does not name, like `asdict`."""
+    if not is_library(module) or module.startswith(("vmas.", "truestep.")):
+        return False
+    return not _ANY_ATTRIBUTE_IN_LIBRARIES.isdisjoint(names_in(code))
+
+
+def _is_of_the_scenario(value: Any) -> bool:
+    cls = type(value)
+    is_ours = cls.__module__.startswith("vmas.") or not is_library(cls.__module__)
+    return is_ours and not issubclass(cls, VALUES)
+
+
+def _draws(function: Any) -> bool:
+    owner = getattr(function, "__self__", None)
+    return issubclass(type(owner), random.Random) and function.__name__ in ("random", "getrandbits")
+
+
+def _reaches_outside(function: Any) -> bool:
+    """For a function written in C."""
+    owner = getattr(function, "__self__", None)
+    return (
+        getattr(function, "__module__", None) in _OUTSIDE_WORLD
+        or type(owner).__module__ in _OUTSIDE_WORLD
+        or function is print
+        or (owner is datetime.datetime and function.__name__ in ("now", "utcnow", "today"))
+    )
+
+
+def unwatchable(slots: Slots, calls: Calls) -> Untraceable | None:
+    """What can neither be compared with what it was, nor be put back by `Backup.undo`."""
+    if (found := first_opaque(slots)) is None:
+        return None
+    label, value = found
+    if isinstance(value, Iterator) and not isinstance(value, weakref.ProxyTypes):
+        reason = f"uses the iterator {label!r}"
+        advice = "Count in a tensor, and index a tensor with it"
+    else:
+        reason = f"uses {label!r}, whose content ({type(value).__name__}) cannot be watched"
+        advice = "Keep it in tensors, numbers, lists, dictionaries or plain objects"
+    return Untraceable(reason, advice, calls.place_of([label]))
