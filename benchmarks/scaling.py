@@ -49,7 +49,7 @@ def wide_ppo(micro_batch_size: int | None):
         "hidden_sizes": (256, 256),
     }
     pipeline = ppo.build(ppo.Config(**QUIET, **sizes, micro_batch_size=micro_batch_size))
-    rows = pipeline.learner.advantage(pipeline.collector.rollout()).reshape(-1)
+    rows = pipeline.learner.stages[0](pipeline.collector.rollout()).reshape(-1)
     pipeline.learner.stepper.step(rows)
     return lambda: pipeline.learner.stepper.step(rows)
 

@@ -104,7 +104,7 @@ def tune(argv: Sequence[str]) -> None:
     if options.parallel < 1:
         raise SetupError(f"--parallel must be at least 1, but got {options.parallel}")
 
-    bundled = Path(__file__).parents[1] / "spaces" / f"{options.space}.yaml"
+    bundled = Path(__file__).parent / "spaces" / f"{options.space}.yaml"
     entries = read_settings(bundled if bundled.is_file() else options.space)
     recipe = Path(options.recipe).expanduser()
     sweep = Sweep(

@@ -29,6 +29,8 @@ def example_inputs(spaces: Spaces) -> TensorDictBase:
     """Two rows of ones, with every entry that the environment gives."""
     batch = (2, *spaces.agent_shape)
     example = Composite(observation_specs(spaces, batch), shape=batch).one()
+    if spaces.masked:
+        example.set("action_mask", example.get("action_mask").bool())
     for entry in spaces.other_entries:
         example.set(entry.key, torch.ones(2, *entry.shape, dtype=entry.dtype))
     if spaces.agents is not None:

@@ -71,7 +71,7 @@ def _copies(
         make_gym_env,
         source,
         kwargs,
-        config.max_episode_steps,
+        None if config.max_episode_steps == "auto" else config.max_episode_steps,
         config.frame_stack,
         atari=atari,
         one_hot_stacks=not as_in_format_1,
@@ -146,7 +146,7 @@ def _refuse_settings_that_cannot_apply(config: GymnasiumEnvSettings, made: Any, 
         "atari": config.atari is not None,
         "replay_episodes": bool(config.replay_episodes),
         "env_workers": config.env_workers and (is_vector or bool(made.batch_size)),
-        "max_episode_steps": is_vector and config.max_episode_steps is not None,
+        "max_episode_steps": is_vector and isinstance(config.max_episode_steps, int),
     }
     refused = [setting for setting, is_set in asked.items() if is_set]
     if refused:

@@ -72,8 +72,8 @@ class RunSettings(BaseModel):
     """A Gymnasium id, or for teams a VMAS scenario or package.module:name; or file.py:Name."""
     env_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Arguments for the environment."""
-    max_episode_steps: PositiveInt | None = None
-    """Truncate episodes after this many steps, instead of the environment's own limit."""
+    max_episode_steps: PositiveInt | Literal["auto"] | None = None
+    """Truncate episodes here, instead of at their own limit. auto is 100 in VMAS, and else null."""
     seed: NonNegativeInt = 0
     """The same seed gives the same run."""
     num_envs: PositiveInt = 8

@@ -30,7 +30,11 @@ class EnvSettings(RunSettings):
 
     def _derived(self) -> dict[str, Any]:
         ended = {path: self._with_an_end(path, value) for path, value in self.curriculum.items()}
-        return super()._derived() | {"curriculum": ended}
+        derived = super()._derived() | {"curriculum": ended}
+        # Where `env` is a file or a function, only its source finds out which kind it is.
+        if self.max_episode_steps == "auto" and self.env.isidentifier():
+            derived["max_episode_steps"] = VMAS_LIMIT if isinstance(self, TeamEnvSettings) else None
+        return derived
 
     def _with_an_end(self, path: str, value: Any) -> Any:
         if not isinstance(value, Exponential) or value.duration is not None:
@@ -77,8 +81,6 @@ class TeamEnvSettings(EnvSettings):
         "check_scenario": True,
     }
 
-    max_episode_steps: PositiveInt | Literal["auto"] | None = None  # type: ignore[assignment]
-    """Truncate episodes after this many steps. auto is 100 in VMAS, and elsewhere no limit."""
     check_scenario: bool = True
     """VMAS: refuse a scenario of your own in which resetting one world disturbs the others."""
     frame_stack: PositiveInt | None = Field(default=None, le=1000)
@@ -101,12 +103,6 @@ class TeamEnvSettings(EnvSettings):
         if self.multidiscrete_actions and self.continuous_actions:
             raise SetupError("multidiscrete_actions needs continuous_actions: false")
         return self
-
-    def _derived(self) -> dict[str, Any]:
-        is_bundled_scenario = self.env.isidentifier()
-        if self.max_episode_steps == "auto" and is_bundled_scenario:
-            return super()._derived() | {"max_episode_steps": VMAS_LIMIT}
-        return super()._derived()
 
     def account_for(self, reads: set[str]) -> None:
         kinds_of_action = {"continuous_actions", "multidiscrete_actions"}

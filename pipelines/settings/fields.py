@@ -56,6 +56,10 @@ def explain(error: ValidationError, known: Iterable[str]) -> str:
     problems = []
     for problem in error.errors():
         name, value = ".".join(map(str, problem["loc"])), problem["input"]
+        # A value that fits no member of a union has a problem for each. The first says enough.
+        if name.endswith("literal['auto']"):
+            continue
+        name = name.removesuffix(".constrained-int").removesuffix(".bool")
         if problem["type"] == "extra_forbidden":
             problems.append(f"this recipe has no setting {name!r}{suggest(name, known)}")
             continue

@@ -26,7 +26,9 @@ _MOST_BYTES = 1_000_000
 _MOST_LEVELS = 30
 _MOST_VALUES = 1_000_000
 
-_TOO_DEEP = f"settings may be nested at most {_MOST_LEVELS} levels deep, and not in themselves"
+_TOO_DEEP = (
+    f"settings may be nested at most {_MOST_LEVELS} levels deep (or an alias refers to itself)"
+)
 
 
 class _Constructor(SafeConstructor):

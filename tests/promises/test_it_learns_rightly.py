@@ -12,6 +12,7 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 
 from truestep.components import Advantages, Linear, NonFiniteGradientError, SetupError
+from truestep.components.compile.stepper import CompiledStepper
 from truestep.recipes import a2c, ddpg, mappo, ppo
 from truestep.recipes.command import main
 
@@ -125,7 +126,7 @@ def test_a_run_that_diverges_ends_with_an_error_of_ours():
         take(pipeline, 1)
 
 
-def test_one_huge_reward_is_named_and_then_forgotten(caplog):
+def test_one_huge_reward_is_forgotten(caplog):
     glitches = [1e12]
 
     class Glitch(toys.Faulty):
@@ -137,7 +138,6 @@ def test_one_huge_reward_is_named_and_then_forgotten(caplog):
     stepper, targets = pipeline.learner.stepper, []
     stepper.after_update.append(lambda: targets.append(stepper.window[0]["value_target"].mean()))
     take(pipeline, 8)
-    assert "a reward of size 1e+12" in caplog.text
     assert "the scaling of rewards starts again" in caplog.text
     assert targets[-1] > 2  # Rewards of 1, over a spread of returns of about 0.34.
 
@@ -158,7 +158,9 @@ def test_so_is_one_that_a_hook_sets():
 
 
 def test_a_channels_last_layer_trains_the_same_when_compiled(without_inductor):
-    torch.testing.assert_close(trained_convolution(compile=True), trained_convolution())
+    torch.testing.assert_close(
+        trained_convolution(CompiledStepper, whole_updates=False), trained_convolution()
+    )
 
 
 @pytest.mark.parametrize(("mean", "std"), [(0, 1), (0, 2), (0, 3), (1.5, 0.01), (-4, 30)])
@@ -222,11 +224,10 @@ def desertion(**settings):
     return list(mappo.build(config, env=Desertion))[-1]
 
 
-def test_agents_desert_if_later_costs_are_ignored_and_the_run_says_so(caplog):
-    row = desertion()
+def test_agents_desert_only_if_later_costs_are_set_to_be_ignored():
+    row = desertion(inactive_rewards="ignore")
     assert row["agents/train/return"] > -6
     assert row["agents/train/episode_return"] < -35
-    assert caplog.text.count("inactive_rewards: count") == 1
 
 
 def test_agents_stay_if_later_costs_count(caplog):

@@ -114,7 +114,7 @@ def test_ruined_weights_do_not_push_out_the_good_checkpoints(no_export):
     pipeline = start(checkpoint_every=64, keep_checkpoints=2)
     take(pipeline, 2)
     pipeline.learner.critic.head.bias.data.fill_(torch.inf)
-    pipeline.learner.advantage.standardize = "none"
+    pipeline.learner.stages[0].standardize = "none"
     with pytest.raises(TruestepError, match="NaN or infinite"):
         pipeline.run()
     assert [file.stem[-1] for file in Checkpoints(Path("run")).numbered()] == ["2", "1"]

@@ -66,7 +66,7 @@ def freeze(pipeline):
 
 
 def shorten(pipeline):
-    pipeline.learner.advantage.gae_lambda = 0.5
+    pipeline.learner.stages[0].gae_lambda = 0.5
 
 
 @pytest.mark.parametrize(

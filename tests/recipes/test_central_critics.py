@@ -1,6 +1,5 @@
 """MADDPG, MASAC and their independent variants, and the buffer that their groups share."""
 
-import contextlib
 import copy
 
 import numpy as np
@@ -269,11 +268,11 @@ def test_a_frozen_group_plays_its_policy_from_the_first_frame_and_others_explore
     assert noise["adversary"][12:].std().item() == pytest.approx(0.05, rel=0.25)
 
 
-def test_rewards_that_learning_ignores_are_reported(caplog):
-    kwargs = {"drop_at": 2, "late_reward": 1.0}
-    with contextlib.closing(build(maddpg, **DROPPING_OUT | {"env_kwargs": kwargs})) as pipeline:
-        take(pipeline, 1)
-    assert caplog.text.count("are paid, and learning ignores that") == 1
+def test_a_loss_that_would_skip_the_rewards_of_inactive_agents_is_refused(monkeypatch):
+    monkeypatch.setattr("truestep.recipes.parts.q_values.counts_inactive", lambda _: False)
+    settings = {"env_kwargs": {"drop_at": 2, "late_reward": 1.0}, "inactive_rewards": "count"}
+    with pytest.raises(SetupError, match="get rewards, which this learner would leave out"):
+        take(build(maddpg, **DROPPING_OUT | settings), 1)
 
 
 @pytest.mark.parametrize(

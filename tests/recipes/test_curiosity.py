@@ -210,7 +210,7 @@ def test_a_recipe_of_one_s_own_gets_the_stage_whatever_its_stages_are():
         run, usual, spaces = pipeline._run, pipeline.learner, pipeline.spaces[""]
         config, advantage, view = (
             pipeline.config.replace(curiosity="e3b"),
-            usual.advantage,
+            usual.stages[0],
             GroupView(""),
         )
 
@@ -218,13 +218,13 @@ def test_a_recipe_of_one_s_own_gets_the_stage_whatever_its_stages_are():
             stepper = Stepper({"ppo": usual.stepper.terms["ppo"]}, usual.stepper.optimizers[""])
             learner = Learner(actor=usual.actor, stepper=stepper, **given)
             parts.add_curiosity(run, config, spaces, learner)
-            return [E3B if isinstance(s, E3B) else s for s in learner.stages_to_run()]
+            return [E3B if isinstance(s, E3B) else s for s in learner.stages]
 
-        assert stages(advantage=advantage) == [E3B, advantage, flatten_time]
+        assert stages(stages=[advantage, flatten_time]) == [E3B, advantage, flatten_time]
         assert stages(stages=[flatten_time]) == [E3B, flatten_time]
         assert stages(stages=[view, flatten_time]) == [view, E3B, flatten_time]
         with pytest.raises(SetupError, match="GroupView"):
-            stages(dataclasses.replace(spaces, agents=2), advantage=advantage)
+            stages(dataclasses.replace(spaces, agents=2))
 
 
 def test_matrices_that_cannot_fit_in_memory_are_refused(monkeypatch):

@@ -1,5 +1,6 @@
 """Policies with memory, from collection to resuming."""
 
+import contextlib
 import re
 
 import memory_toys
@@ -158,13 +159,14 @@ def test_a_schedule_in_updates_lasts_as_long_as_the_run():
         assert take(pipeline, 1)[0]["updates"] == pipeline.config.lr.duration == 10
 
 
-@pytest.mark.parametrize(("duration", "is_told"), [(None, True), (10, False)])
-def test_a_schedule_that_a_user_s_cell_makes_too_short_is_reported(duration, is_told, caplog):
-    falling = {"kind": "linear", "start": 1e-3, "end": 0, "clock": "updates", "duration": duration}
-    settings = RAGGED | {"minibatch_size": 9, "epochs": 2, "total_frames": 30, "lr": falling}
-    with built(ppo, settings | {"memory": None}, memory=nn.GRUCell(8, 5)) as pipeline:
+def test_a_schedule_that_a_user_s_cell_makes_too_short_is_refused():
+    falling = {"kind": "linear", "start": 1e-3, "end": 0, "clock": "updates"}
+    settings = RAGGED | {"minibatch_size": 9, "epochs": 2, "total_frames": 30, "memory": None}
+    with pytest.raises(SetupError, match="lr lasts 8 updates, but with memory= the run makes 10"):
+        ppo.build(ppo.Config(**settings | {"lr": falling}), memory=nn.GRUCell(8, 5))
+    settings |= {"lr": falling | {"duration": 10}}
+    with built(ppo, settings, memory=nn.GRUCell(8, 5)) as pipeline:
         assert take(pipeline, 1)[0]["updates"] == 10
-    assert ("lr lasts 8 updates, but with memory= the run makes 10" in caplog.text) == is_told
 
 
 @pytest.mark.parametrize(("length", "is_told"), [(10, False), (11, True), (16, False)])
@@ -199,7 +201,7 @@ def test_a_user_s_module_is_the_actor_s_memory_and_a_copy_is_the_critic_s():
 
 
 @pytest.mark.parametrize("batch_first", [False, True])
-def test_an_encoder_that_takes_the_batch_for_time_is_reported(batch_first, caplog):
+def test_an_encoder_that_takes_the_batch_for_time_is_refused(batch_first):
     class OverStack(nn.Module):
         def __init__(self, space):
             super().__init__()
@@ -208,8 +210,9 @@ def test_an_encoder_that_takes_the_batch_for_time_is_reported(batch_first, caplo
         def forward(self, stack):
             return self.layer(stack.unflatten(-1, (2, 4)))[0][:, -1]
 
-    ppo.build(ppo.Config(**RAGGED | {"frame_stack": 2}), encoder=OverStack).close()
-    assert ("GRU seems to run along the batch" in caplog.text) != batch_first
+    refusal = pytest.raises(SetupError, match="GRU runs along the batch")
+    with contextlib.nullcontext() if batch_first else refusal:
+        ppo.build(ppo.Config(**RAGGED | {"frame_stack": 2}), encoder=OverStack).close()
 
 
 def test_a_user_s_encoder_gets_one_batch_dimension():
@@ -235,10 +238,9 @@ def test_parts_that_leave_no_place_for_memory_are_refused(parts, message):
         ppo.build(ppo.Config(**WANDER), **parts)
 
 
-def test_a_cell_as_the_encoder_trains_as_released_but_with_a_warning(caplog):
-    with built(ppo, WANDER | {"memory": None}, encoder=nn.GRUCell(3, 4)) as pipeline:
-        take(pipeline, 1)
-    assert re.search("GRUCell gets no state.*memory=", caplog.text)
+def test_a_cell_as_the_encoder_is_refused():
+    with pytest.raises(SetupError, match=r"GRUCell gets no state.*memory="):
+        ppo.build(ppo.Config(**WANDER | {"memory": None}), encoder=nn.GRUCell(3, 4))
 
 
 @pytest.mark.slow

@@ -77,10 +77,12 @@ def test_discrete_actions(multidiscrete):
 
 
 @pytest.mark.parametrize("standardize", ["batch", "agent"])
-def test_an_inactive_agent_s_rewards_change_nothing(standardize):
+def test_ignored_rewards_change_nothing(standardize):
     quiet, loud = (
         trained(
-            env_kwargs={"drop_at": 2, "late_reward": reward}, standardize_advantages=standardize
+            env_kwargs={"drop_at": 2, "late_reward": reward},
+            standardize_advantages=standardize,
+            inactive_rewards="ignore",
         )
         for reward in (0.0, 1e6)
     )
@@ -107,10 +109,14 @@ def test_a_time_limit_bootstraps_and_a_real_end_does_not(ends, target):
     assert rows["value_target"][last].tolist() == pytest.approx([target] * 12)
 
 
-def test_an_inactive_agent_s_return_ends_at_its_last_active_step():
+def test_a_return_that_ignores_inactive_rewards_ends_at_its_last_active_step():
     kwargs = {"constant_reward": 1.0, "drop_at": 2, "late_reward": 7.0}
     rows, row, pipeline = first_rows(
-        env_kwargs=kwargs, gamma=0.9, normalize_rewards=False, normalize_observations=True
+        env_kwargs=kwargs,
+        gamma=0.9,
+        normalize_rewards=False,
+        normalize_observations=True,
+        inactive_rewards="ignore",
     )
     assert rows["value_target"][rows["observation"][:, 2, 2] == 1, 2].tolist() == [[1.0]] * 4
     assert row["agents/train/return"] == pytest.approx((10 + 10 + 2) / 3)

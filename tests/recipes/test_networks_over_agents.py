@@ -48,7 +48,8 @@ def test_an_actor_s_radius_is_in_the_observation_s_own_units():
 
 
 def test_nobody_hears_an_inactive_agent_in_any_loss():
-    with built(mappo, GATHER | ATTENTION | {"inverse_dynamics_weight": 0.1}) as pipeline:
+    settings = {"inverse_dynamics_weight": 0.1, "inactive_rewards": "ignore"}
+    with built(mappo, GATHER | ATTENTION | settings) as pipeline:
         rows = staged(pipeline.learner, pipeline.collector.rollout())
     terms = pipeline.learner.stepper.terms
 
@@ -190,10 +191,14 @@ def test_a_critic_over_groups_finds_each_group_s_positions_where_that_group_has_
 
 def test_what_a_user_s_network_leaves_unused_is_reported(caplog):
     settings = GATHER | {"attention_radius": 1, "agent_positions": [0]}
-    encoder = nn.Sequential(nn.Linear(3, 4), AgentAttention(4))
-    mappo.build(mappo.Config(**settings), encoder=encoder).close()
-    assert "AgentAttention is not told who is active" in caplog.text
+    mappo.build(mappo.Config(**settings), encoder=nn.Linear(3, 4)).close()
     assert "No part of this run uses attention_radius" in caplog.text
+
+
+def test_attention_that_is_not_told_who_is_active_is_refused():
+    encoder = nn.Sequential(nn.Linear(3, 4), AgentAttention(4))
+    with pytest.raises(SetupError, match="AgentAttention is not told who is active"):
+        mappo.build(mappo.Config(**GATHER), encoder=encoder)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")

@@ -233,7 +233,7 @@ def test_a_user_s_mixer_trains_on_the_normalised_state():
         (dqn, {}, {"epsilon": 1.5}, "epsilon: must be at most 1"),
         (dqn, {}, {"importance_exponent": 2}, "importance_exponent: must be at most 1"),
         (dqn, {"actor": nn.Linear(4, 4)}, {}, "Pass a plain network as encoder"),
-        (dqn, {"actor": one_hot_actor(3)}, {}, r"as \(2, 4\) here, but gave \(2, 3\)"),
+        (dqn, {"actor": one_hot_actor(3)}, {}, r"shape \(2, 4\) here, but gave \(2, 3\)"),
         (dqn, {"actor": QValueActor(nn.Linear(9, 4), spec=OneHot(4))}, {}, "cannot run on"),
         (dqn, {"actor": one_hot_actor(), "encoder": nn.Linear(4, 4)}, {}, "both given"),
         (vdn, {"mixer": lambda agents, size: None}, {}, "mixing is 'sum'"),

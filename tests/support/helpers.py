@@ -185,11 +185,9 @@ class Convolves(nn.Module):
         return TensorDict(loss=self.layer(batch["x"]).square().mean())
 
 
-def trained_convolution(**options):
+def trained_convolution(kind=Stepper, **options):
     loss = Convolves()
-    stepper = Stepper(
-        {"main": loss}, torch.optim.Adam(loss.parameters(), 0.01, fused=True), **options
-    )
+    stepper = kind({"main": loss}, torch.optim.Adam(loss.parameters(), 0.01, fused=True), **options)
     for images in torch.randn(6, 4, 3, 5, 5):
         stepper.step(TensorDict(x=images, batch_size=4))
     return loss.layer.weight

@@ -73,7 +73,7 @@ def ppo_on_shares_equals_one_process(ranks):
         single = alone(lambda config=config: ppo_inverse_dynamics.build(config))
         shared = ppo_inverse_dynamics.build(config)
         for cuts in ([0, 51, 64, 64], [0, 0, 64, 64], [0, 3, 20, 64]):
-            batch = single.learner.advantage(single.collector.rollout()).reshape(-1)
+            batch = single.learner.stages[0](single.collector.rollout()).reshape(-1)
             batch["collector", "mask"] = torch.rand(64) < 0.7
             batch = ranks.gather(batch)[0]
             cuts = [*cuts[: ranks.size], 64]
@@ -227,7 +227,7 @@ CHECKS = [
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     torch.set_default_dtype(torch.float64)
-    mock.patch("truestep.pipelines.training.exports.exported_files", return_value={}).start()
+    mock.patch("truestep.pipelines.exporting.archive.Exports.files", return_value={}).start()
     mock.patch("truestep.pipelines.logging.files.Curves.end").start()
     for name in sys.argv[1:]:
         globals()[name](Ranks(dist.group.WORLD))

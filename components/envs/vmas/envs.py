@@ -172,7 +172,7 @@ class EagerWorlds(BatchedEnv):
         with self._running_scenario():
             for world in finished.nonzero()[:, 0].tolist():
                 simulator.reset_at(world, return_observations=False)
-            before.put_back(~finished)
+            before.put_back(~finished, in_place=True)
             for joint, angle in angles:
                 if isinstance(angle, Tensor):
                     joint.fixed_rotation = choose_rows(finished, joint.fixed_rotation, angle)

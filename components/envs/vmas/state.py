@@ -36,8 +36,11 @@ class WorldRows:
     def __init__(self, roots: Mapping[str, Any], num_worlds: int) -> None:
         self._saved = [(place, place.value.clone()) for place in world_tensors(roots, num_worlds)]
 
-    def put_back(self, worlds: Tensor) -> None:
-        """Tensors that share memory, and did when they were copied, go on sharing it."""
+    def put_back(self, worlds: Tensor, in_place: bool = False) -> None:
+        """Tensors that share memory, and did when they were copied, go on sharing it.
+
+        `in_place` is for tensors that something outside `roots` may share.
+        """
         by_memory: dict[int, dict[int, list[tuple[Place, Tensor, Tensor]]]] = defaultdict(dict)
         for place, before in self._saved:
             with contextlib.suppress(LookupError):  # The reset has removed it.
@@ -46,10 +49,12 @@ class WorldRows:
                     sharing = by_memory[storage_of(now)].setdefault(storage_of(place.value), [])
                     sharing.append((place, now, before))
         for memory, by_earlier_memory in by_memory.items():
-            # The reset wrote into this memory, so something that is not seen here may share it.
-            in_place = by_earlier_memory.keys() == {memory}
+            # Where the reset has written into a tensor, it can be written into again.
+            was_written = by_earlier_memory.keys() == {memory}
             for sharing in by_earlier_memory.values():
-                _put_back(sharing, worlds, in_place)
+                _put_back(
+                    sharing, worlds, was_written or (in_place and len(by_earlier_memory) == 1)
+                )
 
 
 def _put_back(sharing: list[tuple[Place, Tensor, Tensor]], worlds: Tensor, in_place: bool) -> None:

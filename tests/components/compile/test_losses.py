@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from tensordict import TensorDict
@@ -132,10 +134,19 @@ def test_a_scheduled_value_that_torch_takes_as_a_plain_number_is_not_frozen(with
 
 
 def test_state_that_cannot_be_watched_is_found_by_comparison(without_inductor, caplog):
-    passes = []
-
     def count(stepper, loss):
-        stepper.after_update.append(lambda: passes.append(1))
+        Path("passes").write_text("0")
+        stepper.after_update.append(lambda: Path("passes").write_text(str(stepper.updates)))
 
-    assert gradients(lambda m, x: len(passes) * x, [1] * 9, count)[0] == list(range(9))
+    found = gradients(lambda m, x: int(Path("passes").read_text()) * x, [1] * 9, count)[0]
+    assert found == list(range(9))
     assert "depends on Python state" in caplog.text
+
+
+def test_a_variable_that_a_loss_closes_over_is_followed_at_once(without_inductor):
+    factor = [1.0]
+
+    def change_late(stepper, loss):
+        stepper.after_update.append(lambda: factor.__setitem__(0, 1.0 + (stepper.updates >= 11)))
+
+    assert gradients(lambda m, x: factor[0] * x, [1] * 14, change_late)[0] == [1] * 11 + [2] * 3

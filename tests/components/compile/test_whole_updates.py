@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -231,8 +232,21 @@ def test_an_edit_takes_effect_at_the_next_update(edit, accumulate):
     assert_alike(steppers, [data(), data()])
 
 
+class InAFile:
+    """A list of one number, which no watch can follow."""
+
+    def __init__(self, value):
+        self[0] = value
+
+    def __getitem__(self, index):
+        return float(Path("number").read_text())
+
+    def __setitem__(self, index, value):
+        Path("number").write_text(str(value))
+
+
 def test_a_global_that_changes_only_the_gradient_is_found(caplog):
-    factor = [1.0]
+    factor = InAFile(1.0)
     steppers = both(loss=Regression(lambda x: x.detach() + factor[0] * (x - x.detach())))
     assert_alike(steppers, [data()])
     factor[0] = -1.0
@@ -241,7 +255,7 @@ def test_a_global_that_changes_only_the_gradient_is_found(caplog):
 
 
 def test_a_gradient_that_is_a_little_off_must_be_so_twice_in_a_row(caplog):
-    factor = [1.0]
+    factor = InAFile(1.0)
     _, stepper = both(loss=Regression(lambda x: x.detach() + factor[0] * (x - x.detach())))
     for update in range(1, 17):  # Those that are powers of two are checked.
         factor[0] = 1.05 if update == 2 or update >= 8 else 1.0
@@ -320,7 +334,7 @@ def test_a_resume_that_traces_the_other_branch_says_so(caplog):
 
 
 def test_python_state_that_cannot_be_watched_is_found():
-    scale = [1.0]
+    scale = InAFile(1.0)
     steppers = both(loss=Regression(lambda loss: scale[0] * loss))
     assert_alike(steppers, [data()])
     scale[0] = 2.0

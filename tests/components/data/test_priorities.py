@@ -39,12 +39,12 @@ def test_rows_are_drawn_and_weighted_as_in_the_paper(squared):
     assert weight == pytest.approx(1 / (1100 * 20 / total), rel=1e-5)
 
 
-def test_new_rows_get_the_highest_priority_so_far_also_over_old_ones():
+def test_new_rows_get_the_highest_priority_in_use_also_over_old_ones():
     buffer = filled(3, size=4, alpha=1.0)
     buffer.update_priority(torch.arange(3), torch.tensor([0.5, 9.0, 2.0]))
     buffer.update_priority(1, 3.0)
     add(buffer, 2)
-    assert buffer.sampler.priorities.tolist() == pytest.approx([9, 3, 2, 9], abs=1e-5)
+    assert buffer.sampler.priorities.tolist() == pytest.approx([3, 3, 2, 3], abs=1e-5)
 
 
 def test_each_learner_has_its_own_priorities_and_clocks():

@@ -63,7 +63,7 @@ def test_dqn_bootstraps_from_the_best_allowed_action(double, future, start):
 
     errors = torch.tensor([1 + future / 2, 1, 1 + future / 4, 1]) - 0.5
     torch.testing.assert_close(batch["td_error"][:, 0], errors**2)
-    torch.testing.assert_close(value, torch.where(errors < 1, errors**2 / 2, errors - 0.5).mean())
+    torch.testing.assert_close(value, errors.square().mean())
 
 
 def team_frame():

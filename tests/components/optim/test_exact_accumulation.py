@@ -41,7 +41,7 @@ def networks(continuous, agents):
         for _ in range(2)
     ]
     # The Gaussian's own entropy, which plain torch has exactly.
-    actor = Actor(encoders[0], agent, squash=True, entropy_before_squash=True)
+    actor = Actor(encoders[0], agent)
     inverse = InverseDynamicsLoss(actor.encoder, agent.action, hidden_sizes=(4,))
     inverse.loss_mask_key = "inverse_mask"
     return nn.ModuleDict(

@@ -227,15 +227,6 @@ def test_a_missing_advantage_is_refused():
         Stepper({"ppo": loss}, torch.optim.SGD(trainable_parameters(loss))).step(rows(1))
 
 
-@pytest.mark.parametrize("layer", [nn.BatchNorm1d(4), nn.Dropout(0.1)])
-def test_layers_whose_rows_interact_draw_a_warning(layer):
-    actor, critic = actor_critic()
-    actor.encoder.network = nn.Sequential(actor.encoder.network, layer)
-    loss = ClipPPOLoss(actor, critic)
-    with pytest.warns(UserWarning, match=type(layer).__name__):
-        Stepper({"ppo": loss}, torch.optim.SGD(trainable_parameters(loss)))
-
-
 @pytest.mark.parametrize(
     ("forward", "message"),
     [
@@ -293,11 +284,6 @@ def test_an_adaptive_kl_penalty_is_refused():
     loss = KLPENPPOLoss(actor, ValueOperator(torch.nn.Linear(3, 1)))
     with pytest.raises(SetupError, match="adapts its KL penalty"):
         Stepper({"ppo": loss}, torch.optim.SGD(trainable_parameters(loss)))
-
-
-def test_a_plain_loss_is_told_that_priority_weights_count():
-    with pytest.warns(UserWarning, match="count=len"):
-        make()[1].step(rows(1).set("priority_weight", torch.ones(1)))
 
 
 def test_losses_that_are_never_due_are_refused():

@@ -11,6 +11,7 @@ from truestep.components import CheckpointError, EnvError, SetupError
 from truestep.pipelines import evaluate, resume
 from truestep.pipelines.groups import prefixed
 from truestep.pipelines.runs.checkpoints import Checkpoints, find_checkpoint, read_checkpoint
+from truestep.pipelines.runs.formats import FORMAT
 from truestep.recipes import sac
 
 import toys
@@ -121,7 +122,7 @@ def test_loading_a_checkpoint_runs_no_code(tmp_path):
 
 
 def test_a_later_format_is_refused():
-    torch.save({"format": 3, "state": {}}, "later.pt")
+    torch.save({"format": FORMAT + 1, "state": {}}, "later.pt")
     with pytest.raises(SetupError, match="Upgrade Truestep"):
         read_checkpoint(Path("later.pt"))
 
@@ -139,12 +140,13 @@ def test_runs_stored_in_format_1_open_whole(recipe, caplog):
     shutil.copytree(TESTS / "formats" / "1" / recipe, "run")
     before, saved = read_rows("run"), find_checkpoint(Path("run"))
     ((group, returns),) = evaluate("run", 2).items()
-    assert returns.mean() == pytest.approx(before[-1][prefixed(group, "eval/return")], rel=1e-3)
+    if recipe != "sac":  # With one environment, its second episode began elsewhere.
+        assert returns.mean() == pytest.approx(before[-1][prefixed(group, "eval/return")], rel=1e-3)
     pipeline = resume("run", total_frames=before[-1]["frames"] + 1)
     learners = pipeline.state_dict()["learners"]
     for learner in learners.values():  # Format 1 listed the hooks' states without their names.
         learner["stepper"]["hooks"] = list(learner["stepper"]["hooks"].values())
-        del learner["stepper"]["overruled"], learner["stepper"]["compiled"]
+        del learner["stepper"]["overruled"]
     if recipe == "sac":  # Its "critic" was the untrained original of those in the loss.
         del learners[""]["critic"], saved["learners"][""]["critic"]
     assert_same(saved["learners"], learners)

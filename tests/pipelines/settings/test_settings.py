@@ -160,7 +160,7 @@ def test_resolved_settings_survive_their_file(recipe, tmp_path):
 @pytest.mark.parametrize(
     ("recipe", "settings", "name"),
     [
-        (ppo, {"num_envs": 10**9}, "num_envs"),
+        (ppo, {"num_envs": 10**5, "env_workers": True}, "num_envs"),
         (ppo, {"frames_per_batch": 10**12}, "frames_per_batch"),
         (ppo, {"hidden_sizes": (10**6, 10**6)}, "hidden_sizes"),
         (sac, {"buffer_size": 10**12}, "buffer_size"),

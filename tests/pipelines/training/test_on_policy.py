@@ -19,6 +19,7 @@ from torchrl.objectives.value import GAE
 from truestep.components import EnvError, Linear, SetupError, Stepper, trainable_parameters
 from truestep.pipelines import Learner, OnPolicyPipeline, Run
 from truestep.pipelines.evaluation.episodes import EpisodeTracker
+from truestep.pipelines.stages import flatten_time
 from truestep.pipelines.training.learner import _apportion
 from truestep.recipes import a2c, mappo, ppo, ppo_inverse_dynamics
 
@@ -194,7 +195,7 @@ def test_envs_are_always_closed(ending):
     else:
         with pytest.raises(SetupError):
             build(**settings, actor_observations=["x"])
-    assert len(made) == (4 if ending == "fail to build" else 5)
+    assert len(made) == {"fail to build": 4, "finish": 6}.get(ending, 5)  # One for each evaluation.
     assert all(env.closed for env in made)
 
 
@@ -206,8 +207,8 @@ def test_without_evaluation_there_is_no_second_env():
 
 def test_evaluation_of_an_endless_env_stops_at_the_stated_limit(caplog):
     pipeline = build(env=toys.path("Counter"), env_kwargs={"length": -1}, eval_max_steps=37)
-    assert pipeline.evaluate(6)[""].tolist() == [37] * 6
-    assert caplog.text.count("cut off after 37 steps") == 1
+    assert np.isnan(pipeline.evaluate(6)[""]).all()
+    assert caplog.text.count("not ended after 37 steps") == 1
 
 
 def test_evaluation_does_not_favour_short_episodes():
@@ -230,7 +231,10 @@ def test_torchrl_s_own_parts_fit_the_pipeline():
         loss = ClipPPOLoss(actor, critic)
         learner = Learner(
             actor=actor,
-            advantage=GAE(gamma=0.9, lmbda=0.9, value_network=critic, average_gae=True),
+            stages=[
+                GAE(gamma=0.9, lmbda=0.9, value_network=critic, average_gae=True),
+                flatten_time,
+            ],
             buffer=ReplayBuffer(storage=LazyTensorStorage(64), sampler=SamplerWithoutReplacement()),
             stepper=Stepper({"ppo": loss}, torch.optim.Adam(trainable_parameters(loss))),
             minibatch_size=32,

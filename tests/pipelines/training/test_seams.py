@@ -122,13 +122,6 @@ def test_a_stage_changes_what_is_learnt_reports_and_resumes(no_export):
     assert_same_run("whole", "broken")
 
 
-def test_assigning_the_advantage_replaces_its_stage():
-    pipeline = start()
-    learner = pipeline.learner
-    learner.advantage = other = Advantages(learner.critic, gamma=0.5)
-    assert learner.stages_to_run() == [other, flatten_time]
-
-
 def test_the_buffer_stores_what_stages_add_and_losses_read():
     class ReadsTruncation(nn.Module):
         in_keys = (("next", "truncated"),)

@@ -128,24 +128,30 @@ def test_checking_leaves_the_global_generator_alone():
 
 
 def test_the_command_fails_only_for_a_problem(capsys):
-    check.main([f"{mistakes.__file__}:Walk", "--steps", "4"])
+    check([f"{mistakes.__file__}:Walk", "--steps", "4"])
     assert "No problem was found" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="1"):
-        check.main([f"{mistakes.__file__}:WalksOut", "--steps", "4"])
+        check([f"{mistakes.__file__}:WalksOut", "--steps", "4"])
     assert "has 1 problem." in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
-    ("scenario", "warning"),
+    ("scenario", "message"),
     [
         (mistakes.FalsyIndex, "`if not env_index`"),
-        (mistakes.UsesGlobals, "The same seed"),
-        pytest.param(mistakes.CountsInObservation, "observation() changes", marks=pytest.mark.slow),
+        pytest.param(mistakes.CountsInObservation, "changes", marks=pytest.mark.slow),
     ],
 )
-def test_training_warns_and_is_the_same_as_without_the_check(
-    scenario, warning, monkeypatch, caplog
-):
+def test_training_refuses_a_reset_that_disturbs_other_worlds(scenario, message):
+    config = mappo.Config(num_envs=2, frames_per_batch=8, eval_episodes=0)
+    with pytest.raises(SetupError, match=f"{message}.*check_scenario: false"):
+        mappo.build(config, env=scenario)
+    mappo.build(config.replace(check_scenario=False), env=scenario).close()
+
+
+def test_training_warns_and_is_the_same_as_without_the_check(monkeypatch, caplog):
+    scenario, warning = mistakes.UsesGlobals, "The same seed"
+
     def train():
         monkeypatch.setattr(mistakes, "GENERATOR", np.random.default_rng(0))
         monkeypatch.setattr(mistakes, "STARTS", 0)
