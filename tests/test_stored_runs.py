@@ -18,7 +18,6 @@ RELEASED = {n: torch.load(TESTS / "formats" / str(n) / "resumed.pt") for n in FR
 RUNS = [f"{number}/{name}" for number in FRAMES for name in RELEASED[number]]
 # These go on with arithmetic that has been corrected since: of rewards, or of new priorities.
 CORRECTED = {
-    "1/exported",
     "1/groups",
     "1/mappo",
     "1/ppo_inverse_dynamics",
@@ -51,7 +50,9 @@ def test_a_run_evaluates_and_resumes_as_in_its_release(run, caplog, no_export):
     pipeline = resume(folder, build=build_for(run), total_frames=FRAMES[number])
     at_the_start = weights(pipeline)
     pipeline.run()
-    if run in CORRECTED:
+    if run == "1/exported":  # Its release went on at the rate 0, and learnt nothing more.
+        assert not torch.equal(weights(pipeline), at_the_start)
+    elif run in CORRECTED:
         moved = (expected["weights"] - at_the_start).norm()
         assert (weights(pipeline) - expected["weights"]).norm() < moved
     else:  # Another processor may round differently from the one that made the file.

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from truestep.components.notices import notice
 from truestep.components.state.places import is_library
 from truestep.components.state.walk import Kind, walk
 
@@ -75,4 +76,14 @@ def seed_own_generators(env: Any, seed: int) -> None:
             bits = np.random.default_rng(generator).bit_generator
             entropy = getattr(bits.seed_seq, "entropy", 0)
             if isinstance(entropy, int) and entropy >= 2**64:  # The system gives 128 bits.
+                if str(bits.state) != str(type(bits)(bits.seed_seq).state):
+                    _report_early_draw(place.path)
                 bits.state = type(bits)(own).state
+
+
+@functools.cache
+def _report_early_draw(path: str) -> None:
+    notice(
+        f"{path} drew before it was seeded, so the seed does not decide what it gave. Draw in "
+        "reset(), or make it with np.random.default_rng(np.random.randint(2**31))."
+    )

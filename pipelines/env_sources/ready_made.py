@@ -77,10 +77,8 @@ def arguments(
     return kwargs
 
 
-def make_one(factory: Factory, kwargs: Mapping[str, Any], seed: int) -> Any:
-    """Call the factory, with `seed` if it takes one, for what it draws, as `init_stats` does."""
-    seeded = {"seed": seed} if takes(factory, "seed") else {}
-    return call_factory(_loaded(factory), seeded | dict(kwargs))
+def make_one(factory: Factory, kwargs: Mapping[str, Any]) -> Any:
+    return call_factory(_loaded(factory), kwargs)
 
 
 def require_size(size: int, count: int, name: str) -> None:
@@ -114,20 +112,17 @@ def torchrl_envs(
     kwargs, name = arguments(config, factory, len(members), device, render), name_of(factory)
     seed += members.start
     make = partial(_limited, factory, kwargs, config.max_episode_steps)
-    envs = [make(seed) if first is None else _with_limit(first, config.max_episode_steps)]
+    envs = [make() if first is None else _with_limit(first, config.max_episode_steps)]
     try:
         if envs[0].batch_size:
             require_size(envs[0].batch_size.numel(), len(members), name)
             envs = [in_this_process(envs[0]) if evaluating.get() else envs[0]]
         elif workers and not evaluating.get():
             envs.pop().close(raise_if_closed=False)
-            seeds = [{"seed": seed + index} for index in range(len(members))]
-            envs.append(
-                ParallelEnv(len(seeds), make, create_env_kwargs=seeds, mp_start_method="spawn")
-            )
+            envs.append(ParallelEnv(len(members), make, mp_start_method="spawn"))
         else:
             require_few_copies(len(members), workers)
-            envs.extend(make(seed + index) for index in range(1, len(members)))
+            envs.extend(make() for _ in range(1, len(members)))
         for index, env in enumerate(envs):
             require_unused(env.base_env if isinstance(env, TransformedEnv) else env, name)
             env.set_seed(seed + index)
@@ -142,8 +137,8 @@ def torchrl_envs(
     return batch
 
 
-def _limited(factory: Factory, kwargs: Mapping[str, Any], limit: Limit, seed: int) -> EnvBase:
-    env = make_one(factory, kwargs, seed)
+def _limited(factory: Factory, kwargs: Mapping[str, Any], limit: Limit) -> EnvBase:
+    env = make_one(factory, kwargs)
     if not isinstance(env, EnvBase):
         raise SetupError(f"{name_of(factory)} must make a TorchRL environment, but gave {env!r}")
     return _with_limit(env, limit)

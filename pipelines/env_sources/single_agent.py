@@ -37,7 +37,7 @@ def gymnasium_source(
     def make(members: range, seed: int, device: torch.device, render: bool = False) -> BatchedEnv:
         if ready_made.takes_num_envs(source):
             kwargs = ready_made.arguments(config, source, len(members), device, render)
-            made = ready_made.make_one(source, kwargs, seed + members.start)
+            made = ready_made.make_one(source, kwargs)
             if not isinstance(made, gymnasium.Env):
                 return _adopted(config, source, made, members, seed, device, render)
             made.close()

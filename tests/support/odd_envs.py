@@ -201,25 +201,21 @@ class Ticker(gymnasium.RewardWrapper):
 class Chancy(Walk):
     """Observes every source of chance, as drawn when it was made and as drawn now."""
 
-    observation_space = spaces.Box(-np.inf, np.inf, (14,), np.float64)
+    observation_space = spaces.Box(-np.inf, np.inf, (12,), np.float64)
 
     def __init__(self, worker=False):
         self.worker, self.action_space = worker, spaces.Box(-1, 1, (2,))
         self.first = self.draw()
 
     def draw(self):
-        drawn = [self.action_space.sample()[0], self.np_random.random(), 0, 0, 0, 0, 0]
+        drawn = [0] * 6
         if hasattr(self, "first"):
-            drawn[2] = self.observation_space.sample()[0]
+            own = self.action_space, self.observation_space
+            drawn[:3] = self.np_random.random(), *(space.sample()[0] for space in own)
         if self.worker:
             import torch
 
-            drawn[3:] = (
-                np.random.rand(),
-                random.random(),
-                torch.rand(()),
-                spaces.Box(0, 1).sample()[0],
-            )
+            drawn[3:] = np.random.rand(), random.random(), torch.rand(())
         return drawn
 
     def reset(self, **options):

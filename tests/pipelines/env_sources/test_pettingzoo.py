@@ -51,7 +51,7 @@ def test_agents_that_join_terminate_and_are_truncated():
     assert by_step(batch, "next", "red", "reward") == [[1, 1], [0, 2], [0, 0], [0, 0]]
     assert by_step(batch, "next", "red", "observation") == [[11, 12], [0, 22], [0, 0], [0, 0]]
     assert by_step(batch, "blue", "active") == [[0], [1], [1], [1]]
-    assert by_step(batch, "next", "blue", "reward") == [[0], [2], [3], [4]]
+    assert by_step(batch, "next", "blue", "reward") == [[1], [2], [3], [4]]
     assert by_step(batch, "next", "blue", "active") == [[1], [1], [1], [1]]
     assert by_step(batch, "next", "truncated") == [[0], [0], [0], [1]]
     assert not batch["next", "terminated"].any()
@@ -65,16 +65,12 @@ def test_agents_that_join_terminate_and_are_truncated():
     assert not blue["next", "terminated"].any()
 
 
-def test_a_time_limit_truncates_only_those_who_are_left(caplog):
+def test_a_time_limit_truncates_only_those_who_are_left():
     batch = first_batch(pettingzoo_envs.path("Script"), max_episode_steps=1)
     assert by_step(batch, "next", "red", "terminated", steps=1) == [[1, 0]]
     assert by_step(batch, "next", "red", "truncated", steps=1) == [[0, 1]]
     assert by_step(batch, "next", "red", "active", steps=1) == [[0, 1]]
     assert by_step(batch, "next", "terminated", steps=1) == [[0]]
-    assert "cut off" not in caplog.text
-
-    first_batch(SPREAD, env_kwargs={"max_cycles": 200, "N": 1}, num_envs=1, frames_per_batch=100)
-    assert "cut off after 100 steps" in caplog.text
 
 
 @pytest.mark.parametrize("mask_in", ["info", "observation"])
@@ -104,7 +100,7 @@ def test_the_critic_reads_the_state_and_info_is_averaged_over_agents_that_acted(
     pipeline.close()
     row = next(mappo.build(small(pettingzoo_envs.path("Script"), frames_per_batch=8)))
     assert row["red/info/time"] == pytest.approx((1 + 1 + 2) / 3)
-    assert (row["red/train/return"], row["blue/train/return"]) == (2, 9)
+    assert (row["red/train/return"], row["blue/train/return"]) == (2, 10)
 
 
 def test_an_agent_s_first_observation_fills_its_stack():

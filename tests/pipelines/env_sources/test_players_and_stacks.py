@@ -24,6 +24,10 @@ def build(recipe=mappo, **settings):
     return recipe.build(recipe.Config(**usual | settings))
 
 
+class NotAPlayer:
+    pass
+
+
 def flee(observation):
     return -observation[:, 2:4].sign()
 
@@ -86,7 +90,7 @@ def test_a_player_that_asks_for_the_mask_gets_it():
     ("name", "message"),
     [
         ("fle", "played_by: .* did you mean 'flee'"),
-        ("SetupError", "neither a function nor"),
+        ("NotAPlayer", "neither a function nor"),
         ("too_wide", r"too_wide gave an action of shape \(2, 14\), .* need \(2, 2\)"),
     ],
 )

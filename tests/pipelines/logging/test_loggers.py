@@ -55,5 +55,46 @@ def test_a_resumed_run_goes_on_in_the_same_logged_run(loopback_only):
             assert text.encode() in log.read_bytes()
         assert list(log.parent.glob("files/media/images/curves*.png"))
 
-    assert result.stderr.count("The run goes on without it") == 1
+    assert result.stderr.count("MLflow raised") == 1
+    assert "MLflow lacks the last rows" in result.stderr
     assert len(read_rows("despite")) == 2
+
+
+OUTAGE_AND_COPY = """
+import json, os, shutil
+from helpers import start
+from truestep.pipelines import resume
+from truestep.pipelines.logging import loggers
+
+os.environ["MLFLOW_TRACKING_URI"] = "sqlite:///mlflow.db"
+from mlflow import MlflowClient
+
+loggers._SECONDS_BETWEEN_UPLOADS = 0
+log_batch = MlflowClient.log_batch
+pipeline = start(loggers=["mlflow"], total_frames=256)
+pipeline.learner.stages.append(lambda batch: {"hits//shots": 0.5})
+for row in pipeline:
+    MlflowClient.log_batch = None if row["iteration"] == 1 else log_batch
+shutil.copytree("run", "copy")
+resume("copy", total_frames=320).run()
+
+client = MlflowClient()
+runs = client.search_runs([client.get_experiment_by_name("truestep").experiment_id])
+found = {
+    run.info.run_name: [
+        sorted(metric.step for metric in client.get_metric_history(run.info.run_id, key))
+        for key in ("loss", "hits/_/shots")
+    ]
+    for run in runs
+}
+json.dump(found, open("mlflow.json", "w"))
+"""
+
+
+def test_no_row_is_lost_while_mlflow_is_away_and_a_copy_logs_apart(loopback_only):
+    result = run_process(*loopback_only, "env", *OFFLINE, sys.executable, "-c", OUTAGE_AND_COPY)
+    assert result.returncode == 0, result.stderr
+    assert "Rows will wait" in result.stderr
+    frames = [64, 128, 192, 256]
+    logged = json.loads(Path("mlflow.json").read_text())
+    assert logged == {"run": [frames, frames], "copy": [[*frames, 320], frames]}

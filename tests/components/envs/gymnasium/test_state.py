@@ -270,6 +270,16 @@ def test_the_generators_of_spaces_are_seeded_and_restored():
     check_chance(odd_envs.Chancy, replay_episodes=True)
 
 
+def test_a_draw_that_no_seed_can_reach_is_named(caplog):
+    class Maze(odd_envs.Walk):
+        def __init__(self):
+            self.walls = np.random.default_rng()
+            self.layout = self.walls.random(4)
+
+    GymEnvs(Maze).close()
+    assert "walls drew before it was seeded" in caplog.text
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("env", [odd_envs.SavedChancy, odd_envs.Chancy])
 def test_all_chance_in_workers_is_seeded_and_restored(env):

@@ -50,7 +50,7 @@ MISTAKES = [
     ("observation", lambda x: torch.cat([x, x]), r"observation\(agent_0\) .*\(8, 3\).*dim=-1"),
     ("observation", lambda x: x[:, :1], r"observation\(agent_0\) has the shape \(4, 1\)"),
     ("observation", lambda x: x.double() + 1e39, r"the observation .* too large for the float32"),
-    ("reward", fail, r"reward raised ValueError: two lines \(.*scenarios.py, line \d+\)$"),
+    ("reward", fail, r"reward raised ValueError: two lines \(.*test_scenario.py, line \d+\)$"),
     ("post_step", fail, "post_step raised ValueError"),
     ("process_action", fail, "process_action raised ValueError"),
     ("done", lambda _: sys.exit(0), r"done called sys.exit\(0\)"),
