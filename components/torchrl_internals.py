@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
+from torchrl.collectors import Collector
 from torchrl.objectives import LossModule
 
 # C++ objects in the state of the prioritised samplers. Each one's own state is an array.
@@ -159,3 +160,29 @@ def members_of(serial_env: Any) -> list[Any]:
 def wrapped_by(wrapper: Any) -> Any:
     """The Gymnasium environment inside a `GymWrapper`, with its own wrappers."""
     return wrapper._env
+
+
+def lacks_value_estimator(loss: LossModule) -> bool:
+    """Whether it would make one at its first call, with a discount of TorchRL's choosing."""
+    return loss.default_value_estimator is not None and loss._value_estimator is None
+
+
+def call_with_worker(collector: Any, function: Callable[..., Any], arguments: list[Any]) -> Any:
+    """`function(worker's collector, *its arguments)` in each process of a multi-collector."""
+    return collector.map_fn("call", [(function, *own) for own in arguments])
+
+
+def open_workers(collector: Any) -> None:
+    """`map_fn` reaches only a worker's own attributes, so each gets one that calls a function."""
+    collector.map_fn("__setattr__", [("__class__", _Worker)] * collector.num_workers)
+
+
+class _Worker(Collector):
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(self, *arguments)
+
+
+def next_inputs(collector: Any) -> TensorDictBase:
+    """What a `Collector`'s policy gets at the next step."""
+    inputs: TensorDictBase = collector._carrier
+    return inputs

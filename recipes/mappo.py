@@ -118,7 +118,8 @@ def _learner(
     stepper = parts.compile_if_asked(stepper, config)
     parts.schedule_rates(stepper, config, critic=parts.only_in(value, actor))
     for setting in ("clip_epsilon", "entropy_coeff", "critic_coeff"):
-        stepper.schedule(ppo, setting, getattr(config, setting))
+        if hasattr(ppo, setting):
+            stepper.schedule(ppo, setting, getattr(config, setting))
     if config.target_kl is not None:
         stepper.add_hook("kl_limit", KLLimit(ppo, config.target_kl))
 

@@ -93,7 +93,7 @@ def _learner(
 
     critics = sac.qvalue_network_params.parameters()
     optimizers = parts.make_optimizers(
-        config, losses, swaps["optimizer"], critic=critics, alpha=[sac.log_alpha]
+        config, losses, swaps["optimizer"], critic=critics, alpha=sac.parameters(recurse=False)
     )
     stepper = Stepper(
         losses,

@@ -44,13 +44,16 @@ def build(
     actor: parts.OwnActor | None = None,
     encoder: parts.Network | None = None,
     critic: parts.Network | None = None,
+    network: parts.Network | None = None,
     memory: parts.Cell | None = None,
     optimizer: parts.MakeOptimizer | None = None,
     extra_losses: parts.ExtraLosses | None = None,
 ) -> OnPolicyPipeline:
     with Run(config) as run:
         envs = run.open_envs(gymnasium_source(config, env))
-        actor = parts.choose_actor(run, config, envs.spaces, actor, encoder, memory)
+        actor = parts.choose_actor(
+            run, config, envs.spaces, actor, encoder, memory, network=network
+        )
         value = parts.make_critic(run, config, actor, critic, memory)
 
         # An iteration collects a batch, estimates its advantages, and draws minibatches from it.
@@ -91,7 +94,8 @@ def build(
         stepper = parts.compile_if_asked(stepper, config)
         parts.schedule_rates(stepper, config, critic=parts.only_in(value, actor))
         for name in ("clip_epsilon", "entropy_coeff", "critic_coeff"):
-            stepper.schedule(ppo, name, getattr(config, name))
+            if hasattr(ppo, name):
+                stepper.schedule(ppo, name, getattr(config, name))
         if config.target_kl is not None:
             stepper.add_hook("kl_limit", KLLimit(ppo, config.target_kl))
 

@@ -74,7 +74,7 @@ def build(
             losses,
             optimizer,
             critic=sac.qvalue_network_params.parameters(),
-            alpha=[sac.log_alpha],
+            alpha=sac.parameters(recurse=False),
         )
         stepper = Stepper(
             losses,

@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 from truestep.components.compile.capture import NotCapturable, capture
 from truestep.components.compile.staleness import ModuleWatch, has_gradient_hooks
 from truestep.components.notices import notice
+from truestep.components.optim.loss_rules import runs_python
 from truestep.components.optim.metrics import NOT_COMBINABLE
 from truestep.components.optim.passes import evaluate_together, priority_key, total
 from truestep.components.optim.term import Term, without_effects
@@ -64,6 +65,8 @@ def trace_loss(
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
     if any(map(has_gradient_hooks, trainable)):
         raise NotCapturable("a parameter has a hook on its gradient")
+    if any(runs_python(term.loss) for term in terms.values()):
+        raise NotCapturable("its Python code decides something anew at each update")
     reached: list[nn.Parameter] = []
     output_keys: list[tuple[str, str]] = []
     priority_writers: list[str] = []

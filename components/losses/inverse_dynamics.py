@@ -112,13 +112,16 @@ class InverseDynamicsLoss(LossModule):
         active = tensordict.get("active", None)
         if active is not None:
             active = torch.cat([active, tensordict.get(("next", "active"))])
-        before, after = self._encode(both, active).chunk(2)
+        before, after = getattr(self.encoder, "with_heads", self._encode)(both, active).chunk(2)
         return tensordict.set(SHARED_FEATURES, before).set(_NEXT_FEATURES, after)
 
     def features(self, tensordict: TensorDictBase) -> tuple[Tensor, Tensor]:
         """The encodings of the observations and of their successors."""
         if (after := tensordict.get(_NEXT_FEATURES, None)) is not None:
-            return tensordict.get(SHARED_FEATURES), after
+            before = tensordict.get(SHARED_FEATURES)
+            if hasattr(self.encoder, "with_heads"):  # Its heads' outputs follow the features.
+                return before[..., : self.feature_size], after[..., : self.feature_size]
+            return before, after
         observation, following, _ = self.in_keys
         before = self._encode(tensordict[observation], tensordict.get("active", None))
         return before, self._encode(tensordict[following], tensordict.get(("next", "active"), None))

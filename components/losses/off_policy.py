@@ -160,16 +160,23 @@ class TD3ActorLoss(_TD3Half):
 
 
 class LeanSoftUpdate(SoftUpdate):
-    """TorchRL's `SoftUpdate` as one call for all tensors, with the same result."""
+    """TorchRL's `SoftUpdate` as one call for all tensors, with the same result.
+
+    A loss without target networks, such as `CrossQLoss`, leaves it nothing to do.
+    """
 
     def __init__(self, loss: LossModule, *, tau: float) -> None:
-        super().__init__(loss, tau=tau)
-        self._pairs = torchrl_internals.sources_and_targets(self)
+        self._pairs: tuple[list[Tensor], list[Tensor]] = [], []
+        self.initialized = True
+        if any(name.startswith("target_") for name, _ in loss.named_children()):
+            super().__init__(loss, tau=tau)
+            self._pairs = torchrl_internals.sources_and_targets(self)
 
     @torch.no_grad()
     def step(self) -> None:
         sources, targets = self._pairs
-        torch._foreach_lerp_(targets, sources, 1 - self.eps)
+        if targets:
+            torch._foreach_lerp_(targets, sources, 1 - self.eps)
 
 
 def run_q_networks_in_turn(loss: Any) -> None:

@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from torchrl.envs import ExplorationType, exploration_type
 
 from truestep.components.envs.actions import ActionLayout
-from truestep.components.envs.spaces import Spaces, Tree
+from truestep.components.envs.spaces import Spaces, Tree, leaves, lookup
 from truestep.components.networks.distributions import ActionDistribution
 from truestep.components.networks.encoder import Encoder, orthogonal, per_agent, vector_space
 from truestep.components.networks.memory import ACTOR_MEMORY, EPISODE_START, Cell, Memory
 
 SHARED_FEATURES = "shared_features"
 ACTION_NOISE = "action_noise"
+ACTION_PARAMETERS = "action_parameters"
 
 
 class Policy(TensorDictModuleBase):
@@ -45,6 +46,8 @@ class Policy(TensorDictModuleBase):
         """Finish, in place, the entries of any number of steps."""
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if self._is_one_frame(tensordict):
+            return tensordict.update(self.forward(tensordict.unsqueeze(0).to_tensordict())[0])
         acted = self.act(tensordict, exploration_type() is not ExplorationType.RANDOM)
         mask = tensordict.get("action_mask", None)
         if mask is not None:
@@ -52,12 +55,23 @@ class Policy(TensorDictModuleBase):
         self.complete(acted)
         return tensordict.update(acted)
 
+    def _is_one_frame(self, tensordict: TensorDictBase) -> bool:
+        """As from an environment that is not a batch. A batch may also lack its `batch_size`."""
+        actor = getattr(self, "actor", self)
+        spaces = getattr(actor, "spaces", None)
+        if spaces is None or tensordict.dim() > len(spaces.agent_shape):
+            return False
+        reader = getattr(getattr(actor, "encoder", None), "preprocessor", None)
+        first = leaves(getattr(reader, "input_space", spaces.observation))[0]
+        seen = lookup(tensordict.get("observation"), first.key)
+        return bool(seen.dim() == len(spaces.agent_shape) + len(first.shape))
+
 
 class Actor(Policy):
     """A stochastic policy for any supported action space.
 
     It writes "action" (in the environment's units), "action_sample" (the draw that the action was
-    made from) and "action_log_prob" (of that draw).
+    made from), "action_log_prob" (of that draw) and "action_parameters" (of its distribution).
 
     Args:
         encoder: From the raw observation to features.
@@ -97,7 +111,12 @@ class Actor(Policy):
             vector_space(width),
         )
         self.in_keys = ["observation", *(["action_mask"] if spaces.masked else [])]
-        self.out_keys: list[Any] = ["action", *self.dist_sample_keys, *self.log_prob_keys]
+        self.out_keys: list[Any] = [
+            "action",
+            *self.dist_sample_keys,
+            *self.log_prob_keys,
+            ACTION_PARAMETERS,
+        ]
         if encoder.reads_active or (self.memory and spaces.agents):
             self.in_keys.append("active")
         if self.memory is not None:
@@ -105,18 +124,23 @@ class Actor(Policy):
             self.out_keys.append(("next", ACTOR_MEMORY))
 
     def get_dist(self, tensordict: Tree) -> ActionDistribution:
+        """The distribution of "action_sample" under the present weights."""
         features = features_of(self.encoder, tensordict)
         if self.memory is not None:
             active = tensordict.get("active", None)
             features = self.memory(features, tensordict, ACTOR_MEMORY, active)
         return self._distribution(self.head(features), tensordict)
 
+    def build_dist_from_params(self, tensordict: Tree) -> ActionDistribution:
+        """The distribution that "action_sample" was drawn from when it was collected."""
+        return self._distribution(tensordict[ACTION_PARAMETERS], tensordict)
+
     def initial_state(self, num_envs: int) -> dict[str, Any]:
         return {} if self.memory is None else {ACTOR_MEMORY: self.memory.blank(num_envs)}
 
     def act(self, inputs: Tree, deterministic: bool = False) -> dict[str, Any]:
         active = inputs.get("active", None)
-        features, remembered = self.encoder(inputs["observation"], active), {}
+        features, remembered = self._features_to_act_on(inputs["observation"], active), {}
         if self.memory is not None:
             features, state = self.memory.step(features, inputs[ACTOR_MEMORY], active)
             remembered = {"next": {ACTOR_MEMORY: state}}
@@ -128,14 +152,18 @@ class Actor(Policy):
         if self.squash and values is not None:
             values = torch.where(layout.bounded, values.tanh(), values)
         action = layout.to_action(values, indices)
-        acted = {"action": action, "action_sample": sample, "action_parameters": parameters}
+        acted = {"action": action, "action_sample": sample, ACTION_PARAMETERS: parameters}
         return acted | remembered
+
+    def _features_to_act_on(self, observation: Tree, active: Tensor | None) -> Tensor:
+        features: Tensor = self.encoder(observation, active)
+        return features
 
     def draw_noise(self, num_envs: int) -> dict[str, Any]:
         return {ACTION_NOISE: self.layout.draw_noise((num_envs, *self.spaces.agent_shape))}
 
     def complete(self, acted: dict[str, Any]) -> None:
-        distribution = self._distribution(acted.pop("action_parameters"), acted)
+        distribution = self.build_dist_from_params(acted)
         acted["action_log_prob"] = distribution.log_prob(acted["action_sample"])
 
     def _distribution(self, parameters: Tensor, inputs: Tree) -> ActionDistribution:
@@ -151,7 +179,8 @@ def features_of(encoder: Any, batch: Tree) -> Tensor:
 
 def encode(encoder: Any, batch: Tree) -> Tensor:
     """The encoder's output for the entries of the batch that it reads."""
-    features: Tensor = encoder(batch[encoder.preprocessor.key], batch.get("active", None))
+    run = getattr(encoder, "with_heads", encoder)  # A two-headed network runs as a whole.
+    features: Tensor = run(batch[encoder.preprocessor.key], batch.get("active", None))
     return features
 
 

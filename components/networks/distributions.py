@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, register_kl
+from torch.nn import functional
 
 from truestep.components.envs.actions import ActionLayout
 
@@ -105,6 +106,17 @@ class ActionDistribution(Distribution):
         return self._log_probabilities
 
 
+@register_kl(ActionDistribution, ActionDistribution)
+def _kl_divergence(p: ActionDistribution, q: ActionDistribution) -> Tensor:
+    """That of the draws. Squashing is one-to-one, and so leaves it as it is."""
+    terms = []
+    if p._continuous:
+        terms.append(_kl_of_gaussians(p, q))
+    if p._logits is not None:
+        terms.append((p._normalized().exp() * (p._normalized() - q._normalized())).sum((-2, -1)))
+    return sum(terms[1:], terms[0])
+
+
 def mean_log_slope_of_tanh(mean: Tensor, log_std: Tensor) -> Tensor:
     """The mean of `log(1 - tanh(x)^2)`, which is `2 log 2 - 2 log(2 cosh x)`, for a Gaussian x."""
     # A row for each Gaussian, since torch is slow along a short last dimension.
@@ -115,3 +127,75 @@ def mean_log_slope_of_tanh(mean: Tensor, log_std: Tensor) -> Tensor:
     mean_absolute = mean * distance.erf() + spread * (-distance.square()).exp() / math.sqrt(math.pi)
     log_of_two_cosh: Tensor = (mean_absolute * weights).sum(0).view(shape)
     return 2 * math.log(2) - 2 * log_of_two_cosh
+
+
+class SquashedGaussian(Distribution):
+    """SAC's actions: Gaussians through tanh, in the environment's units.
+
+    Log-probabilities are on the scale where the bounds are -1 and 1. An agent that is not `active`
+    has no choice, so its log-probability is 0.
+
+    Args:
+        noise: Standard Gaussian numbers that the draw is made from, so that it does not depend on
+            how a batch is split. Without them, torch's generator is used.
+    """
+
+    arg_constraints = {}  # noqa: RUF012
+    has_rsample = True
+
+    def __init__(
+        self,
+        loc: Tensor,
+        log_scale: Tensor,
+        layout: ActionLayout,
+        noise: Tensor | None = None,
+        active: Tensor | None = None,
+    ) -> None:
+        self.loc, self.log_scale, self._layout = loc, log_scale, layout
+        self._noise, self._active = noise, active
+        super().__init__(loc.shape[:-1], torch.Size(layout.space.shape or ()), validate_args=False)
+
+    def rsample_and_log_prob(self, sample_shape: Any = ()) -> tuple[Tensor, Tensor]:
+        noise = self._noise
+        if noise is None or len(sample_shape):
+            noise = torch.randn_like(self.loc.expand(*sample_shape, *self.loc.shape))
+        draw = torch.addcmul(self.loc, self.log_scale.exp(), noise)
+        log_prob = self._log_prob(draw, noise)
+        return self._as_action(draw), log_prob
+
+    def sample_and_log_prob(self, sample_shape: Any = ()) -> tuple[Tensor, Tensor]:
+        action, log_prob = self.rsample_and_log_prob(sample_shape)
+        return action.detach(), log_prob
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        return self.rsample_and_log_prob(sample_shape)[0]
+
+    @property
+    def mode(self) -> Tensor:
+        return self._as_action(self.loc)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        draw = self._layout.values_of(value).clamp(-1 + 1e-6, 1 - 1e-6).atanh()
+        return self._log_prob(draw, (draw - self.loc) / self.log_scale.exp())
+
+    def _log_prob(self, draw: Tensor, noise: Tensor) -> Tensor:
+        # log(1 - tanh(x)^2), in a form that stays finite where tanh saturates.
+        log_slope = 2 * (math.log(2) - draw - functional.softplus(-2 * draw))
+        log_prob = -(0.5 * noise**2 + self.log_scale + _HALF_LOG_TWO_PI + log_slope).sum(-1)
+        return log_prob if self._active is None else log_prob * self._active[..., 0]
+
+    def _as_action(self, draw: Tensor) -> Tensor:
+        action = self._layout.in_env_units(draw.tanh())
+        return action.reshape(action.shape[:-1] + self.event_shape)
+
+
+@register_kl(SquashedGaussian, SquashedGaussian)
+def _kl_of_squashed(p: SquashedGaussian, q: SquashedGaussian) -> Tensor:
+    return _kl_of_gaussians(p, q)
+
+
+def _kl_of_gaussians(
+    p: ActionDistribution | SquashedGaussian, q: ActionDistribution | SquashedGaussian
+) -> Tensor:
+    log_ratio, distance = p.log_scale - q.log_scale, (p.loc - q.loc) / q.log_scale.exp()
+    return (((2 * log_ratio).expm1() + distance**2) / 2 - log_ratio).sum(-1)

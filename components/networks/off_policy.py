@@ -4,8 +4,6 @@ The actors take their noise as an input, "noise", so that it can be drawn per ro
 is split.
 """
 
-import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,12 +11,14 @@ import torch
 from gymnasium import spaces as gym_spaces
 from tensordict import TensorDictBase
 from torch import Tensor, nn
-from torch.nn import functional
+from torch.distributions import Categorical
+from torchrl.data import TensorSpec, Unbounded
 
 from truestep.components.envs.actions import ActionLayout
 from truestep.components.envs.spaces import Spaces, Tree, leaves, lookup
 from truestep.components.errors import SetupError
-from truestep.components.networks.actor import ACTION_NOISE, Policy, features_of
+from truestep.components.networks.actor import ACTION_NOISE, ACTION_PARAMETERS, Policy, features_of
+from truestep.components.networks.distributions import SquashedGaussian
 from truestep.components.networks.encoder import Encoder, orthogonal, per_agent, vector_space
 
 
@@ -155,31 +155,29 @@ class SquashedGaussianActor(_ContinuousActor):
         mean, log_std = self._gaussian({"observation": observation, "active": active})
         return (mean if noise is None else torch.addcmul(mean, log_std.exp(), noise)).tanh()
 
-    def get_dist(self, tensordict: TensorDictBase) -> "_Sample":
-        mean, log_std = self._gaussian(tensordict)
-        noise = tensordict.get("noise", None)
-        noise = torch.randn_like(mean) if noise is None else noise
-        draw = torch.addcmul(mean, log_std.exp(), noise)
-        # log(1 - tanh(x)^2), in a form that stays finite where tanh saturates.
-        log_slope = 2 * (math.log(2) - draw - functional.softplus(-2 * draw))
-        log_prob = -(0.5 * noise**2 + log_std + 0.5 * math.log(2 * math.pi) + log_slope).sum(-1)
-        if (active := tensordict.get("active", None)) is not None:  # No choice, so no entropy.
-            log_prob = log_prob * active[..., 0]
-        return _Sample(self._differentiable_action(draw.tanh()), log_prob)
+    def get_dist(self, tensordict: Tree) -> SquashedGaussian:
+        """The distribution of "action". It draws with the batch's "noise", if there is any."""
+        return self._distribution(*self._gaussian(tensordict), tensordict)
+
+    def get_dist_params(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return tensordict.copy().set(ACTION_PARAMETERS, torch.cat(self._gaussian(tensordict), -1))
+
+    def build_dist_from_params(self, tensordict: Tree) -> SquashedGaussian:
+        mean, log_std = tensordict[ACTION_PARAMETERS].chunk(2, -1)
+        return self._distribution(mean, log_std, tensordict)
+
+    def _distribution(self, mean: Tensor, log_std: Tensor, inputs: Tree) -> SquashedGaussian:
+        noise, active = inputs.get("noise", None), inputs.get("active", None)
+        return SquashedGaussian(mean, log_std, self.layout, noise, active)
+
+    @property
+    def spec(self) -> TensorSpec:
+        """One agent's actions, from which TorchRL's losses take their usual target entropy."""
+        return Unbounded(self.spaces.action.shape)
 
     def _gaussian(self, inputs: Tree) -> tuple[Tensor, Tensor]:
         mean, log_std = self._outputs(inputs).chunk(2, -1)
         return mean, log_std.clamp(-20, 2)
-
-
-class _Sample:
-    """All that `SACLoss` asks of a distribution."""
-
-    def __init__(self, action: Tensor, log_prob: Tensor) -> None:
-        self._drawn = action, log_prob
-
-    def rsample_and_log_prob(self, sample_shape: Any = ()) -> tuple[Tensor, Tensor]:
-        return self._drawn
 
 
 class CategoricalActor(OffPolicyActor):
@@ -198,12 +196,12 @@ class CategoricalActor(OffPolicyActor):
                 "The on-policy recipes take any."
             )
 
-    def get_dist(self, tensordict: Tree) -> "_Probabilities":
+    def get_dist(self, tensordict: Tree) -> Categorical:
+        """That of the action's index. Its logits are finite, as `DiscreteSACLoss` needs."""
         logits = self._allowed(self._outputs(tensordict), tensordict)
         if (active := tensordict.get("active", None)) is not None:  # No choice, so no entropy.
             logits = logits.where(active, -1e9 * torch.arange(logits.shape[-1]).to(logits))
-        logits = logits.log_softmax(-1)
-        return _Probabilities(logits, logits.exp())
+        return Categorical(logits=logits, validate_args=False)
 
     def draw(self, inputs: Tree, noise: Tensor | None) -> Tree:
         scores = self._outputs(inputs)
@@ -220,14 +218,6 @@ class CategoricalActor(OffPolicyActor):
     def _allowed(self, scores: Tensor, inputs: Tree) -> Tensor:
         mask = inputs["action_mask"] if self.spaces.masked else None
         return self.layout.logits_by_choice(scores, mask).squeeze(-2)
-
-
-@dataclass
-class _Probabilities:
-    """All that `DiscreteSACLoss` asks of a distribution. It needs the logits to be finite."""
-
-    logits: Tensor
-    probs: Tensor
 
 
 class Explorer(Policy):

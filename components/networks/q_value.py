@@ -147,6 +147,7 @@ class QValue(TensorDictModuleBase):
         context: What a centralised critic is told about the other agents.
         values_inactive: Whether inactive agents have values too. They get a head of their own,
             which no action of theirs changes.
+        quantiles: How many values a continuous action has, as for TorchRL's `TQCLoss`.
     """
 
     def __init__(
@@ -161,6 +162,7 @@ class QValue(TensorDictModuleBase):
         share_parameters: bool = True,
         context: TeamContext | None = None,
         values_inactive: bool = False,
+        quantiles: int = 1,
     ) -> None:
         super().__init__()
         self.preprocessor, self.layout, self.context = preprocessor, layout, context
@@ -169,7 +171,7 @@ class QValue(TensorDictModuleBase):
         fresh = copy_network or copies is not None
         self.network = per_agent(lambda: make_network(network, space, fresh), copies, space)
         features = output_size(self.network, space, (2,) if agents is None else (2, agents))
-        outputs = sum(layout.choices) or 1
+        outputs = sum(layout.choices) or quantiles
         self.head: nn.Module = nn.Identity()
         if features != outputs or always_head:
             self.head = linear_head(features, outputs, agents, share_parameters)

@@ -62,7 +62,7 @@ def evaluate(
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The entries to optimise, and all the entries detached."""
     with torch.set_grad_enabled(not term.metrics_only):
-        result = call_loss(term.loss, batch)
+        result = call_loss(term, batch)
         if not hasattr(result, "items"):
             raise SetupError(
                 f"loss {name!r} must return a TensorDict such as TensorDict(loss=value), "

@@ -14,6 +14,7 @@ from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
 from truestep.components.errors import NonFiniteGradientError, SetupError
+from truestep.components.optim import loss_rules
 from truestep.components.optim.audit import GradientAudit, refuse_autograd_graph
 from truestep.components.optim.backward import Backward
 from truestep.components.optim.gradients import (
@@ -31,11 +32,6 @@ from truestep.components.optim.hook_state import (
     schedule_hooks,
 )
 from truestep.components.optim.hooks import ScheduleHook, run_hook
-from truestep.components.optim.loss_rules import (
-    require_inputs,
-    require_rows_apart,
-    require_splittable,
-)
 from truestep.components.optim.metrics import WindowMetrics, settings_used, with_totals
 from truestep.components.optim.passes import (
     Pass,
@@ -132,9 +128,9 @@ class Stepper:
 
     def _take_on_terms(self) -> None:
         for name, term in self.terms.items():
-            require_splittable(name, term.loss)
+            loss_rules.require_splittable(name, term.loss)
             if self.accumulate != 1 or self.micro_batch_size or self.ranks.size > 1:
-                require_rows_apart(name, term.loss)
+                loss_rules.require_rows_apart(name, term.loss)
         if all(term.every > 1 or term.metrics_only for term in self.terms.values()):
             raise SetupError("at least one loss must take part in every update (every=1)")
         self.backward = self._new_backward()
@@ -239,7 +235,7 @@ class Stepper:
                 result = term.prepare(minibatch)
                 if isinstance(result, TensorDictBase):
                     minibatch = result
-            require_inputs(name, term, minibatch)
+            loss_rules.require_inputs(name, term, minibatch)
         return minibatch
 
     def _update(self) -> dict[str, float] | None:
@@ -255,6 +251,8 @@ class Stepper:
         self._run(self.before_update)
         require_norm(self.max_grad_norm)  # A hook may have set it.
         self.backward.begin_update(idle=set(due) - totals.keys())
+        for term in self.terms.values():
+            term.updates = self.updates
         weights = {name: self.clocks.evaluate(self.terms[name].weight) for name in totals}
         self.scheduled = settings_used(self, weights, len(self.window))
         if not self._learn(passes, totals, weights):
@@ -262,6 +260,8 @@ class Stepper:
             return self.metrics
         self.clocks.updates += 1
         self._skipped_in_a_row = 0
+        for name in totals:
+            loss_rules.after_update(name, self.terms[name], self.metrics)
         self._run(self.after_update)
         return self.metrics
 

@@ -47,6 +47,7 @@ class Term:
     metrics_only: bool = False
     shared: Callable[[TensorDictBase], TensorDictBase] | None = None
     divides_by_weights: bool | None = field(default=None, init=False, repr=False)
+    updates: int = field(default=0, init=False, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.loss, nn.Module):

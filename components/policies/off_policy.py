@@ -11,7 +11,7 @@ from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl import modules
 from torchrl.envs import ExplorationType, set_exploration_type
-from torchrl.modules import QValueModule
+from torchrl.modules import DistributionalQValueModule, QValueModule
 
 from truestep.components.envs.spaces import Spaces, Tree
 from truestep.components.errors import SetupError
@@ -138,6 +138,7 @@ class ModuleQActor(GreedyActor):
         super().__init__(spaces)
         choosers = [inner for inner in module.modules() if isinstance(inner, QValueModule)]
         self._key = choosers[0].action_value_key if choosers else "action_value"
+        self._is_distributional = any(isinstance(x, DistributionalQValueModule) for x in choosers)
         if self._key not in getattr(module, "out_keys", ()):
             raise SetupError(
                 "actor: it must be a TensorDict module that writes 'action_value', such as "
@@ -147,4 +148,6 @@ class ModuleQActor(GreedyActor):
 
     def action_values(self, inputs: Tree) -> Tensor:
         values: Tensor = self.module(inputs_for(self, inputs)).get(self._key)
+        if self._is_distributional:  # Log-probabilities of the returns in the module's support.
+            values = (values.exp() * self.module.support[:, None]).sum(-2)
         return values

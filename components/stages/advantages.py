@@ -1,10 +1,12 @@
 """Advantages and value targets for one collected batch."""
 
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import torch
 from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import InteractionType, set_interaction_type
 from torch import Tensor, nn
 from torchrl.objectives.value import GAE, ValueEstimatorBase, VTrace
 
@@ -12,6 +14,8 @@ from truestep.components.errors import SetupError
 from truestep.components.networks.normalizer import RunningMoments
 from truestep.components.ranks import Ranks
 from truestep.components.stages.reward_scaling import RewardScaler
+
+_PRESENT = "present_log_prob"
 
 
 class Advantages:
@@ -23,8 +27,8 @@ class Advantages:
 
     Args:
         critic: Writes "state_value".
-        estimator: One of TorchRL's, such as `GAE` or `VTrace`, made with `value_network=None`. It
-            is given the values.
+        estimator: One of TorchRL's, such as `GAE` or `VTrace`. It is given the values, so its
+            `value_network` may be None.
         gamma, gae_lambda: Without an estimator, for a `GAE`.
         standardize: Over the whole "batch", for each "agent" of a group by itself, or "none".
         normalize_rewards: Whether rewards are divided by the running standard deviation of the
@@ -52,10 +56,12 @@ class Advantages:
     ) -> None:
         if estimator is None:
             estimator = GAE(gamma=gamma, lmbda=gae_lambda, value_network=None, vectorized=False)
-        if estimator.value_network is not None:
-            raise SetupError(
-                "make the estimator with value_network=None: Advantages runs the critic"
-            )
+        if estimator.value_network not in (None, critic):
+            raise SetupError("the estimator's value_network must be the critic, or None")
+        estimator.value_network = None  # It is given the values.
+        self._actor = None
+        if isinstance(estimator, VTrace):
+            self._actor, estimator.actor_network = estimator.actor_network, _GivenLogProb()
         if any(getattr(estimator, f"average_{x}", False) for x in ("gae", "adv", "rewards")):
             raise SetupError(
                 "the estimator would standardise this rank's rows by themselves. Leave that to "
@@ -114,11 +120,13 @@ class Advantages:
         if hasattr(estimator, "lmbda"):
             estimator.lmbda.fill_(self.gae_lambda)
         inputs = {"state_value": value, "next": outcome}
-        if isinstance(estimator, VTrace):  # It runs the actor, and compares the probabilities.
-            inputs = batch.exclude("next", "collector").to_dict() | inputs
+        if self._actor is not None:
+            inputs[estimator.tensor_keys.sample_log_prob] = batch.get(self._actor.log_prob_keys[0])
+            inputs[_PRESENT] = self._log_probs(batch.reshape(-1)).view(value.shape[:-1])
         # Each agent's steps are a trajectory of their own, and time comes last in the batch.
         by_agent = TensorDict(inputs, value.shape[:-1])
-        estimated = estimator(by_agent.transpose(1, -1)).transpose(1, -1)
+        with set_interaction_type(InteractionType.DETERMINISTIC):
+            estimated = estimator(by_agent.transpose(1, -1)).transpose(1, -1)
         return estimated.get("advantage"), estimated.get("value_target")
 
     @property
@@ -128,6 +136,13 @@ class Advantages:
     def _values(self, rows: TensorDictBase) -> Tensor:
         chunks = rows.select(*self._in_keys, strict=False).split(self._chunk_size or len(rows))
         return torch.cat([self.critic(chunk).get("state_value") for chunk in chunks])
+
+    def _log_probs(self, rows: TensorDictBase) -> Tensor:
+        """Of the actions that were taken, under the present policy."""
+        actor: Any = self._actor
+        chunks = rows.split(self._chunk_size or len(rows))
+        taken = actor.dist_sample_keys[0]
+        return torch.cat([actor.get_dist(chunk.copy()).log_prob(chunk[taken]) for chunk in chunks])
 
     def _standardized(self, advantage: Tensor, valid: Tensor) -> Tensor:
         columns = advantage.shape[2:].numel() if self.standardize == "agent" else 1
@@ -144,6 +159,18 @@ class Advantages:
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         self._scaler.load_state_dict(state)
+
+
+class _GivenLogProb(nn.Module):
+    """Stands in for V-trace's actor. TorchRL would score a new action, not the one taken."""
+
+    in_keys = (_PRESENT,)
+
+    def get_dist(self, batch: TensorDictBase) -> Any:
+        return SimpleNamespace(log_prob=lambda action: batch.get(_PRESENT))
+
+    def _dist_sample(self, *args: Any, **kwargs: Any) -> None:
+        return None
 
 
 def _as_given(number: Tensor) -> float:

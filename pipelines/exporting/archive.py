@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import nn
 from torch.export import Dim, ExportedProgram
 from torch.utils import _pytree as pytree
 
@@ -100,15 +101,19 @@ def archive_of(program: ExportedProgram) -> bytes:
 def export_policy(policy: Deployed) -> ExportedProgram:
     """For any size of batch, and with shared parameters for any number of agents.
 
-    Weights that acting does not use are dropped, from `policy` too.
+    Weights that acting does not use are dropped.
     """
-    program = _trace_for_any_team(policy)
+    program = _trace_for_any_team(policy, policy)
+    program.graph.eliminate_dead_code()
     if unused := _unused_weights(program):
+        # From the graph, since the module itself would still compute what nothing reads.
+        graph = program.module(check_guards=False)
+        graph.graph.eliminate_dead_code()
+        graph.recompile()
         for name in unused:
             path, _, attribute = name.rpartition(".")
-            setattr(policy.get_submodule(path), attribute, None)
-        with contextlib.suppress(Exception):  # A network may read just the shape of a weight.
-            program = _trace_for_any_team(policy)
+            delattr(graph.get_submodule(path), attribute)
+        program = _trace_for_any_team(policy, graph)
     # The policy converts its inputs itself, so float32 and float64 observations may both pass.
     for node in list(program.graph.nodes):
         if node.target is torch.ops.aten._assert_tensor_metadata.default:
@@ -116,17 +121,17 @@ def export_policy(policy: Deployed) -> ExportedProgram:
     return without_origins(program)
 
 
-def _trace_for_any_team(policy: Deployed) -> ExportedProgram:
+def _trace_for_any_team(policy: Deployed, module: nn.Module) -> ExportedProgram:
     inputs, batch = policy.example_inputs(), {0: Dim("batch")}
     if policy.agent.agents is not None and policy.shares_parameters:
         # A user's network may still be made for one size of team.
         with contextlib.suppress(Exception):
             team = resized(inputs, (2, max(policy.agent.agents, 2)))
-            return _trace(policy, team, batch | {1: Dim("agents")})
-    return _trace(policy, inputs, batch)
+            return _trace(module, team, batch | {1: Dim("agents")})
+    return _trace(module, inputs, batch)
 
 
-def _trace(policy: Deployed, inputs: Inputs, free: dict[int, Any]) -> ExportedProgram:
+def _trace(policy: nn.Module, inputs: Inputs, free: dict[int, Any]) -> ExportedProgram:
     arguments, keywords = inputs
     shapes = pytree.tree_map(lambda _: free, (*arguments, *keywords.values()))
     # A failed export prints whole graphs.

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
+from torchrl import data
 from torchrl.data import LazyMemmapStorage, RandomSampler, TensorStorage
 
 from truestep.components import torchrl_internals
@@ -20,6 +21,16 @@ from truestep.pipelines.settings.loops import OffPolicyLoopSettings
 from truestep.pipelines.stages import Stage
 
 _ROWS_PER_WRITE = 10_000
+_UNSUITED: dict[Any, str] = {
+    data.SliceSampler: "takes neighbouring rows for steps of one episode, and here they are of "
+    "different environments. For sequences, use the settings memory, td_lambda or n_step.",
+    data.PromptGroupSampler: "groups a language model's answers by prompt, and rows have none.",
+    data.StalenessAwareSampler: "needs each row's policy version, which the loop does not store.",
+    data.ConsumingSampler: "drops rows as they are drawn, but the settings fix the replay ratio.",
+    data.ImmutableDatasetWriter: "takes no new rows, and the loop writes at every step.",
+    (data.SamplerEnsemble, data.StorageEnsemble, data.WriterEnsemble): "only samples from several "
+    "buffers, and cannot be written to. To mix in other data, use add_demonstrations.",
+}
 
 
 def require_fitting_settings(config: OffPolicyLoopSettings, buffer: Any) -> None:
@@ -37,6 +48,14 @@ def require_fitting_settings(config: OffPolicyLoopSettings, buffer: Any) -> None
             "prioritized_replay is set, but the given buffer brings its own sampler. Leave the "
             "setting out, or make the buffer with sampler=PrioritySampler(max_size)."
         )
+
+
+def require_single_rows(buffer: Any) -> None:
+    """The loop writes transitions of all environments in turn, and its losses read them singly."""
+    for part in (buffer.sampler, buffer.storage, buffer.writer):
+        for kind, reason in _UNSUITED.items():
+            if isinstance(part, kind):
+                raise SetupError(f"buffer: {type(part).__name__} {reason}")
 
 
 def dtypes_to_store(buffer: Any, rows: TensorDictBase) -> dict[NestedKey, torch.dtype]:

@@ -7,9 +7,10 @@ from typing import Any
 from tensordict import TensorDictBase
 from torch import Tensor
 from torch.utils import _pytree as pytree
-from torchrl.collectors import AsyncBatchedCollector, MultiAsyncCollector
+from torchrl.collectors import MultiAsyncCollector
 
 from truestep.components.data.collector import LeanCollector
+from truestep.components.data.torchrl_collectors import TorchRLCollector
 from truestep.components.envs import any_env
 from truestep.components.envs.batched import NotRestored
 from truestep.components.envs.info import LONGEST_VECTOR, InfoSums
@@ -18,10 +19,11 @@ from truestep.components.envs.torchrl.envs import add_tensordict
 from truestep.components.envs.torchrl.transforms import EnvTransforms
 from truestep.components.errors import SetupError
 from truestep.components.notices import notice
+from truestep.components.optim.hook_state import schedule_hooks
 from truestep.components.state.parts import Stateful
 from truestep.pipelines.evaluation.episodes import EpisodeTracker
 from truestep.pipelines.groups import prefixed
-from truestep.pipelines.training.learner import Learner, counting_inactive
+from truestep.pipelines.training.learner import Learner, counting_inactive, steppers_of
 from truestep.pipelines.training.run import Run
 from truestep.pipelines.training.tally import Tally
 
@@ -34,7 +36,8 @@ class Collection:
     """
 
     def __init__(self, run: Run, collector: Any, learners: Mapping[str, Learner]) -> None:
-        _require_order(collector)
+        is_lean = isinstance(collector, LeanCollector)
+        self._foreign = None if is_lean else TorchRLCollector(collector)
         groups = list(learners)
         self._run, self._collector, self._names = run, collector, groups
         env = getattr(collector, "env", None)
@@ -50,6 +53,7 @@ class Collection:
         self._batches: Iterator[TensorDictBase] | None = None
         self._learners = learners
         self._is_first_batch, self._was_resumed = True, Run.resuming.get()
+        self._is_restored = False
         self._empty: TensorDictBase | None = None
         # Where agents can be inactive, the whole episode's return is a column of its own.
         marked = [name for name, own in self.groups.items() if own.marks_active]
@@ -111,9 +115,16 @@ class Collection:
 
     def _from_collector(self) -> TensorDictBase:
         if self._batches is None:
-            if self.transforms is not None and not isinstance(self._collector, LeanCollector):
+            if self._foreign is not None and not self._was_resumed:
+                self._foreign.seed_envs(self._run.seed("workers", self._run.ranks.rank))
+            if self._foreign is not None and self.transforms is not None and not self._is_restored:
                 self._collector.reset()  # Its first observations were made with other statistics.
             self._batches = iter(self._collector)
+        if self._foreign is not None:
+            steppers = steppers_of(self._learners).values()
+            self._foreign.before_batch(
+                [hook for one in steppers for hook in schedule_hooks(one.hooks).values()]
+            )
         self._collector.update_policy_weights_()
         batch = next(self._batches, None)
         if batch is None:
@@ -137,20 +148,17 @@ class Collection:
             )
 
     def state_dict(self) -> dict[str, Any]:
-        lean = isinstance(self._collector, LeanCollector)
-        return {
-            "collector": self._collector.state_dict() if lean else None,
-            "open_episodes": self._episodes.open,
-        }
+        collector = self._foreign or self._collector
+        return {"collector": collector.state_dict(), "open_episodes": self._episodes.open}
 
     def restore(self, state: Mapping[str, Any], seed: int, obstacle: str | None) -> bool:
-        """Go on with the saved episodes if every rank can; otherwise say so and start afresh."""
+        """Resume the saved episodes if every rank can; otherwise say so and start afresh."""
         self.begin()
-        if state["collector"] is None or not isinstance(self._collector, LeanCollector):
-            obstacle = "only a LeanCollector saves them"
+        if self._foreign is None and "simulators" not in (state["collector"] or {}):
+            obstacle = "they were another collector's"
         if obstacle is None:
             try:
-                self._collector.load_state_dict(state["collector"])
+                (self._foreign or self._collector).load_state_dict(state["collector"])
             except NotRestored as reason:
                 obstacle = str(reason)
         obstacle = next(filter(None, self._run.ranks.gather(obstacle)), None)
@@ -159,10 +167,12 @@ class Collection:
             if isinstance(self._collector, LeanCollector):
                 self._collector.load_variables(state["collector"] or {})
             self._collector.set_seed(seed)
+            self._collector.reset()
             notice(f"The environments were not restored ({obstacle}), so fresh episodes begin.")
             return False
         self._episodes.open = self._with_every_column(state["open_episodes"])
         self._report_unrestored()
+        self._is_restored = True
         return True
 
     def _with_every_column(self, totals: Any) -> Any:
@@ -181,17 +191,6 @@ class Collection:
                 f"Part of the environments' state was not restored, so the run may differ: "
                 f"{', '.join(names[:5])}{more}. A state_dict and load_state_dict can cover it."
             )
-
-
-def _require_order(collector: Any) -> None:
-    takes_turns = isinstance(collector, MultiAsyncCollector) and collector.num_workers > 1
-    if takes_turns or isinstance(collector, AsyncBatchedCollector):
-        collector.shutdown()
-        raise SetupError(
-            f"{type(collector).__name__} gives batches from whichever environments are ready, so "
-            "returns, n_step and the scaling of rewards would mix their episodes. Use a "
-            "MultiSyncCollector, or the setting env_workers."
-        )
 
 
 def _may_read_state(learner: Learner) -> bool:

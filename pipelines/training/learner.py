@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from tensordict import TensorDictBase
 from torch import nn
 from torchrl.data import ReplayBuffer, SamplerWithoutReplacement
+from torchrl.objectives.value import VTrace
 
 from truestep.components.data.storage import RowStorage
 from truestep.components.envs.spaces import Spaces
@@ -19,6 +20,7 @@ from truestep.components.networks.preprocessor import Preprocessor
 from truestep.components.notices import notice
 from truestep.components.optim.stepper import Stepper
 from truestep.components.ranks import Ranks
+from truestep.components.stages.advantages import Advantages
 from truestep.components.stages.sequences import Sequences
 from truestep.components.state.parts import (
     Stateful,
@@ -211,6 +213,10 @@ def complete_on_policy(
     if not learner.stages:
         view = GroupView.for_critic(learner.critic, group, spaces, pixels=pixel_ranges(spaces))
         learner.stages = [view, flatten_time] if group else [flatten_time]
+    for place, stage in enumerate(learner.stages):
+        if isinstance(stage, VTrace):  # By itself, it compares the probabilities of other actions.
+            critic = stage.value_network or learner.critic
+            learner.stages[place] = Advantages(critic, stage, standardize="none", ranks=run.ranks)
     if learner.buffer is None:
         storage = RowStorage(frames, device=run.device)
         learner.buffer = ReplayBuffer(storage=storage, sampler=SamplerWithoutReplacement())

@@ -10,7 +10,9 @@ from typing import Any, Protocol, cast
 import numpy as np
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
+from torchrl.objectives import LossModule
 
+from truestep.components import torchrl_internals
 from truestep.components.data.priorities import PrioritySampler
 from truestep.components.envs.reset_rows import MASK, frames_in, without_reset_rows
 from truestep.components.envs.spaces import Spaces
@@ -85,8 +87,12 @@ class Replay:
         self._spaces = spaces
         for name, learner in self.learners.items():
             learner.stages, learner.replay = learner.stages or self._usual_stages(name), self
-        for stepper in steppers_of(self.learners).values():
+        for name, stepper in steppers_of(self.learners).items():
             self._add_hooks(stepper)
+            for loss in (term.loss for term in stepper.terms.values()):
+                if isinstance(loss, LossModule) and torchrl_internals.lacks_value_estimator(loss):
+                    loss.make_value_estimator(gamma=self._config.for_group(name).gamma)
+        buffers.require_single_rows(self._buffer)
         buffers.give_generator(self._buffer, self._run.seed("buffer"))
         if self._only_plays:
             return

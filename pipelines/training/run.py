@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
@@ -120,6 +121,17 @@ class Run:
             self._members = range(envs.batch_size.numel())
         self._opened.append(envs)
         return envs
+
+    def split_envs(self, workers: int) -> list[Callable[[], EnvBase]]:
+        """For a `MultiSyncCollector`: functions that each make a part of what `open_envs` made."""
+        size, rest = divmod(len(self._members), workers)
+        if self.source is None or rest or not size:
+            raise SetupError(
+                f"split_envs comes after open_envs, and {workers} workers must divide this rank's "
+                f"{len(self._members)} environments. Set num_envs."
+            )
+        shares = [self._members[n * size : (n + 1) * size] for n in range(workers)]
+        return [partial(self.source, own, self.seed("envs"), self.device) for own in shares]
 
     @property
     def envs(self) -> EnvBase | None:

@@ -30,6 +30,7 @@ from truestep.recipes.parts.on_policy import make_stages as make_stages
 from truestep.recipes.parts.on_policy import stages_around as stages_around
 from truestep.recipes.parts.q_values import make_group_q_values as make_group_q_values
 from truestep.recipes.parts.q_values import make_q_values as make_q_values
+from truestep.recipes.parts.q_values import make_state_value as make_state_value
 from truestep.recipes.parts.updates import MakeOptimizer as MakeOptimizer
 from truestep.recipes.parts.updates import compile_if_asked as compile_if_asked
 from truestep.recipes.parts.updates import make_optimizer as make_optimizer

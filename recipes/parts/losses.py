@@ -23,8 +23,14 @@ ExtraLosses = Callable[[Any], Mapping[str, nn.Module | Term]]
 """Makes losses by name from the actor, whose `encoder` they can share."""
 
 # TorchRL's default for the critic is smooth L1, where the papers use the squared error. Its
-# functional mode and its explained variance only cost time here.
-PPO_OPTIONS = {"loss_critic_type": "l2", "functional": False, "log_explained_variance": False}
+# functional mode and its explained variance only cost time here. Advantages are standardised
+# once for the whole batch.
+PPO_OPTIONS = {
+    "loss_critic_type": "l2",
+    "functional": False,
+    "log_explained_variance": False,
+    "normalize_advantage": False,
+}
 
 
 def with_auxiliary_losses(
@@ -58,6 +64,8 @@ def encoder_of(actor: Any) -> Any:
     """The encoder that inverse dynamics trains."""
     if not hasattr(actor, "encoder"):
         raise SetupError("inverse_dynamics_weight needs an actor with an `encoder` attribute")
+    if getattr(actor.encoder, "out_features", None) == 0:
+        raise SetupError("inverse dynamics trains a trunk, but the network's heads share no layer")
     return actor.encoder
 
 

@@ -24,18 +24,23 @@ def make_encoder(
     run: Run, config: Settings, spaces: Spaces, network: Network | None, role: str = "actor"
 ) -> Encoder:
     """An encoder of the observations that the "actor" or the "critic" is given."""
-    if role == "actor":
-        _refuse_unread_entries(run)
-    structured = isinstance(network, KeepStructure)
     return Encoder(
-        make_preprocessor(run, config, spaces, role, structured),
-        network.network
-        if isinstance(network, KeepStructure)
-        else network or usual_network(config, role),
+        *with_preprocessor(run, config, spaces, network, role),
         agents=spaces.agents,
         share_parameters=config.one_network_per_group,
         positions=_positions_for(config, role, network),
     )
+
+
+def with_preprocessor(
+    run: Run, config: Settings, spaces: Spaces, network: Network | None, role: str
+) -> tuple[Preprocessor, Network]:
+    """The preprocessor that goes before the user's network or the usual one, and that network."""
+    if role == "actor":
+        _refuse_unread_entries(run)
+    if isinstance(network, KeepStructure):
+        return make_preprocessor(run, config, spaces, role, structured=True), network.network
+    return make_preprocessor(run, config, spaces, role), network or usual_network(config, role)
 
 
 def _refuse_unread_entries(run: Run) -> None:

@@ -18,6 +18,7 @@ from truestep.components.networks.critic import AllGroupsEncoder
 from truestep.components.networks.encoder import Encoder, Network
 from truestep.components.networks.memory import Cell, default_cell
 from truestep.components.networks.preprocessor import Preprocessor
+from truestep.components.networks.two_headed import TwoHeadedActor
 from truestep.components.notices import notice
 from truestep.components.optim.schedules import Schedule
 from truestep.components.policies.adapter import (
@@ -39,6 +40,7 @@ from truestep.recipes.parts.networks import (
     needs_head,
     own_module,
     usual_network,
+    with_preprocessor,
 )
 from truestep.recipes.settings import OnPolicySettings, Settings
 from truestep.recipes.settings.on_policy import SingleAgentSettings, VmasSettings
@@ -53,13 +55,32 @@ def make_actor(
     memory: Cell | None = None,
 ) -> Actor:
     """A stochastic actor, for a policy gradient."""
-    options: dict[str, Any] = {"share_parameters": config.one_network_per_group}
-    options["memory"] = actor_cell(config, memory)
-    if ActionLayout(spaces.action).continuous:
-        options |= {"initial_std": config.initial_std, "squash": config.squash_actions}
-    actor = Actor(make_encoder(run, config, spaces, encoder), spaces, **options)
-    actor.to(run.device)
-    return actor
+    actor = Actor(
+        make_encoder(run, config, spaces, encoder),
+        spaces,
+        share_parameters=config.one_network_per_group,
+        memory=actor_cell(config, memory),
+        **_gaussian_options(config, spaces),
+    )
+    return actor.to(run.device)
+
+
+def _gaussian_options(config: OnPolicySettings, spaces: Spaces) -> dict[str, Any]:
+    if not ActionLayout(spaces.action).continuous:
+        return {}
+    return {"initial_std": config.initial_std, "squash": config.squash_actions}
+
+
+def _two_headed_actor(
+    run: Run, config: OnPolicySettings, spaces: Spaces, network: Network, others: Mapping[str, Any]
+) -> Actor:
+    for name, part in others.items():
+        if part is not None:
+            raise SetupError(f"network gives the policy and the value, so it cannot go with {name}")
+    preprocessor, plain = with_preprocessor(run, config, spaces, network, "actor")
+    return TwoHeadedActor(preprocessor, plain, spaces, **_gaussian_options(config, spaces)).to(
+        run.device
+    )
 
 
 def choose_actor(
@@ -70,10 +91,14 @@ def choose_actor(
     encoder: Network | None,
     memory: Cell | None = None,
     learns: bool = True,
+    network: Network | None = None,
 ) -> Any:
-    """The user's actor, or else the usual one, on the user's encoder and memory."""
-    if actor is None:
-        made: Any = make_actor(run, config, spaces, encoder, memory)
+    """The user's actor or two-headed network, or else the usual actor on their encoder."""
+    if network is not None:
+        others = {"actor": actor, "encoder": encoder, "memory": memory or config.memory}
+        made: Any = _two_headed_actor(run, config, spaces, network, others)
+    elif actor is None:
+        made = make_actor(run, config, spaces, encoder, memory)
     else:
         made = _own_actor(run, config, spaces, own_module(actor, spaces, encoder), memory)
     if learns:
@@ -131,6 +156,10 @@ def make_critic(
 ) -> Critic:
     """A single agent's critic, on the actor's encoder or on one of its own."""
     same_inputs = config.actor_observations == config.critic_observations and network is None
+    if isinstance(actor, TwoHeadedActor):
+        if not same_inputs or config.share_encoder is False:
+            raise SetupError("network gives the value, so there can be no critic apart from it")
+        return actor.make_critic()
     if config.share_encoder and not same_inputs:
         raise SetupError("share_encoder: the critic has its own network or its own observations")
     has_encoder = isinstance(getattr(actor, "encoder", None), Encoder)

@@ -6,7 +6,8 @@ from typing import Any
 from torch import nn
 
 from truestep.components import Preprocessor, SetupError, Spaces
-from truestep.components.networks.encoder import Network, default_network
+from truestep.components.networks.critic import Critic
+from truestep.components.networks.encoder import Encoder, Network, default_network
 from truestep.components.networks.q_value import (
     AttendedTeammates,
     JoinedTeammates,
@@ -22,11 +23,18 @@ from truestep.recipes.settings import Settings, TeamSettings
 
 
 def make_q_values(
-    run: Run, config: Settings, actor: Any, network: Network | None, count: int
+    run: Run, config: Settings, actor: Any, network: Network | None, count: int, quantiles: int = 1
 ) -> list[QValue]:
     """Separately initialised Q networks: given only one, TorchRL would draw new weights for it."""
     preprocessor = make_preprocessor(run, config, actor.spaces, "critic")
-    return _q_values(run, config, actor, network, preprocessor, [None] * count)
+    return _q_values(run, config, actor, network, preprocessor, [None] * count, quantiles)
+
+
+def make_state_value(run: Run, config: Settings, q_value: QValue) -> Critic:
+    """A network for "state_value" beside the Q networks, as TorchRL's `IQLLoss` takes."""
+    layers = default_network(config.hidden_sizes, config.activation)
+    # With the Q networks' own preprocessor, whose statistics the run keeps up to date.
+    return Critic(Encoder(q_value.preprocessor, layers), always_head=True).to(run.device)
 
 
 def make_group_q_values(
@@ -72,6 +80,7 @@ def _q_values(
     network: Network | None,
     preprocessor: Preprocessor,
     contexts: list[TeamContext | None],
+    quantiles: int = 1,
 ) -> list[QValue]:
     if len(contexts) > 1 and isinstance(network, nn.Module):
         raise SetupError("critic: pass a function that makes the network, since there are several")
@@ -85,6 +94,7 @@ def _q_values(
             agents=actor.spaces.agents,
             share_parameters=config.one_network_per_group,
             context=context,
+            quantiles=quantiles,
             values_inactive=actor.spaces.marks_active and counts_inactive(config),
         )
         for context in contexts

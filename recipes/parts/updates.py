@@ -65,9 +65,8 @@ def make_optimizers(
     sets = {name: [p for p in found if p.requires_grad] for name, found in named.items()}
     taken = {parameter for parameters in sets.values() for parameter in parameters}
     rest = [p for p in trainable_parameters(*losses.values()) if p not in taken]
-    return {
-        name: make_optimizer(config, own, make) for name, own in {"actor": rest, **sets}.items()
-    }
+    filled = {"actor": rest} | {name: own for name, own in sets.items() if own}
+    return {name: make_optimizer(config, own, make) for name, own in filled.items()}
 
 
 def make_stepper(
@@ -148,6 +147,8 @@ def _first_rate(config: LearningSettings) -> float:
 
 def only_in(critic: nn.Module, actor: nn.Module) -> list[nn.Parameter]:
     """The critic's parameters, without those of an encoder that it shares with the actor."""
+    if hasattr(critic, "own_parameters"):
+        return list(critic.own_parameters())  # type: ignore[operator]
     shared = set(actor.parameters())
     return [parameter for parameter in critic.parameters() if parameter not in shared]
 
