@@ -28,6 +28,7 @@ from .losses.off_policy import make_td3_loss as make_td3_loss
 from .losses.off_policy import run_q_networks_in_turn as run_q_networks_in_turn
 from .losses.off_policy import target_policy as target_policy
 from .losses.q_learning import QLoss as QLoss
+from .losses.q_learning import SequenceQLoss as SequenceQLoss
 from .losses.q_learning import TeamQLoss as TeamQLoss
 from .losses.soft_actor_critic import MaskedSACLoss as MaskedSACLoss
 from .losses.soft_actor_critic import make_sac_loss as make_sac_loss
@@ -70,3 +71,4 @@ from .stages.curiosity import Curiosity as Curiosity
 from .stages.n_step import NStep as NStep
 from .stages.sequences import CriticMemory as CriticMemory
 from .stages.sequences import Sequences as Sequences
+from .stages.sequences import StreamedSequences as StreamedSequences

@@ -8,6 +8,7 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.collectors import Collector
+from torchrl.data import TensorDictMaxValueWriter
 from torchrl.objectives import LossModule
 
 # C++ objects in the state of the prioritised samplers. Each one's own state is an array.
@@ -123,6 +124,20 @@ def load_sampler_state(sampler: Any, saved: Mapping[str, Any]) -> None:
         state[name] = kind.__new__(kind)
         state[name].__setstate__(saved[name])
     sampler.load_state_dict(state)
+
+
+def writer_state(writer: Any) -> dict[str, Any]:
+    if not isinstance(writer, TensorDictMaxValueWriter):  # That one has no `state_dict`.
+        return dict(writer.state_dict())
+    ranks = [(float(rank), index) for rank, index in writer._current_top_values]
+    return {"cursor": writer._cursor, "ranks": ranks}
+
+
+def load_writer_state(writer: Any, saved: Mapping[str, Any]) -> None:
+    if isinstance(writer, TensorDictMaxValueWriter):
+        writer._cursor, writer._current_top_values = saved["cursor"], list(saved["ranks"])
+    else:
+        writer.load_state_dict(saved)
 
 
 def sources_and_targets(updater: Any) -> tuple[list[Tensor], list[Tensor]]:

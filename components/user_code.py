@@ -13,12 +13,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import cloudpickle
+
 from truestep.components.errors import SetupError, missing_extra, suggest
 
 _GENERAL_LIBRARIES = sys.stdlib_module_names | {
     *("imageio", "matplotlib", "numpy", "pandas", "pip", "psutil", "ray", "ruamel", "scipy"),
     *("setuptools", "tensordict", "torch", "truestep", "yaml"),
 }
+_LOADED: dict[str, Path] = {}
 
 
 def split_reference(reference: str) -> tuple[Path, str] | None:
@@ -56,7 +59,29 @@ def load_file(path: Path) -> ModuleType:
             if isinstance(error, Exception):
                 raise user_code_failed(f"importing {path}", error) from error
             raise
+        _LOADED[name] = path
     return sys.modules[name]
+
+
+class WithUsersFiles:
+    """A function for another process, which first loads the files that `load_file` loaded here."""
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self._function = function
+
+    def __call__(self) -> Any:
+        return self._function()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        pickled = cloudpickle.dumps(self._function)
+        paths = [path for name, path in _LOADED.items() if name.encode() in pickled]
+        return _with_users_files, (paths, pickled)
+
+
+def _with_users_files(paths: list[Path], pickled: bytes) -> WithUsersFiles:
+    for path in paths:
+        load_file(path)
+    return WithUsersFiles(cloudpickle.loads(pickled))
 
 
 def load_object(path: Path, name: str) -> Any:

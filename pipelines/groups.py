@@ -153,13 +153,13 @@ class JointState:
             {n: replace(g, observation=self._readers[n].space) for n, g in groups.items()}
         )
 
-    def __call__(self, groups: Mapping[str, TensorDictBase]) -> Tensor:
-        """From each group's `[rows, agents, ...]` entries. An inactive agent appears as zeros."""
+    def __call__(self, groups: Mapping[str, TensorDictBase], batch_dims: int = 1) -> Tensor:
+        """From each group's `[*batch, agents, ...]` entries. An inactive agent appears as zeros."""
         parts = []
         for name, read in self._readers.items():
             seen = read(groups[name].get("observation"))
             arrays = [seen] if isinstance(seen, Tensor) else seen.values()
-            parts += _in_a_row(arrays, groups[name].get("active", None), batch_dims=1)
+            parts += _in_a_row(arrays, groups[name].get("active", None), batch_dims)
         return torch.cat(parts, -1)
 
 

@@ -15,6 +15,7 @@ RECIPES: dict[str, type[RunSettings]] = {
     "a2c": configs.A2C,
     "mappo": configs.MAPPO,
     "ippo": configs.IPPO,
+    "happo": configs.HAPPO,
     "sac": configs.SAC,
     "td3": configs.TD3,
     "ddpg": configs.DDPG,
@@ -56,9 +57,14 @@ def config_class_of(name: str, commands: Sequence[str] = ()) -> type[RunSettings
     return settings_of(name)
 
 
+def varied_by(name: str) -> str:
+    """The recipe whose code a variant runs, or else `name` itself."""
+    return _VARIANTS.get(name, name)
+
+
 def source_to_copy(name: str) -> str:
     """A recipe's file. For a variant, it is that of the varied recipe, with its own defaults."""
-    base = _VARIANTS.get(name, name)
+    base = varied_by(name)
     source = Path(__file__).with_name(f"{base.replace('-', '_')}.py").read_text("utf-8")
     return source.replace(_declaration(base), _declaration(name))
 

@@ -7,6 +7,7 @@ from typing import Literal
 
 from pydantic import Field, PositiveInt
 
+from truestep.components.errors import SetupError
 from truestep.components.optim.schedules import Linear
 from truestep.pipelines.settings.fields import ScheduledCount
 from truestep.recipes.settings import PRESETS
@@ -84,6 +85,20 @@ class MAPPO(
 
 class IPPO(MAPPO, defaults={"centralized_critic": False}):
     """Independent PPO on VMAS: each agent's critic sees only what the agent sees."""
+
+
+class HAPPO(MAPPO, defaults={"share_parameters": False}):
+    """Heterogeneous-agent PPO: each agent has its own networks, and they learn in turn."""
+
+    def require_trainable(self) -> None:
+        super().require_trainable()
+        if self.share_parameters or any(
+            own.get("share_parameters") for own in self.groups.values()
+        ):
+            raise SetupError("share_parameters: happo moves one agent at a time, so use mappo")
+
+    def _updates_in(self, iterations: int) -> int | None:
+        return None  # That depends on the number of agents.
 
 
 class SAC(
@@ -182,6 +197,8 @@ class QMIX(
     presets_file = PRESETS / "qmix.yaml"
     fixed_settings = group_settings = frozenset({"mixing", "mixer_size"})
 
+    memory: Literal["gru", "lstm"] | None = None  # type: ignore[assignment]
+    """A recurrent cell after the layers of the Q network."""
     mixing: Literal["monotonic", "sum", "independent"] = "monotonic"
     """How the agents' values make the team's: as in QMIX, as in VDN, or not at all, as in IQL."""
     mixer_size: PositiveInt = Field(default=32, le=100_000)

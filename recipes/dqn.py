@@ -9,12 +9,15 @@ from truestep.components import (
     EpsilonGreedy,
     NStep,
     QLoss,
+    SequenceQLoss,
     Stepper,
+    StreamedSequences,
     make_collector,
     trainable_parameters,
 )
 from truestep.pipelines import Learner, OffPolicyPipeline, Run, main, recipe
 from truestep.pipelines.env_sources import gymnasium_source
+from truestep.pipelines.stages import Stage
 from truestep.recipes import configs, parts
 
 
@@ -44,14 +47,19 @@ def build(
             sampler = parts.make_sampler(config)
             buffer = TensorDictReplayBuffer(storage=parts.make_storage(config), sampler=sampler)
 
-        dqn = QLoss(q_actor, **parts.q_loss_options(config))
+        if config.sequence_steps is None:
+            to_rows: Stage = NStep(config.n_step, config.gamma)
+            dqn = QLoss(q_actor, **parts.q_loss_options(config))
+        else:  # With memory or td_lambda.
+            to_rows = StreamedSequences(config.sequence_steps)
+            dqn = SequenceQLoss(q_actor, **parts.q_loss_options(config))
         losses = parts.with_auxiliary_losses(run, config, {"dqn": dqn}, q_actor, extra_losses)
         parameters = trainable_parameters(*losses.values())
         stepper = Stepper(
             losses,
             parts.make_optimizer(config, parameters, optimizer),
             accumulate=config.accumulate,
-            micro_batch_size=config.micro_batch_size,
+            micro_batch_size=config.micro_batch_rows,
             max_grad_norm=config.max_grad_norm,
             allow_unused=config.allow_unused,
             process_group=run.ranks.group,
@@ -64,10 +72,10 @@ def build(
 
         learner = Learner(
             actor=q_actor,
-            stages=[NStep(config.n_step, config.gamma)],
+            stages=[to_rows],
             buffer=buffer,
             stepper=stepper,
-            minibatch_size=config.minibatch_size,
+            minibatch_size=config.in_rows(config.minibatch_size),
         )
         return OffPolicyPipeline(run, collector, learner, explorer)
 

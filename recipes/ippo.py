@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from truestep.pipelines import OnPolicyPipeline, main, recipe
+from truestep.pipelines import Pipeline, main, recipe
 from truestep.recipes import configs, mappo
 
 
@@ -11,7 +11,7 @@ class Config(configs.IPPO, mappo.Config):
 
 
 @recipe
-def build(config: Config, **parts: Any) -> OnPolicyPipeline:
+def build(config: Config, **parts: Any) -> Pipeline:
     return mappo.build(config, **parts)
 
 

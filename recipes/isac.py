@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from truestep.pipelines import OffPolicyPipeline, main, recipe
+from truestep.pipelines import Pipeline, main, recipe
 from truestep.recipes import configs, masac
 
 
@@ -11,7 +11,7 @@ class Config(configs.ISAC, masac.Config):
 
 
 @recipe
-def build(config: Config, **parts: Any) -> OffPolicyPipeline:
+def build(config: Config, **parts: Any) -> Pipeline:
     return masac.build(config, **parts)
 
 

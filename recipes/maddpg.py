@@ -3,19 +3,16 @@
 With `num_critics: 2`, `policy_delay: 2` and `target_noise: 0.2`, it is the multi-agent TD3.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
-from torchrl.objectives import TD3Loss
 
 from truestep.components import (
-    DeterministicActor,
     Every,
     GroupPolicy,
     LeanSoftUpdate,
     RowNoise,
-    Spaces,
     Stepper,
     TD3ActorLoss,
     TD3CriticLoss,
@@ -25,9 +22,9 @@ from truestep.components import (
     run_q_networks_in_turn,
     target_policy,
 )
-from truestep.pipelines import Learner, OffPolicyPipeline, Run, main, recipe
+from truestep.pipelines import Learner, OffPolicyPipeline, Pipeline, Run, main, recipe
 from truestep.pipelines.env_sources import groups_of, team_source
-from truestep.recipes import configs, parts
+from truestep.recipes import configs, mixed, parts
 from truestep.recipes.parts.groups import PerGroup, swaps_by_group
 
 
@@ -46,7 +43,7 @@ def build(
     optimizer: PerGroup[parts.MakeOptimizer] = None,
     extra_losses: PerGroup[parts.ExtraLosses] = None,
     buffer: ReplayBuffer | None = None,
-) -> OffPolicyPipeline:
+) -> Pipeline:
     with Run(config) as run:
         envs = run.open_envs(team_source(config, env))
         groups = groups_of(envs)
@@ -56,48 +53,40 @@ def build(
             acting={"actor": actor, "encoder": encoder},
             learning={"critic": critic, "optimizer": optimizer, "extra_losses": extra_losses},
         )
+        roster = parts.Roster(groups, swaps)
+        if config.has_other_recipes:
+            return mixed.assemble(run, envs, roster, make_learner, buffer)
         if buffer is None:
             sampler = parts.make_sampler(config)
             buffer = TensorDictReplayBuffer(storage=parts.make_storage(config), sampler=sampler)
 
         actors = parts.make_off_policy_actors(run, config, groups, swaps, stochastic=False)
-        explorers = parts.make_explorers(run, actors)
-        learners, losses = {}, {}
-        for name in groups:
-            own = config.for_group(name)
-            learner = learners[name] = Learner(actor=actors[name], init_from=own.init_from)
-            if not own.frozen:
-                q_values = parts.make_group_q_values(
-                    run, own, groups, name, actors[name], swaps[name]["critic"], own.num_critics
-                )
-                losses[name] = make_td3_loss(actors[name], q_values, own.gamma)
-                run_q_networks_in_turn(losses[name])
-                learner.critic, learner.buffer = q_values[0], buffer
-                learner.minibatch_size = own.minibatch_size
+        roster.actors, roster.explorers = dict(actors), parts.make_explorers(run, actors)
+        learners = {
+            name: make_learner(run, config.for_group(name), name, roster, buffer) for name in groups
+        }
 
-        # A critic's target needs every group's target actor, so the steppers come second.
-        targets = actors | {name: target_policy(td3) for name, td3 in losses.items()}
-        for name, td3 in losses.items():
-            own = config.for_group(name)
-            stepper = _stepper(run, own, groups, name, actors[name], td3, targets, swaps[name])
-            parts.set_exploration_noise(own, explorers[name], stepper)
-            learners[name].stepper = stepper
-
-        policy, frames = GroupPolicy(actors | explorers), run.local_frames(config.collection_frames)
+        policy = GroupPolicy(actors | roster.explorers)
+        frames = run.local_frames(config.collection_frames)
         collector = make_collector(envs, policy, frames, compile=config.compile)
-        return OffPolicyPipeline(run, collector, learners, explorers)
+        return OffPolicyPipeline(run, collector, learners, roster.explorers)
 
 
-def _stepper(
-    run: Run,
-    config: Config,
-    groups: Mapping[str, Spaces],
-    name: str,
-    actor: DeterministicActor,
-    td3: TD3Loss,
-    targets: Mapping[str, Any],
-    swaps: Mapping[str, Any],
-) -> Stepper:
+def make_learner(
+    run: Run, config: Config, name: str, roster: parts.Roster, buffer: ReplayBuffer
+) -> Learner:
+    groups, actor, swaps = roster.spaces, roster.actors[name], roster.swaps[name]
+    if config.frozen:
+        return Learner(actor=actor, init_from=config.init_from)
+
+    q_values = parts.make_group_q_values(
+        run, config, groups, name, actor, swaps["critic"], config.num_critics
+    )
+    td3 = make_td3_loss(actor, q_values, config.gamma)
+    run_q_networks_in_turn(td3)
+    # The other groups' critics take this group's next actions from its target actor.
+    roster.actors[name] = target_policy(td3)
+
     noise = RowNoise(
         actor.noise_shape,
         [("next", "noise")],
@@ -105,7 +94,7 @@ def _stepper(
         clip=config.target_noise_clip,
         seed=run.seed("loss noise", name),
     )
-    prepare = parts.with_other_groups(run, config, noise, groups, name, targets)
+    prepare = parts.with_other_groups(run, config, noise, groups, name, roster.actors)
     delay = config.policy_delay
     terms = {
         "critic": Term(TD3CriticLoss(td3), prepare=prepare),
@@ -130,7 +119,16 @@ def _stepper(
     stepper.add_hook(
         "targets", Every(delay, LeanSoftUpdate(td3, tau=config.tau).step, stepper.clocks)
     )
-    return stepper
+    parts.set_exploration_noise(config, roster.explorers[name], stepper)
+
+    return Learner(
+        actor=actor,
+        critic=q_values[0],
+        buffer=buffer,
+        stepper=stepper,
+        minibatch_size=config.minibatch_size,
+        init_from=config.init_from,
+    )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Multi-agent PPO (Yu et al., 2022) on a VMAS scenario, with one learner for each agent group."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from torchrl.data import ReplayBuffer, SamplerWithoutReplacement
@@ -12,7 +12,6 @@ from truestep.components import (
     InactiveValueLoss,
     KLLimit,
     RowStorage,
-    Spaces,
     Stepper,
     Term,
     make_collector,
@@ -22,14 +21,14 @@ from truestep.pipelines import (
     GroupView,
     Learner,
     OnPolicyPipeline,
+    Pipeline,
     Run,
     main,
     recipe,
 )
-from truestep.pipelines.env_sources import fixed_player, groups_of, team_source
+from truestep.pipelines.env_sources import groups_of, team_source
 from truestep.pipelines.groups import pixel_ranges
-from truestep.pipelines.stages import Stage
-from truestep.recipes import configs, parts
+from truestep.recipes import configs, mixed, parts
 from truestep.recipes.parts.groups import PerGroup, swaps_by_group
 
 
@@ -48,7 +47,10 @@ def build(
     memory: PerGroup[parts.Cell] = None,
     optimizer: PerGroup[parts.MakeOptimizer] = None,
     extra_losses: PerGroup[parts.ExtraLosses] = None,
-) -> OnPolicyPipeline:
+    learner: Callable[..., Learner] | None = None,
+) -> Pipeline:
+    """`learner` takes the place of `make_learner`, as in the recipe happo."""
+    learner = learner or make_learner
     with Run(config) as run:
         envs = run.open_envs(team_source(config, env))
         groups = groups_of(envs)
@@ -58,10 +60,15 @@ def build(
             acting={"actor": actor, "encoder": encoder, "memory": memory},
             learning={"critic": critic, "optimizer": optimizer, "extra_losses": extra_losses},
         )
-        learners = {
-            name: _learner(run, config.for_group(name), groups, name, swaps[name])
-            for name in groups
-        }
+        roster = parts.Roster(groups, swaps)
+        if config.has_other_recipes:
+            return mixed.assemble(run, envs, roster, learner)
+        learners = {}
+        for name in groups:
+            own = config.for_group(name)
+            roster.actors[name] = parts.choose_group_actor(run, own, name, roster)
+            learners[name] = learner(run, own, name, roster)
+
         policy = GroupPolicy({name: learner.actor for name, learner in learners.items()})
         collector = make_collector(
             envs, policy, run.local_frames(config.frames_per_batch), compile=config.compile
@@ -69,20 +76,14 @@ def build(
         return OnPolicyPipeline(run, collector, learners)
 
 
-def _learner(
-    run: Run, config: Config, groups: Mapping[str, Spaces], name: str, swaps: Mapping[str, Any]
-) -> Learner:
+def make_learner(run: Run, config: Config, name: str, roster: parts.Roster) -> Learner:
+    groups, actor, swaps = roster.spaces, roster.actors[name], roster.swaps[name]
     spaces, memory = groups[name], swaps["memory"]
     counts = config.inactive_rewards == "count"
-    # For a group that does not learn, the view only decides which return is logged.
-    only_watched: list[Stage] = [GroupView(name, count_inactive=counts)]
-    if (player := fixed_player(config, spaces)) is not None:
-        return Learner(actor=player, stages=only_watched)
-    actor = parts.choose_actor(
-        run, config, spaces, swaps["actor"], swaps["encoder"], memory, learns=not config.frozen
-    )
-    if config.frozen:
-        return Learner(actor=actor, stages=only_watched, init_from=config.init_from)
+    if config.frozen:  # Then the view only decides which return is logged.
+        view = GroupView(name, count_inactive=counts)
+        return Learner(actor=actor, stages=[view], init_from=config.init_from)
+
     value = parts.make_group_critic(run, config, groups, name, swaps["critic"], memory)
 
     view = GroupView.for_critic(

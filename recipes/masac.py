@@ -1,6 +1,6 @@
 """Multi-agent soft actor-critic, with one learner for each agent group and one buffer for all."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
@@ -10,17 +10,15 @@ from truestep.components import (
     LeanSoftUpdate,
     MaskedSACLoss,
     RowNoise,
-    Spaces,
     Stepper,
     Term,
     make_collector,
     make_sac_loss,
     run_q_networks_in_turn,
 )
-from truestep.components.networks.off_policy import OffPolicyActor
-from truestep.pipelines import Learner, OffPolicyPipeline, Run, main, recipe
+from truestep.pipelines import Learner, OffPolicyPipeline, Pipeline, Run, main, recipe
 from truestep.pipelines.env_sources import groups_of, team_source
-from truestep.recipes import configs, parts
+from truestep.recipes import configs, mixed, parts
 from truestep.recipes.parts.groups import PerGroup, swaps_by_group
 
 
@@ -39,7 +37,7 @@ def build(
     optimizer: PerGroup[parts.MakeOptimizer] = None,
     extra_losses: PerGroup[parts.ExtraLosses] = None,
     buffer: ReplayBuffer | None = None,
-) -> OffPolicyPipeline:
+) -> Pipeline:
     with Run(config) as run:
         envs = run.open_envs(team_source(config, env))
         groups = groups_of(envs)
@@ -49,33 +47,32 @@ def build(
             acting={"actor": actor, "encoder": encoder},
             learning={"critic": critic, "optimizer": optimizer, "extra_losses": extra_losses},
         )
+        roster = parts.Roster(groups, swaps)
+        if config.has_other_recipes:
+            return mixed.assemble(run, envs, roster, make_learner, buffer)
         if buffer is None:
             sampler = parts.make_sampler(config, squared_errors=False)
             buffer = TensorDictReplayBuffer(storage=parts.make_storage(config), sampler=sampler)
 
         actors = parts.make_off_policy_actors(run, config, groups, swaps, stochastic=True)
+        roster.actors, roster.explorers = dict(actors), parts.make_explorers(run, actors)
         learners = {
-            name: _learner(run, config.for_group(name), groups, name, actors, swaps[name], buffer)
-            for name in groups
+            name: make_learner(run, config.for_group(name), name, roster, buffer) for name in groups
         }
-        explorers = parts.make_explorers(run, actors)
-        policy, frames = GroupPolicy(actors | explorers), run.local_frames(config.collection_frames)
+
+        policy = GroupPolicy(actors | roster.explorers)
+        frames = run.local_frames(config.collection_frames)
         collector = make_collector(envs, policy, frames, compile=config.compile)
-        return OffPolicyPipeline(run, collector, learners, explorers)
+        return OffPolicyPipeline(run, collector, learners, roster.explorers)
 
 
-def _learner(
-    run: Run,
-    config: Config,
-    groups: Mapping[str, Spaces],
-    name: str,
-    actors: Mapping[str, Any],
-    swaps: Mapping[str, Any],
-    buffer: ReplayBuffer,
+def make_learner(
+    run: Run, config: Config, name: str, roster: parts.Roster, buffer: ReplayBuffer
 ) -> Learner:
+    groups, actor, swaps = roster.spaces, roster.actors[name], roster.swaps[name]
     if config.frozen:
-        return Learner(actor=actors[name], init_from=config.init_from)
-    actor: OffPolicyActor = actors[name]
+        return Learner(actor=actor, init_from=config.init_from)
+
     q_values = parts.make_group_q_values(run, config, groups, name, actor, swaps["critic"], count=2)
 
     sac = make_sac_loss(
@@ -87,7 +84,7 @@ def _learner(
     )
     run_q_networks_in_turn(sac)
     noise = RowNoise(actor.noise_shape, seed=run.seed("loss noise", name))
-    prepare = parts.with_other_groups(run, config, noise, groups, name, actors)
+    prepare = parts.with_other_groups(run, config, noise, groups, name, roster.actors)
     terms = {"sac": Term(MaskedSACLoss(sac), prepare=prepare)}
     losses = parts.with_auxiliary_losses(run, config, terms, actor, swaps["extra_losses"])
 

@@ -1,6 +1,6 @@
 """QMIX (Rashid et al., 2018), with one learner for each agent group and one buffer for all."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from gymnasium.spaces import Box
@@ -9,10 +9,10 @@ from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
 from torchrl.modules import QMixer, VDNMixer
 
 from truestep.components import (
-    EpsilonGreedy,
     GroupPolicy,
     Preprocessor,
     QLoss,
+    SequenceQLoss,
     SetupError,
     Spaces,
     Stepper,
@@ -21,10 +21,10 @@ from truestep.components import (
     make_collector,
     trainable_parameters,
 )
-from truestep.pipelines import Learner, OffPolicyPipeline, Run, main, recipe
-from truestep.pipelines.env_sources import fixed_player, groups_of, team_source
+from truestep.pipelines import Learner, OffPolicyPipeline, Pipeline, Run, main, recipe
+from truestep.pipelines.env_sources import groups_of, team_source
 from truestep.pipelines.groups import JointState
-from truestep.recipes import configs, parts
+from truestep.recipes import configs, mixed, parts
 from truestep.recipes.parts.groups import PerGroup, swaps_by_group
 
 MakeMixer = Callable[[int, int], nn.Module]
@@ -46,7 +46,7 @@ def build(
     optimizer: PerGroup[parts.MakeOptimizer] = None,
     extra_losses: PerGroup[parts.ExtraLosses] = None,
     buffer: ReplayBuffer | None = None,
-) -> OffPolicyPipeline:
+) -> Pipeline:
     with Run(config) as run:
         envs = run.open_envs(team_source(config, env))
         groups = groups_of(envs)
@@ -56,45 +56,47 @@ def build(
             acting={"actor": actor, "encoder": encoder},
             learning={"mixer": mixer, "optimizer": optimizer, "extra_losses": extra_losses},
         )
+        roster = parts.Roster(groups, swaps)
+        if config.has_other_recipes:
+            return mixed.assemble(run, envs, roster, make_learner, buffer)
         if buffer is None:
             sampler = parts.make_sampler(config)
             buffer = TensorDictReplayBuffer(storage=parts.make_storage(config), sampler=sampler)
 
-        learners, explorers = {}, {}
-        for name, spaces in groups.items():
-            own, swapped = config.for_group(name), swaps[name]
-            if player := fixed_player(own, spaces):
-                learners[name] = Learner(actor=player)
-                continue
-            q_actor = parts.make_q_actor(run, own, spaces, swapped["actor"], swapped["encoder"])
-            if own.frozen:
-                learners[name] = Learner(actor=q_actor, init_from=own.init_from)
-                continue
-            seed = run.seed("exploration", name, run.ranks.rank)
-            explorers[name] = EpsilonGreedy(q_actor, seed=seed)
-            team = _mixer(own, spaces, JointState(groups).space, swapped["mixer"])
-            learners[name] = _learner(run, own, explorers[name], team, swapped, buffer)
+        for name in groups:
+            parts.add_q_actor(run, config.for_group(name), name, roster)
+        learners = {
+            name: make_learner(run, config.for_group(name), name, roster, buffer) for name in groups
+        }
 
-        policy = GroupPolicy({name: one.actor for name, one in learners.items()} | explorers)
-        collector = make_collector(
-            envs, policy, run.local_frames(config.collection_frames), compile=config.compile
-        )
-        return OffPolicyPipeline(run, collector, learners, explorers)
+        policy = GroupPolicy(roster.actors | roster.explorers)
+        frames = run.local_frames(config.collection_frames)
+        collector = make_collector(envs, policy, frames, compile=config.compile)
+        return OffPolicyPipeline(run, collector, learners, roster.explorers)
 
 
-def _learner(
-    run: Run,
-    config: Config,
-    explorer: EpsilonGreedy,
-    mixer: TeamMixer | None,
-    swaps: Mapping[str, Any],
-    buffer: ReplayBuffer,
+def make_learner(
+    run: Run, config: Config, name: str, roster: parts.Roster, buffer: ReplayBuffer
 ) -> Learner:
-    actor = explorer.actor
-    if mixer is None:
-        loss = QLoss(actor, **parts.q_loss_options(config))
+    actor, swaps = roster.actors[name], roster.swaps[name]
+    if config.frozen:
+        return Learner(actor=actor, init_from=config.init_from)
+    # One loss trains all groups of a team, and the first of them holds it.
+    learning = [name] if config.mixing == "independent" else parts.mixed_together(run, name, roster)
+    if name != learning[0]:
+        return Learner(actor=actor, trained_by=learning[0], init_from=config.init_from)
+
+    agents = sum(roster.spaces[group].agents or 1 for group in learning)
+    mixer = _mixer(config, agents, JointState(roster.spaces).space, swaps["mixer"])
+    options = parts.q_loss_options(config)
+    if mixer is not None:
+        others = [group for group in config.team_of(name) if group != name]
+        teammates = {group: roster.actors[group] if group in learning else None for group in others}
+        loss = TeamQLoss(actor, mixer.to(run.device), teammates=teammates, **options)
+    elif config.sequence_steps is not None:
+        loss = SequenceQLoss(actor, **options)
     else:
-        loss = TeamQLoss(actor, mixer.to(run.device), **parts.q_loss_options(config))
+        loss = QLoss(actor, **options)
     losses = parts.with_auxiliary_losses(run, config, {"q": loss}, actor, swaps["extra_losses"])
 
     optimizer = parts.make_optimizer(
@@ -104,7 +106,7 @@ def _learner(
         losses,
         optimizer,
         accumulate=config.accumulate,
-        micro_batch_size=config.micro_batch_size,
+        micro_batch_size=config.micro_batch_rows,
         max_grad_norm=config.max_grad_norm,
         allow_unused=config.allow_unused,
         process_group=run.ranks.group,
@@ -112,7 +114,8 @@ def _learner(
     )
     stepper = parts.compile_if_asked(stepper, config)
     parts.schedule_rates(stepper, config)
-    stepper.schedule(explorer, "epsilon", config.epsilon)
+    for group in learning:
+        stepper.schedule(roster.explorers[group], "epsilon", config.epsilon)
     stepper.add_hook("targets", parts.make_target_update(config, loss, stepper))
 
     return Learner(
@@ -120,13 +123,12 @@ def _learner(
         critic=mixer,
         buffer=buffer,
         stepper=stepper,
-        minibatch_size=config.minibatch_size,
+        minibatch_size=config.in_rows(config.minibatch_size),
         init_from=config.init_from,
     )
 
 
-def _mixer(config: Config, group: Spaces, states: Box, make: MakeMixer | None) -> TeamMixer | None:
-    agents = group.agents or 1
+def _mixer(config: Config, agents: int, states: Box, make: MakeMixer | None) -> TeamMixer | None:
     if make is not None and config.mixing != "monotonic":
         raise SetupError(f"a mixer was given, but mixing is {config.mixing!r}; use qmix")
     if isinstance(make, nn.Module):

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchrl import data
 from torchrl.envs import EnvBase
 
+from truestep.components.envs.info import FinalInfo
 from truestep.components.envs.spaces import Spaces, Tree
 from truestep.components.envs.specs import action_spec, observation_specs
 from truestep.components.errors import SetupError
@@ -46,6 +47,7 @@ class BatchedEnv(EnvBase):
         self.groups, self.time_limit = dict(groups), time_limit
         self.classes: list[type] = []
         self._gives_state = True
+        self._final_info = FinalInfo()
         self.unrestored: list[str] = []
         observations, actions, rewards = (data.Composite(shape=(num_envs,)) for _ in range(3))
         for name, agent in groups.items():
@@ -90,6 +92,10 @@ class BatchedEnv(EnvBase):
         An entry that cannot be logged has the count 0.
         """
         raise NotImplementedError
+
+    def pop_final_info(self) -> FinalInfo:
+        """That of the episodes which have ended since the last call."""
+        return self._final_info.pop()
 
     def give_state(self, is_read: bool) -> None:
         """Say whether anything reads "state". If not, `advance` and `restart` leave it out."""

@@ -1,5 +1,6 @@
 """Sums of what environments report in their info. This module imports no torch."""
 
+import re
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
@@ -57,3 +58,45 @@ class InfoSums:
     def pop(self) -> dict[str, tuple[float, float]]:
         sums, self._sums = self._sums, {}
         return {key: (total, count) for key, (total, count) in sums.items()}
+
+
+class FinalInfo:
+    """The numbers in the info at the last step of episodes, by the keys of `InfoSums`.
+
+    Attributes:
+        sums: Over all episodes.
+        first: By environment, those of the first episode that ended in it.
+    """
+
+    def __init__(self) -> None:
+        self.sums = InfoSums()
+        self.first: dict[int, dict[str, float]] = {}
+
+    def add(self, env: int, sums: Mapping[str, tuple[float, float]]) -> None:
+        """Add one episode. Each entry counts once, as its mean over the agents that gave it."""
+        means = {key: total / count for key, (total, count) in sums.items() if count}
+        self.sums.merge({key: (mean, 1) for key, mean in means.items()})
+        self.first.setdefault(env, means)
+
+    def merge(self, other: "FinalInfo", env: int = 0) -> None:
+        """Add the episodes of `other`, whose environments are numbered from `env` here."""
+        self.sums.merge(other.sums.pop())
+        self.first = {env + n: means for n, means in other.first.items()} | self.first
+
+    def pop(self) -> "FinalInfo":
+        popped = FinalInfo()
+        popped.merge(self)
+        self.first = {}
+        return popped
+
+
+def sums_of(info: Mapping[Any, Any]) -> dict[str, tuple[float, float]]:
+    """Those of one environment's step."""
+    sums = InfoSums()
+    sums.add("info", info)
+    return sums.pop()
+
+
+def final_key(key: str, phase: str) -> str:
+    """From "GROUP/info/KEY" to "GROUP/train/final_info/KEY", where `phase` is "train"."""
+    return re.sub(r"^((?:\w+/)?)info/", rf"\1{phase}/final_info/", key, count=1)

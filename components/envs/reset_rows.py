@@ -30,9 +30,9 @@ def mask_reset_rows(batch: TensorDictBase) -> TensorDictBase:
 
 
 def without_reset_rows(rows: TensorDictBase) -> TensorDictBase:
-    """Single rows, less those that are ruled out, and without the mask."""
+    """Single rows, less those that are ruled out, and without the mask. Sequences keep it."""
     mask = rows.get(MASK, None)
-    return rows if mask is None else rows.exclude("collector")[mask]
+    return rows if mask is None or mask.dim() > 1 else rows.exclude("collector")[mask]
 
 
 def frames_in(batch: TensorDictBase) -> int:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from truestep.components.envs import trees
 from truestep.components.envs.batched import BatchedEnv
+from truestep.components.envs.info import FinalInfo
 from truestep.components.envs.spaces import Tree, stacked_space
 from truestep.components.envs.specs import observation_specs
 from truestep.components.envs.trees import choose_rows
@@ -83,6 +84,9 @@ class StackedFrames(BatchedEnv):
 
     def pop_info(self) -> dict[str, tuple[float, float]]:
         return self.envs.pop_info()
+
+    def pop_final_info(self) -> FinalInfo:
+        return self.envs.pop_final_info()
 
     def frame(self) -> np.ndarray[Any, Any]:
         return self.envs.frame()

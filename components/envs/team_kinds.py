@@ -5,6 +5,7 @@ from enum import Enum
 from typing import Any
 
 from truestep.components.envs.gymnasium.factory import call_factory
+from truestep.components.envs.pettingzoo.tuple_envs import is_gymnasium_id
 from truestep.components.errors import SetupError
 from truestep.components.state.seeding import RandomStream
 from truestep.components.user_code import load_reference, signature_of, split_reference
@@ -29,6 +30,8 @@ _LIBRARIES = {
 
 def kind_of_env(source: str | Callable[..., Any], kwargs: Mapping[str, Any]) -> EnvKind:
     """A plain name is that of a scenario. A function is called once, to see what it makes."""
+    if is_gymnasium_id(source):
+        return EnvKind.GYMNASIUM
     if isinstance(source, str) and not (split_reference(source) or ":" in source):
         return EnvKind.VMAS
     factory = load_reference(source) if isinstance(source, str) else source

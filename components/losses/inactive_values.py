@@ -28,7 +28,10 @@ class InactiveValueLoss(nn.Module):
 
 
 def _inactive(batch: TensorDictBase) -> Tensor:
-    inactive: Tensor = ~batch.get(("collector", "mask"))
+    # The mask may rule out more, such as the agents whose turn it is not.
+    inactive: Tensor = ~(
+        batch["active"][..., 0] if "active" in batch else batch["collector", "mask"]
+    )
     padding = batch.get(PADDING, None)
     if padding is not None:
         inactive &= ~padding.view(*padding.shape, *[1] * (inactive.dim() - 2))

@@ -4,13 +4,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from truestep.components.data.collector import initial_state
 from truestep.components.envs.spaces import Spaces, Tree
-from truestep.components.errors import SetupError
 from truestep.components.losses.off_policy import RowNoise
 from truestep.components.networks.actor import ACTION_NOISE
 from truestep.components.networks.off_policy import OffPolicyActor
@@ -33,7 +32,7 @@ class OtherActions:
         own_noise: The term's own `prepare`, which runs first.
         groups: The spaces of the other groups, whose entries are under "other_groups".
         policies: By group, what writes its "action". A stochastic `OffPolicyActor` gets noise that
-            is drawn per row.
+            is drawn per row. They are looked up at each call.
     """
 
     def __init__(
@@ -46,14 +45,10 @@ class OtherActions:
         device: torch.device | str = "cpu",
     ) -> None:
         self._features = {name: ActionFeatures(own).to(device) for name, own in groups.items()}
-        self._policies = {name: policies[name] for name in groups}
+        self._policies = policies
         self._noises = {"": own_noise}
-        for name, policy in self._policies.items():
-            if initial_state(policy, 1):
-                raise SetupError(
-                    f"the policy of the group {name!r} has memory, so a centralised Q network "
-                    "cannot tell what it does next. Use iddpg, isac or mappo."
-                )
+        for name in groups:
+            policy = policies[name]
             if isinstance(policy, OffPolicyActor) and policy.is_stochastic:
                 self._noises[name] = RowNoise(
                     policy.noise_shape,
@@ -67,9 +62,16 @@ class OtherActions:
             noise(batch)
         others = batch.get(OTHER_GROUPS)
         with set_exploration_type(ExplorationType.RANDOM):
-            acted = {name: act(others[name, "next"].copy()) for name, act in self._policies.items()}
+            acted = {
+                name: self._policies[name](others[name, "next"].copy()) for name in self._features
+            }
         batch.set(OTHER_ACTIONS, self._joined(others))
         batch.set(("next", OTHER_ACTIONS), self._joined(acted))
+
+    def state_keys(self) -> list[NestedKey]:
+        """The entries of a collected batch in which those policies keep what they remember."""
+        states = {name: initial_state(self._policies[name], 1) for name in self._features}
+        return [("next", name, key) for name, state in states.items() for key in state]
 
     def _joined(self, groups: Tree) -> Tensor:
         parts = [

@@ -1,6 +1,8 @@
 """The losses of Q-learning: for each agent by itself, and for a team through a mixer."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
@@ -10,6 +12,7 @@ from torchrl.objectives import DQNLoss, LossModule
 from torchrl.objectives.utils import distance_loss
 
 from truestep.components.envs.spaces import Tree
+from truestep.components.losses.other_groups import OTHER_GROUPS
 from truestep.components.networks.action_values import GreedyActor, TeamMixer
 
 
@@ -54,11 +57,14 @@ class TeamQLoss(LossModule):
 
     It stands in for TorchRL's `QMixerLoss`, which has no masks and no double Q. The team's reward
     is the mean of its agents' rewards, and ends when all of them have terminated. A frame counts
-    once for each active agent, as in every other loss.
+    once for each active agent, as in every other loss. Rows are transitions or `Sequences`.
 
     Args:
         actor: The group's.
         mixer: Makes the team's value from the agents'.
+        teammates: The actors of the team's other groups, by their names under "other_groups". With
+            None for an actor, only that group's rewards count.
+        td_lambda: Along a sequence, targets are Peng's lambda-returns (Peng and Williams, 1996).
         gamma: The discount.
         double: Whether the actor chooses the next actions, which the target networks then value.
         loss_function: TorchRL's name for it. "l2" is the squared error, and "smooth_l1" Huber's.
@@ -82,28 +88,58 @@ class TeamQLoss(LossModule):
     def __init__(
         self,
         actor: GreedyActor,
-        mixer: TeamMixer,
+        mixer: TeamMixer | None,
         *,
         gamma: float,
         double: bool = True,
         loss_function: str = "l2",
         count_inactive: bool = False,
+        teammates: Mapping[str, GreedyActor | None] | None = None,
+        td_lambda: float | None = None,
     ) -> None:
         super().__init__()
         self._counts = count_inactive and actor.spaces.marks_active
-        self.loss_mask_key = None if self._counts else "auto"
-        network = TensorDictSequential(_WithInactiveValues(actor) if self._counts else actor, mixer)
+        self.loss_mask_key = None if self._counts or teammates else "auto"
+        self._rewarded = list(teammates or {})
+        others = {name: one for name, one in (teammates or {}).items() if one is not None}
+        self._valued, self._is_mixed = list(others), mixer is not None
+        own, *rest = (
+            _WithInactiveValues(x) if self._counts else x for x in (actor, *others.values())
+        )
+        network = TensorDictSequential(own, *([] if mixer is None else [mixer]), *rest)
         self.convert_to_functional(network, "network", create_target_params=True)
         self.gamma, self.double_q, self.loss_function = gamma, double, loss_function
+        self.td_lambda = td_lambda
         self.in_keys = ["action", *network.in_keys, *(("next", key) for key in network.in_keys)]
 
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        actor, mixer = self.network
-        taken = actor.layout.indices_of(tensordict.get("action"))
-        values = actor.action_values(tensordict).gather(-1, taken)
-        predicted = mixer.mix(values, tensordict, self._counts).expand(values.shape[:-1])
-        target = self._target(tensordict).expand_as(predicted)
+    def _members(self, batch: TensorDictBase) -> list[tuple[GreedyActor, TensorDictBase]]:
+        """The actor and the entries of each group that has a value."""
+        actors = [module for module in self.network if isinstance(module, GreedyActor)]
+        return list(zip(actors, _groups_in(batch, self._valued), strict=True))
 
+    def _mixed(self, values: list[Tensor], groups: list[TensorDictBase]) -> Tensor:
+        if not self._is_mixed:
+            return values[0]
+        if not self._counts and "active" in groups[0]:
+            values = [
+                x.where(own.get("active"), 0.0) for x, own in zip(values, groups, strict=True)
+            ]
+        mixed: Tensor = self.network[1].mix(torch.cat(values, -2), groups[0], inactive_too=True)
+        return mixed
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        members = self._members(tensordict)
+        values = [
+            actor.action_values(own).gather(-1, actor.layout.indices_of(own.get("action")))
+            for actor, own in members
+        ]
+        predicted, target = (
+            value.expand(values[0].shape[:-1]) if self._is_mixed else value[..., 0]
+            for value in (
+                self._mixed(values, [own for _, own in members]),
+                self._target(tensordict),
+            )
+        )
         tensordict.set(self.tensor_keys.priority, (predicted.detach() - target).square())
         weights = self._maybe_get_priority_weight(tensordict)
         errors = distance_loss(predicted, target, self.loss_function)
@@ -114,21 +150,65 @@ class TeamQLoss(LossModule):
 
     @torch.no_grad()
     def _target(self, batch: TensorDictBase) -> Tensor:
-        actor, mixer = self.network
-        following = batch.get("next")
-        chosen = actor(following.copy()).get("action_index") if self.double_q else None
-        with self.target_network_params.to_module(self.network, preserve_module_state=False):
-            valued = actor(following.copy())
-            index = valued.get("action_index") if chosen is None else chosen
-            future = mixer.mix(
-                valued.get("action_value").gather(-1, index), following, self._counts
-            )
-
+        following = [own.get("next") for own in _groups_in(batch, self._rewarded)]
+        reward, has_ended, is_cut = (
+            self._of_all(following, key) for key in ("reward", "terminated", "done")
+        )
+        if self._is_mixed:
+            reward, has_ended, is_cut = reward.mean(-2), has_ended.all(-2), is_cut.any(-2)
+        future = self._next_value(batch).where(~has_ended, 0.0)
+        if self.td_lambda:
+            return lambda_returns(reward, future, is_cut | has_ended, self.gamma, self.td_lambda)
         steps = batch.get("steps_to_next_obs", None)
-        discount = self.gamma if steps is None else self.gamma ** steps[..., 0, :].to(future.dtype)
-        has_ended = following.get("terminated").all(-2)
-        target: Tensor = following.get("reward").mean(-2) + discount * future.where(~has_ended, 0.0)
-        return target
+        if steps is None:
+            return reward + self.gamma * future
+        discount: Tensor = self.gamma ** (steps[..., 0, :] if self._is_mixed else steps).to(
+            future.dtype
+        )
+        return reward + discount * future
+
+    def _of_all(self, groups: list[TensorDictBase], key: str) -> Tensor:
+        values: list[Tensor] = [own.get(key) for own in groups]
+        return torch.cat(values, -2) if self._is_mixed else values[0]
+
+    def _next_value(self, batch: TensorDictBase) -> Tensor:
+        members = self._members(batch)
+
+        def choices() -> list[tuple[Tensor, Tensor]]:
+            return [
+                one.valued_choice(one.next_action_values(own), own.get("next"))
+                for one, own in members
+            ]
+
+        online = choices() if self.double_q else None
+        with self.target_network_params.to_module(self.network, preserve_module_state=False):
+            valued = choices()
+            pairs = zip(valued, online or valued, strict=True)
+            values = [of_target.gather(-1, index) for (of_target, _), (_, index) in pairs]
+            return self._mixed(values, [own.get("next") for _, own in members])
+
+
+class SequenceQLoss(TeamQLoss):
+    """`QLoss` for rows that are `Sequences`, as memory and `td_lambda` need. See `TeamQLoss`."""
+
+    def __init__(self, actor: GreedyActor, **options: Any) -> None:
+        super().__init__(actor, None, **options)
+
+
+def lambda_returns(
+    reward: Tensor, future: Tensor, is_cut: Tensor, gamma: float, lmbda: float
+) -> Tensor:
+    """Of `[rows, steps, ...]`. Where a trace `is_cut`, and at its end, `future` is all there is."""
+    returns, later = [], future[:, -1]
+    for step in reversed(range(reward.shape[1])):
+        value = future[:, step]
+        later = reward[:, step] + gamma * value.where(is_cut[:, step], value.lerp(later, lmbda))
+        returns.append(later)
+    return torch.stack(returns[::-1], 1)
+
+
+def _groups_in(batch: TensorDictBase, others: Iterable[str]) -> list[TensorDictBase]:
+    return [batch, *(batch.get((OTHER_GROUPS, name)) for name in others)]
 
 
 class _WithInactiveValues(GreedyActor):
@@ -141,5 +221,10 @@ class _WithInactiveValues(GreedyActor):
         self.to(actor.layout.center.device)
 
     def action_values(self, inputs: Tree) -> Tensor:
-        values = self.actor.action_values(inputs)
+        return self._where_inactive(self.actor.action_values(inputs), inputs)
+
+    def next_action_values(self, batch: TensorDictBase) -> Tensor:
+        return self._where_inactive(self.actor.next_action_values(batch), batch.get("next"))
+
+    def _where_inactive(self, values: Tensor, inputs: Tree) -> Tensor:
         return values.where(inputs["active"], self.head(values))

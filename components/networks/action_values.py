@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from truestep.components.envs.actions import ActionLayout
 from truestep.components.envs.spaces import Spaces, Tree, leaves, lookup
 from truestep.components.errors import SetupError
-from truestep.components.networks.actor import ACTION_NOISE, Policy, features_of
+from truestep.components.networks.actor import ACTION_NOISE, Policy, encode, features_of
 from truestep.components.networks.encoder import Encoder
+from truestep.components.networks.memory import ACTOR_MEMORY, EPISODE_START, Cell, Memory
 from truestep.components.networks.off_policy import linear_head
 from truestep.components.networks.preprocessor import Preprocessor
 
@@ -42,21 +43,32 @@ class GreedyActor(Policy):
         """`[..., choices]`, whether or not they are allowed."""
         raise NotImplementedError
 
+    def next_action_values(self, batch: TensorDictBase) -> Tensor:
+        """Those of the frames under "next"."""
+        return self.action_values(batch.get("next"))
+
+    def valued_choice(self, values: Tensor, inputs: Tree) -> tuple[Tensor, Tensor]:
+        """The values to bootstrap from, 0 where nothing is allowed, and the best one's index."""
+        if self.spaces.masked:
+            values = values.where(inputs["action_mask"].any(-1, keepdim=True), 0.0)
+        return values, self.best(values, inputs)
+
     def best(self, scores: Tensor, inputs: Tree) -> Tensor:
         """The index of the allowed action with the highest score, as `[..., 1]`."""
         if self.spaces.masked:
             scores = scores.where(inputs["action_mask"], -torch.inf)
         return scores.argmax(-1, keepdim=True)
 
+    def values_and_state(self, inputs: Tree) -> tuple[Tensor, dict[str, Any]]:
+        """For one step of acting: the values, and what it remembers under "next"."""
+        return self.action_values(inputs), {}
+
     def act(self, inputs: Tree, deterministic: bool = False) -> dict[str, Any]:
-        index = self.best(self.action_values(inputs), inputs)
-        return {"action": self.layout.to_action(None, index)}
+        values, remembered = self.values_and_state(inputs)
+        return {"action": self.layout.to_action(None, self.best(values, inputs))} | remembered
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        values = self.action_values(tensordict)
-        if self.spaces.masked:  # Where nothing is allowed, there is nothing to bootstrap from.
-            values = values.where(tensordict.get("action_mask").any(-1, keepdim=True), 0.0)
-        index = self.best(values, tensordict)
+        values, index = self.valued_choice(self.action_values(tensordict), tensordict)
         tensordict.set("action", self.layout.to_action(None, index))
         tensordict.set("action_index", index)
         tensordict.set("chosen_action_value", values.gather(-1, index))
@@ -70,18 +82,53 @@ class QActor(GreedyActor):
         encoder: From the raw observation to features.
         spaces: The agent's spaces.
         share_parameters: Whether the agents of a group use one head or one each.
+        memory: A recurrent cell to put between the encoder and the head, as in `Actor`.
     """
 
-    def __init__(self, encoder: Encoder, spaces: Spaces, *, share_parameters: bool = True) -> None:
+    def __init__(
+        self,
+        encoder: Encoder,
+        spaces: Spaces,
+        *,
+        share_parameters: bool = True,
+        memory: Cell | None = None,
+    ) -> None:
         super().__init__(spaces)
-        self.encoder = encoder
-        self.head = linear_head(encoder.out_features, self.choices, spaces.agents, share_parameters)
-        if encoder.reads_active:
+        self.encoder, self.memory, width = encoder, None, encoder.out_features
+        if memory is not None:
+            self.memory = Memory(
+                memory, width, agents=spaces.agents, share_parameters=share_parameters
+            )
+            width = self.memory.out_features
+            self.in_keys = [*self.in_keys, ACTOR_MEMORY, EPISODE_START]
+        self.head = linear_head(width, self.choices, spaces.agents, share_parameters)
+        if encoder.reads_active or (self.memory and spaces.agents):
             self.in_keys = [*self.in_keys, "active"]
 
+    def initial_state(self, num_envs: int) -> dict[str, Any]:
+        return {} if self.memory is None else {ACTOR_MEMORY: self.memory.blank(num_envs)}
+
     def action_values(self, inputs: Tree) -> Tensor:
-        values: Tensor = self.head(features_of(self.encoder, inputs))
+        features = features_of(self.encoder, inputs)
+        if self.memory is not None:
+            features = self.memory(features, inputs, ACTOR_MEMORY, inputs.get("active", None))
+        values: Tensor = self.head(features)
         return values
+
+    def values_and_state(self, inputs: Tree) -> tuple[Tensor, dict[str, Any]]:
+        if self.memory is None:
+            return super().values_and_state(inputs)
+        features, active = encode(self.encoder, inputs), inputs.get("active", None)
+        features, state = self.memory.step(features, inputs[ACTOR_MEMORY], active)
+        return self.head(features), {"next": {ACTOR_MEMORY: state}}
+
+    def next_action_values(self, batch: TensorDictBase) -> Tensor:
+        if self.memory is None:
+            return super().next_action_values(batch)
+        # Not the following step's values: at a time limit, that step is another episode's.
+        first, starts, active = map(batch.get, (ACTOR_MEMORY, EPISODE_START, "active"))
+        states = self.memory.states_after(encode(self.encoder, batch), first, starts, active)
+        return self.values_and_state(batch.get("next").copy().set(ACTOR_MEMORY, states))[0]
 
 
 class EpsilonGreedy(Policy):
@@ -112,10 +159,14 @@ class EpsilonGreedy(Policy):
         else:
             num_envs = len(lookup(inputs["observation"], self._some_entry))
             noise = self.draw_noise(num_envs)[ACTION_NOISE]
-        scores = noise["scores"]
+        actor, scores = self.actor, noise["scores"]
+        values, remembered = actor.values_and_state(inputs)
         if not self.warming_up:
-            scores = scores.where(noise["explores"], self.actor.action_values(inputs))
-        return {"action": self.actor.layout.to_action(None, self.actor.best(scores, inputs))}
+            scores = scores.where(noise["explores"], values)
+        return {"action": actor.layout.to_action(None, actor.best(scores, inputs))} | remembered
+
+    def initial_state(self, num_envs: int) -> dict[str, Any]:
+        return self.actor.initial_state(num_envs)
 
     def draw_noise(self, num_envs: int) -> dict[str, Any]:
         actor = self.actor

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import TensorDictModuleBase
+from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.envs import ExplorationType, exploration_type
 
@@ -110,7 +110,18 @@ class Actor(Policy):
             None if share_parameters else spaces.agents,
             vector_space(width),
         )
-        self.in_keys = ["observation", *(["action_mask"] if spaces.masked else [])]
+        # TorchRL looks for a module of this kind, to learn which entries make the distribution.
+        masks = {"mask": "action_mask"} if spaces.masked else {}
+        self.sampler = ProbabilisticTensorDictModule(
+            in_keys={"parameters": ACTION_PARAMETERS} | masks,
+            out_keys=list(self.dist_sample_keys),
+            distribution_class=ActionDistribution,
+            distribution_kwargs={"layout": self.layout, "squashed": squash}
+            | ({} if masks else {"mask": None}),
+            return_log_prob=True,
+            log_prob_key=self.log_prob_keys[0],
+        )
+        self.in_keys = ["observation", *masks.values()]
         self.out_keys: list[Any] = [
             "action",
             *self.dist_sample_keys,

@@ -106,7 +106,7 @@ class ActionDistribution(Distribution):
         return self._log_probabilities
 
 
-@register_kl(ActionDistribution, ActionDistribution)
+@register_kl(ActionDistribution, ActionDistribution)  # type: ignore[untyped-decorator]
 def _kl_divergence(p: ActionDistribution, q: ActionDistribution) -> Tensor:
     """That of the draws. Squashing is one-to-one, and so leaves it as it is."""
     terms = []
@@ -189,7 +189,7 @@ class SquashedGaussian(Distribution):
         return action.reshape(action.shape[:-1] + self.event_shape)
 
 
-@register_kl(SquashedGaussian, SquashedGaussian)
+@register_kl(SquashedGaussian, SquashedGaussian)  # type: ignore[untyped-decorator]
 def _kl_of_squashed(p: SquashedGaussian, q: SquashedGaussian) -> Tensor:
     return _kl_of_gaussians(p, q)
 

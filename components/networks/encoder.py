@@ -129,6 +129,13 @@ def per_agent(
     return make() if agents is None else PerAgent((make() for _ in range(agents)), space)
 
 
+def parameters_of_others(losses: Iterable[nn.Module], agent: int) -> list[Tensor]:
+    """Where each agent has networks of its own, the weights of all agents but this one."""
+    owners = [x for loss in losses for x in loss.modules() if isinstance(x, PerAgent)]
+    others = [own for one in owners for index, own in enumerate(one) if index != agent]
+    return [parameter for module in others for parameter in module.parameters()]
+
+
 def vector_space(size: int) -> spaces.Box:
     return spaces.Box(-math.inf, math.inf, (size,))
 

@@ -10,6 +10,7 @@ from torchrl.modules import GRUModule, LSTMModule
 from truestep.components.constants import Constants
 from truestep.components.envs.spaces import Tree
 from truestep.components.errors import SetupError
+from truestep.components.networks.encoder import PerAgent
 from truestep.components.networks.network_call import like_weights, on_trial
 from truestep.components.networks.scan import can_scan, scan
 
@@ -152,7 +153,7 @@ class Memory(Constants):
         self._agent_shape = () if agents is None else (agents,)
         self._one_cell = share_parameters or agents is None
         count = 1 if share_parameters or agents is None else agents
-        self.cells = nn.ModuleList(
+        self.cells = (nn.ModuleList if self._one_cell else PerAgent)(
             make_cell(cell, in_features, fresh=not self._one_cell) for _ in range(count)
         )
         state = try_cell(self.cells[0], in_features)
@@ -190,6 +191,17 @@ class Memory(Constants):
             output, state = self.step(now, cleared(state, begins), acts)
             outputs.append(output)
         return torch.stack(outputs, 1)
+
+    def states_after(
+        self, features: Tensor, state: Tensor, starts: Tensor, active: Tensor | None = None
+    ) -> Tensor:
+        """As `unroll`, but the state after each step."""
+        states = []
+        for step in range(features.shape[1]):
+            acts = None if active is None else active[:, step]
+            _, state = self.step(features[:, step], cleared(state, starts[:, step]), acts)
+            states.append(state)
+        return torch.stack(states, 1)
 
     def forward(self, features: Tensor, batch: Tree, key: str, active: Tensor | None) -> Tensor:
         """The outputs for a batch of frames or of sequences, whose state is under `key`."""

@@ -33,6 +33,7 @@ class Preprocessor(Constants):
         entries: The entries of a Dict space to read. By default all.
         key: Where `update` finds the observations in a batch.
         under: The path to the entries that `update` reads, if they are not at the batch's root.
+        agent_ids: The size of the group, if each agent's index is to follow the vector, one-hot.
 
     Attributes:
         input_space: The part of the raw space that is read.
@@ -47,6 +48,7 @@ class Preprocessor(Constants):
         entries: Sequence[str] | None = None,
         key: str = "observation",
         under: tuple[str, ...] = (),
+        agent_ids: int = 0,
     ) -> None:
         super().__init__()
         self.key, self._under = key, under
@@ -61,7 +63,8 @@ class Preprocessor(Constants):
         self.normalizer = Normalizer(numbers) if normalize and numbers else None
         self._like = torch.zeros(0)  # Its dtype follows the module's.
 
-        size = numbers + sum(one_hot.size for one_hot in one_hots)
+        self._ids = torch.eye(agent_ids) if agent_ids else None
+        size = numbers + sum(one_hot.size for one_hot in one_hots) + agent_ids
         outputs = {name: spaces.Box(0, 1, image.shape) for name, image in self._images.items()}
         if size:
             outputs["vector"] = spaces.Box(-np.inf, np.inf, (size,))
@@ -86,6 +89,9 @@ class Preprocessor(Constants):
         outputs = {
             name: image(observation, self._like.dtype) for name, image in self._images.items()
         }
+        if self._ids is not None:
+            batch = vector[0].shape[:-1] if vector else next(iter(outputs.values())).shape[:-3]
+            vector.append(self._ids.expand(*batch, -1))
         if vector:
             outputs["vector"] = torch.cat(vector, -1)
         return next(iter(outputs.values())) if len(outputs) == 1 else outputs

@@ -76,6 +76,8 @@ def _fit_to_the_actor(name: str, loss: LossModule) -> None:
     reads_action = getattr(getattr(loss, "tensor_keys", None), "action", None) == "action"
     if isinstance(loss, ReinforceLoss) and reads_action and hasattr(actor, "dist_sample_keys"):
         loss.set_keys(action=actor.dist_sample_keys[0])
+    if isinstance(loss, DiscreteIQLLoss) and "action_value" in loss.qvalue_network.out_keys:
+        loss.set_keys(state_action_value="action_value")
     first = getattr(getattr(getattr(actor, "spaces", None), "action", None), "start", 0)
     if isinstance(loss, _INDEXING) and reads_action and first:
         raise SetupError(

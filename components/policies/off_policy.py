@@ -4,7 +4,7 @@ TorchRL's distributions draw their own noise, which would make an update depend 
 only the parameters of the actor's distribution are used, and the action is drawn from them here.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModuleBase
@@ -147,7 +147,10 @@ class ModuleQActor(GreedyActor):
         adopt(self, module, self.action_values, self.choices)
 
     def action_values(self, inputs: Tree) -> Tensor:
-        values: Tensor = self.module(inputs_for(self, inputs)).get(self._key)
-        if self._is_distributional:  # Log-probabilities of the returns in the module's support.
-            values = (values.exp() * self.module.support[:, None]).sum(-2)
-        return values
+        batch = inputs_for(self, inputs)
+        if not self._is_distributional:
+            return cast(Tensor, self.module(batch).get(self._key))
+        for layer in self.module.module[:-1]:  # The last one's check cannot be exported.
+            batch = layer(batch)
+        weighted: Tensor = batch.get(self._key).exp() * self.module.module[-1].support[:, None]
+        return weighted.sum(-2)

@@ -1,4 +1,4 @@
-"""The two stages that networks with memory need, before and after the advantages."""
+"""The stages that networks with memory need: the critic's states, and rows that are sequences."""
 
 import math
 from collections.abc import Mapping
@@ -102,6 +102,8 @@ class Sequences:
     is filled up with copies of its last frame, which `("collector", "mask")` rules out.
     """
 
+    left_out: tuple[Any, ...] = NOT_LEARNT_FROM
+
     def __init__(self, length: int) -> None:
         self.length = length
 
@@ -113,7 +115,7 @@ class Sequences:
         ends = episode_ends(batch)
         starts = torch.cat([torch.zeros_like(ends[:, :1]), ends[:, :-1]], 1)
         first_states = batch.select(*_STATES, strict=False)[:, :: self.length]
-        frames = batch.exclude(*_STATES, *NOT_LEARNT_FROM)
+        frames = batch.exclude(*_STATES, *self.left_out)
         frames = self._padded(frames.set(EPISODE_START, starts))
         count = first_states.shape.numel()
         entries = {
@@ -133,3 +135,37 @@ class Sequences:
         mask = frames.get(("collector", "mask"), real)
         frames.set(("collector", "mask"), mask & real.view(*real.shape, *[1] * (mask.dim() - 2)))
         return frames.set(PADDING, ~real)
+
+
+class StreamedSequences(Sequences):
+    """`Sequences` for a replay buffer: steps wait until they fill a row, so none is padded."""
+
+    in_keys = (ACTOR_MEMORY,)
+    left_out = tuple(key for key in NOT_LEARNT_FROM if key != ("next", "state"))
+
+    def __init__(self, length: int) -> None:
+        super().__init__(length)
+        self._pending: list[TensorDictBase] = []
+
+    def __call__(self, batch: TensorDictBase) -> TensorDictBase:
+        self._pending.append(batch)
+        steps = sum(part.shape[1] for part in self._pending)
+        if steps < self.length:
+            return TensorDict({}, [0])
+        joined, end = torch.cat(self._pending, 1), steps - steps % self.length
+        self._pending = [joined[:, end:].clone()] if end < steps else []
+        return super().__call__(joined[:, :end])
+
+    def single(self, rows: TensorDictBase) -> TensorDictBase:
+        raise SetupError(
+            "demonstrations are single transitions, and memory and td_lambda need more"
+        )
+
+    def forget_open_episodes(self) -> None:
+        self._pending = []
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"pending": [(part.to_dict(), list(part.shape)) for part in self._pending]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._pending = [TensorDict(*part, device="cpu").clone() for part in state["pending"]]

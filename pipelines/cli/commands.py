@@ -133,8 +133,9 @@ def crossplay(argv: Sequence[str]) -> None:
         "--plot", default="crossplay.png", help=".png, .pdf or .svg [crossplay.png]"
     )
     parser.add_argument("--table", metavar="FILE", help=".csv, .tex or .md")
+    parser.add_argument("--ratings", action="store_true", help="rate each run, and save that table")
     options = vars(parser.parse_args(argv))
-    plot, table_file = options.pop("plot"), options.pop("table")
+    plot, table_file, ratings = map(options.pop, ("plot", "table", "ratings"))
     if table_file:
         require_table_file(table_file)
 
@@ -144,6 +145,9 @@ def crossplay(argv: Sequence[str]) -> None:
     pairings = pipelines.crossplay(**options)
     table = pairings.table()
     print(f"{table}\nMean return [95% interval], over {options['episodes']} episodes.")
+    if ratings:
+        table = pairings.ratings_table()
+        print(f"\n{table}\nOn the Elo scale [95% interval]: 400 more means odds of 10 to 1.")
     for note in pairings.notes:
         print(note)
     pairings.plot(plot)

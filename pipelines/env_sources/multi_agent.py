@@ -27,7 +27,7 @@ from truestep.pipelines.env_sources.ready_made import torchrl_envs
 from truestep.pipelines.env_sources.source import EnvSource
 from truestep.pipelines.settings.base import RunSettings
 from truestep.pipelines.settings.envs import VMAS_LIMIT, TeamEnvSettings
-from truestep.pipelines.settings.groups import GroupSettings
+from truestep.pipelines.settings.groups import GroupSettings, is_function
 
 _BYTES_PER_WORLD = 200  # A lower bound.
 
@@ -35,7 +35,8 @@ _BYTES_PER_WORLD = 200  # A lower bound.
 def team_source(config: TeamEnvSettings, env: Callable[..., Any] | None = None) -> EnvSource[Any]:
     """Environments with agent groups, made from `config.env` or by `env`.
 
-    Either may give a VMAS scenario, a PettingZoo parallel environment or a TorchRL environment.
+    Either may give a VMAS scenario, a PettingZoo parallel environment, a TorchRL environment, or a
+    Gymnasium environment with Tuple spaces.
     """
     # Chosen at the first call, so that importing the user's code draws from the envs' stream.
     source = cache(lambda: _source_of_kind(config, env))
@@ -50,14 +51,9 @@ def _source_of_kind(config: TeamEnvSettings, env: Callable[..., Any] | None) -> 
     kind = kind_of_env(env or config.env, config.env_kwargs)
     if kind is EnvKind.VMAS:
         return vmas_source(config, env)
-    if kind in (EnvKind.PETTINGZOO, EnvKind.FARAMA):
-        return _pettingzoo_source(config, env or config.env, replays=kind is EnvKind.FARAMA)
     if kind is EnvKind.TORCHRL:
         return _torchrl_source(config, env or load_reference(config.env))
-    raise SetupError(
-        f"env is {kind.value}, but this recipe needs a VMAS scenario, a PettingZoo parallel "
-        "environment, or a TorchRL environment with agent groups"
-    )
+    return _pettingzoo_source(config, env or config.env, replays=kind is EnvKind.FARAMA)
 
 
 def vmas_source(
@@ -88,6 +84,7 @@ def vmas_source(
             compile=config.compile and not evaluating.get(),
             variable_attributes=config.curriculum if config.compile else (),
             spare_starts=True,
+            state=config.scenario_state and config.env_state,
             members=_members(config),
         )
         return _stacked(worlds, config.frame_stack)
@@ -168,9 +165,11 @@ def groups_of(envs: EnvBase) -> dict[str, Spaces]:
 
 
 def fixed_player(config: RunSettings, spaces: Spaces) -> FixedPolicy | None:
-    """The policy that a group's `played_by` names, or None if it names none."""
+    """The function that a group's `played_by` names, as a policy, or None if it names none."""
     if not isinstance(config, GroupSettings) or config.played_by is None:
         return None
+    if not isinstance(config.played_by, str) or not is_function(config.played_by):
+        raise SetupError("played_by: for a run or a list, this recipe must call parts.make_player")
     try:
         player = load_reference(config.played_by)
     except SetupError as error:

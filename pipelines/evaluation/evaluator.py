@@ -12,8 +12,9 @@ from torchrl.envs import EnvBase
 
 from truestep.components.compile.acting import make_collector
 from truestep.components.envs import any_env
+from truestep.components.envs.info import FinalInfo, InfoSums, final_key
 from truestep.components.envs.reset_rows import mask_reset_rows
-from truestep.components.envs.torchrl.envs import picture_under, time_limit_under
+from truestep.components.envs.torchrl.envs import add_final_info, picture_under, time_limit_under
 from truestep.components.envs.torchrl.transforms import EnvTransforms, in_this_process
 from truestep.components.errors import SetupError, TruestepError
 from truestep.components.networks.network_call import in_eval_mode
@@ -38,6 +39,9 @@ class Evaluator:
         max_steps: Where an episode without a time limit is given up. Its return is then NaN.
         transforms: Those of the training environments, whose statistics evaluation borrows.
         count_inactive: The groups whose returns include the rewards of inactive agents.
+
+    Attributes:
+        final_info: By metric key, the means over the latest call's episodes.
     """
 
     def __init__(
@@ -55,6 +59,7 @@ class Evaluator:
         self._envs: EnvBase | None = None
         self._own_transforms: EnvTransforms
         self._has_warned = False
+        self.final_info: dict[str, float] = {}
 
     def check(self) -> None:
         """Make the environments now, so that a run does not fail for want of them later."""
@@ -86,7 +91,7 @@ class Evaluator:
         self, policy: Any, episodes: int, on_frame: Callable[[Any], object] | None = None
     ) -> dict[str, NDArray[np.float64]]:
         """The episodes' returns for each group. `on_frame` gets pictures of the first episode."""
-        rounds = []
+        rounds: list[tuple[NDArray[np.float64], dict[str, float]]] = []
         with self, in_eval_mode(policy.modules()), torch.no_grad():
             envs = self.open()
             with RandomStream(self._seed).active():
@@ -95,16 +100,19 @@ class Evaluator:
                     if index > 0:  # Or its starts would depend on how the round before it went.
                         seed_everything(derive_seed(self._seed, index))
                         envs.set_seed(derive_seed(self._seed, index))
-                    rounds.append(
-                        self._play_round(envs, policy.eval(), None if index else on_frame)
-                    )
-        totals = np.concatenate(rounds)[:episodes]
+                    rounds += self._play_round(envs, policy.eval(), None if index else on_frame)
+        totals, sums = np.stack([own for own, _ in rounds[:episodes]]), InfoSums()
+        if not np.isnan(totals).any():  # Or the rate would be that of the short episodes.
+            for _, info in rounds[:episodes]:
+                sums.merge({final_key(key, "eval"): (value, 1) for key, value in info.items()})
+        self.final_info = {key: total / count for key, (total, count) in sums.pop().items()}
         return {group: totals[:, column] for column, group in enumerate(self._groups)}
 
     def _play_round(
         self, envs: EnvBase, policy: Any, on_frame: Callable[[Any], object] | None
-    ) -> NDArray[np.float64]:
-        """One episode in each environment."""
+    ) -> list[tuple[NDArray[np.float64], dict[str, float]]]:
+        """The totals and the final info of one episode in each environment."""
+        final, own = FinalInfo(), any_env.own_env(envs)
         count = envs.batch_size.numel()
         limit = time_limit_under(self._own_transforms) or self._max_steps
         steps = 1 if on_frame else max(n for n in range(1, _STEPS_PER_BATCH + 1) if limit % n == 0)
@@ -117,6 +125,7 @@ class Evaluator:
         most_steps = max(limit, self._max_steps)
         for _ in range(math.ceil(most_steps / steps)):
             batch = mask_reset_rows(next(batches).reshape(count, steps))
+            add_final_info(final, batch.get("next"), self._groups)
             for env, totals in zip(*tracker.update(batch), strict=True):
                 finished.setdefault(int(env), totals)
             if on_frame and 0 not in finished:
@@ -132,7 +141,9 @@ class Evaluator:
                 "max_episode_steps."
             )
         unknown = np.full(len(self._groups) + 1, np.nan)
-        return np.stack([finished.get(env, unknown) for env in range(count)])
+        if own is not None:
+            final.merge(own.pop_final_info())
+        return [(finished.get(env, unknown), final.first.get(env, {})) for env in range(count)]
 
     def close(self) -> None:
         envs, self._envs = self._envs, None

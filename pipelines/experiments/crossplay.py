@@ -48,7 +48,7 @@ def crossplay(
         group = group or groups[0]
         if group not in groups:
             raise SetupError(f"there is no group {group!r}, only {groups}{suggest(group, groups)}")
-        actors = [host.actors, *(host.guests(run, groups, best) for run in runs[1:])]
+        actors = [host.contestants, *(host.guests(run, groups, best) for run in runs[1:])]
         returns = {name: np.zeros((len(runs), len(runs), episodes)) for name in groups}
         for row, column in itertools.product(range(len(runs)), repeat=2):
             pairing = actors[column] | {group: actors[row][group]}

@@ -16,6 +16,7 @@ from truestep.components.envs.torchrl.transforms import EnvTransforms
 from truestep.components.errors import SetupError
 from truestep.components.notices import notice
 from truestep.components.policies.fixed import FixedPolicy
+from truestep.components.policies.pool import OpponentPool
 from truestep.pipelines.exporting.deployed import Deployed, Inputs, deploy, resized
 from truestep.pipelines.runs.run_folder import policy_file as policy_file
 
@@ -45,9 +46,11 @@ class Exports:
 
     @property
     def groups(self) -> list[str]:
-        """All groups but those that a function plays."""
+        """All groups but those that others play."""
         return [
-            name for name, one in self._learners.items() if not isinstance(one.actor, FixedPolicy)
+            name
+            for name, one in self._learners.items()
+            if not isinstance(one.actor, FixedPolicy | OpponentPool)
         ]
 
     def deployed(self, group: str = "") -> Deployed:

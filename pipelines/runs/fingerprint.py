@@ -134,6 +134,7 @@ def code_digest(settings: Mapping[str, Any]) -> str | None:
     Comments, docstrings and layout do not count.
     """
     named = [own.get("played_by") for own in (settings, *settings.get("groups", {}).values())]
+    named += [player for players in named if isinstance(players, list) for player in players]
     references = (split_reference(x) for x in [settings["env"], *named] if isinstance(x, str))
     files, code = [reference[0] for reference in references if reference], []
     for file in files:

@@ -21,7 +21,7 @@ from truestep.pipelines.exporting.deployed import Deployed
 from truestep.pipelines.exporting.loaded_policy import ExportedPolicy, loaded_policies
 from truestep.pipelines.runs.checkpoints import Checkpoints, choose_checkpoint, find_checkpoint
 from truestep.pipelines.runs.run_folder import RunFolder, policy_file
-from truestep.pipelines.saved_runs.policies import has_own_actors
+from truestep.pipelines.saved_runs.policies import has_own_actors, learner_of
 from truestep.pipelines.saved_runs.resuming import Build, needs_python, rebuild, saved_config
 from truestep.pipelines.settings.base import RunSettings
 from truestep.pipelines.settings.envs import EnvSettings
@@ -121,7 +121,13 @@ class SavedRun:
                     f"the group {group!r} of {folder.path} does not fit {self.folder.path}: it has "
                     f"{found}, where {wanted} is needed"
                 )
-        return {group: guest.actors[group] for group in groups}
+        return {group: guest.contestants[group] for group in groups}
+
+    @property
+    def contestants(self) -> dict[str, nn.Module]:
+        """The actors, but after self-play the group that learnt plays both sides."""
+        settings = self.config.to_data()
+        return {group: self.actors[learner_of(settings, group)] for group in self.actors}
 
     def critic(self, group: str | None = None) -> nn.Module:
         """The critic of a group, or of the only one, as a TensorDict module."""
@@ -227,7 +233,7 @@ def evaluate(
     build: Build | None = None,
     config_class: type[RunSettings] | None = None,
 ) -> Returns:
-    """The returns of a saved policy's episodes, by group ("" for a single agent).
+    """The returns of a saved policy's episodes, by group ("" for a single agent) and by team.
 
     Args:
         run_dir: The run's folder, which is only read, or one of its checkpoint files.
@@ -258,4 +264,4 @@ def evaluate(
             actors[group] = host.guests(other, [group])[group]
         if writer is not None:
             writer.record(host.pipeline.make_evaluator(1, render=True), joint_policy(actors))
-        return host.play(actors, episodes)
+        return host.pipeline.teams.with_returns(host.play(actors, episodes))

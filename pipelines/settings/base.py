@@ -262,7 +262,10 @@ class RunSettings(BaseModel):
             for n in given
             if not any(is_as_usual(values[n], x) for x in (usual[n], preset.get(n)))
         ]
-        return chosen + [name for changes in self.group_changes.values() for name in changes]
+        return chosen + self._chosen_for_groups()
+
+    def _chosen_for_groups(self) -> list[str]:
+        return []
 
     def account_for(self, reads: set[str]) -> None:
         """Speak up about each chosen setting that a recipe's `build` has not read."""

@@ -71,6 +71,7 @@ class TeamEnvSettings(EnvSettings):
 
     fixed_settings = frozenset(
         {"continuous_actions", "multidiscrete_actions", "frame_stack", "action_masks", "env_state"}
+        | {"scenario_state"}
     )
     earlier_values: ClassVar = {
         "frame_stack": None,
@@ -79,16 +80,19 @@ class TeamEnvSettings(EnvSettings):
         "env_workers": False,
         "replay_episodes": None,
         "check_scenario": True,
+        "scenario_state": False,
     }
 
     check_scenario: bool = True
     """VMAS: refuse a scenario of your own in which resetting one world disturbs the others."""
+    scenario_state: bool = True
+    """VMAS: a centralised critic or a mixer reads the scenario's state(), if it has one."""
     frame_stack: PositiveInt | None = Field(default=None, le=1000)
     """Each agent observes this many of its latest frames. By default 1."""
     action_masks: bool = True
     """PettingZoo: obey an action_mask in an agent's info or observation."""
     env_state: bool = True
-    """PettingZoo: a centralised critic or a mixer reads state(), if the environment has one."""
+    """A centralised critic or a mixer reads the environment's state(), if it has one."""
     env_workers: bool = False
     """PettingZoo: run each environment in a process of its own, for slow simulators."""
     replay_episodes: bool | None = None
@@ -106,7 +110,7 @@ class TeamEnvSettings(EnvSettings):
 
     def account_for(self, reads: set[str]) -> None:
         kinds_of_action = {"continuous_actions", "multidiscrete_actions"}
-        super().account_for(reads | kinds_of_action | {"unread_entries"})
+        super().account_for(reads | kinds_of_action | {"unread_entries", "scenario_state"})
         # Even VMAS's default asks another environment for something. A run's config.yaml gives
         # every setting, however, so there only the unusual ones were asked for.
         gives_all = TeamEnvSettings.model_fields.keys() - {"run_dir"} <= self._given.keys()

@@ -117,6 +117,19 @@ class OffPolicyLoopSettings(LearningSettings):
     """Frames per row of metrics, rounded up to a multiple of num_envs times collection_steps."""
 
     @property
+    def sequence_steps(self) -> int | None:
+        """The frames in each row of the buffer, if rows are sequences."""
+        return None
+
+    def in_rows(self, frames: int) -> int:
+        """A size that is given in frames, counted in rows of the buffer."""
+        return max(1, frames // (self.sequence_steps or 1))
+
+    @property
+    def micro_batch_rows(self) -> int | None:
+        return self.micro_batch_size and self.in_rows(self.micro_batch_size)
+
+    @property
     def collection_frames(self) -> int:
         """Frames per collected batch, over all ranks."""
         return self.num_envs * self.collection_steps

@@ -15,7 +15,9 @@ from truestep.components.data.priorities import PrioritySampler
 from truestep.components.envs.spaces import Spaces
 from truestep.components.envs.specs import action_spec, observation_specs
 from truestep.components.errors import SetupError
+from truestep.components.losses.q_learning import TeamQLoss
 from truestep.components.optim.schedules import Schedule
+from truestep.components.optim.stepper import Stepper
 from truestep.pipelines.capacity import require_memory
 from truestep.pipelines.settings.loops import OffPolicyLoopSettings
 from truestep.pipelines.stages import Stage
@@ -36,7 +38,7 @@ _UNSUITED: dict[Any, str] = {
 def require_fitting_settings(config: OffPolicyLoopSettings, buffer: Any) -> None:
     """A user's buffer must not contradict the settings that were chosen for it."""
     storage, chosen = buffer.storage, config.chosen()
-    if "buffer_size" in chosen and config.buffer_size != storage.max_size:
+    if "buffer_size" in chosen and config.in_rows(config.buffer_size) != storage.max_size:
         raise SetupError(
             f"buffer_size is {config.buffer_size:,}, but the buffer holds {storage.max_size:,}"
         )
@@ -56,6 +58,14 @@ def require_single_rows(buffer: Any) -> None:
         for kind, reason in _UNSUITED.items():
             if isinstance(part, kind):
                 raise SetupError(f"buffer: {type(part).__name__} {reason}")
+
+
+def require_loss_for_sequences(stepper: Stepper) -> None:
+    if not any(isinstance(term.loss, TeamQLoss) for term in stepper.terms.values()):
+        raise SetupError(
+            "with memory or td_lambda the buffer holds sequences, but this recipe's loss reads "
+            "single transitions. Use SequenceQLoss or TeamQLoss."
+        )
 
 
 def dtypes_to_store(buffer: Any, rows: TensorDictBase) -> dict[NestedKey, torch.dtype]:
@@ -81,6 +91,7 @@ def require_room(storage: Any, config: OffPolicyLoopSettings, row_bytes: int) ->
     require_memory(window * row_bytes, f"accumulate and minibatch_size: {window:,} rows")
     # A list grows as it is filled, and has no limit by default.
     rows = storage.max_size if isinstance(storage, TensorStorage) else 0
+    rows *= config.sequence_steps or 1
     what, size = f"buffer_size: {rows:,} transitions", rows * row_bytes
     if not isinstance(storage, LazyMemmapStorage):
         require_memory(
@@ -124,18 +135,18 @@ class BufferState:
             "length": len(buffer),
             "rows": rows,
             "sampler": torchrl_internals.sampler_state(buffer.sampler),
-            "writer": buffer.writer.state_dict(),
+            "writer": torchrl_internals.writer_state(buffer.writer),
             "generator": None if self._generator is None else self._generator.get_state(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         buffer = self._buffer
         buffer.empty()
-        rows = TensorDict(state["rows"], [state["length"]])
+        rows = TensorDict(state["rows"], [state["length"]], device="cpu")
         for start in range(0, len(rows), _ROWS_PER_WRITE):
             buffer.extend(rows[start : start + _ROWS_PER_WRITE].exclude("index"))
         torchrl_internals.load_sampler_state(buffer.sampler, state["sampler"])
-        buffer.writer.load_state_dict(state["writer"])
+        torchrl_internals.load_writer_state(buffer.writer, state["writer"])
         if self._generator is not None and state["generator"] is not None:
             self._generator.set_state(state["generator"].clone())
 

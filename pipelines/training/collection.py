@@ -13,9 +13,9 @@ from truestep.components.data.collector import LeanCollector
 from truestep.components.data.torchrl_collectors import TorchRLCollector
 from truestep.components.envs import any_env
 from truestep.components.envs.batched import NotRestored
-from truestep.components.envs.info import LONGEST_VECTOR, InfoSums
+from truestep.components.envs.info import LONGEST_VECTOR, FinalInfo, InfoSums, final_key
 from truestep.components.envs.reset_rows import frames_in, mask_reset_rows
-from truestep.components.envs.torchrl.envs import add_tensordict
+from truestep.components.envs.torchrl.envs import add_final_info, add_tensordict
 from truestep.components.envs.torchrl.transforms import EnvTransforms
 from truestep.components.errors import SetupError
 from truestep.components.notices import notice
@@ -50,6 +50,7 @@ class Collection:
         self.groups = {} if env is None else any_env.spaces_of(env, groups)
         self.transforms = None if env is None else self._shared_transforms(env, has_workers)
         self._info, self._info_left_out = InfoSums(), set[str]()
+        self._final_info = FinalInfo()
         self._batches: Iterator[TensorDictBase] | None = None
         self._learners = learners
         self._is_first_batch, self._was_resumed = True, Run.resuming.get()
@@ -111,6 +112,7 @@ class Collection:
             info = batch.get(("next", group, "info") if group else ("next", "info"), None)
             if info is not None:
                 add_tensordict(self._info, prefixed(group, "info"), info)
+        add_final_info(self._final_info, batch.get("next"), self._names)
         return batch
 
     def _from_collector(self) -> TensorDictBase:
@@ -134,6 +136,9 @@ class Collection:
     def add_info(self, tally: Tally) -> None:
         if self._env is not None:
             self._info.merge(self._env.pop_info())
+            self._final_info.merge(self._env.pop_final_info())
+        for key, (total, count) in self._final_info.pop().sums.pop().items():
+            tally.add(final_key(key, "train"), total, count)
         left_out = []
         for key, (total, count) in self._info.pop().items():
             if count:

@@ -56,7 +56,7 @@ def _saved_learner(
         raise SetupError(f"{path} has the groups {groups}, but not {group!r}.{remedy}")
     theirs = config.earlier_values | state["settings"]
     theirs |= theirs.get("groups", {}).get(group, {})
-    if theirs.get("played_by") is not None:
+    if theirs.get("played_by") is not None or group in theirs.get("self_play", {}).values():
         raise SetupError(f"a function played the group in {path}, so it has no weights.{remedy}")
     ours = config.for_group(group).to_data()
     for name in sorted(config.weight_settings):

@@ -11,7 +11,9 @@ from tensordict import NestedKey, TensorDict, TensorDictBase, unravel_key
 from torch import Tensor
 
 from truestep.components.errors import SetupError
-from truestep.components.losses.other_groups import OTHER_GROUPS
+from truestep.components.losses.other_groups import OTHER_GROUPS, OtherActions
+from truestep.components.networks.memory import EPISODE_START
+from truestep.components.stages.sequences import EPISODE_END
 from truestep.pipelines.groups import JointState, group_view, refuse_uncounted_rewards
 from truestep.pipelines.training.learner import Learner
 
@@ -45,13 +47,18 @@ class ReplayView:
         group: The group's name.
         groups: The names of all groups.
         count_inactive: As in `GroupView`.
+        marks_ends: Whether to keep the environment's own "done" too, which sequences need.
     """
 
     def __init__(
-        self, group: str, groups: Iterable[str], count_inactive: bool | None = None
+        self,
+        group: str,
+        groups: Iterable[str],
+        count_inactive: bool | None = None,
+        marks_ends: bool = False,
     ) -> None:
         self.group, self.groups = group, list(groups)
-        self.count_inactive = count_inactive
+        self.count_inactive, self.marks_ends = count_inactive, marks_ends
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
         if self.count_inactive is None:
@@ -64,6 +71,8 @@ class ReplayView:
             following.set("active", ~terminated & (view.get("active") | following.get("active")))
         following.set("done", self._something_ends(batch).unsqueeze(-2).expand_as(terminated))
         following.pop("truncated", None)
+        if self.marks_ends:
+            view.set(EPISODE_END, batch.get(("next", "done")))
         has_state = isinstance(batch.get("state", None), Tensor)  # Not a group of that name.
         return view.update(batch.select(*_STATE)) if has_state else view
 
@@ -85,6 +94,9 @@ def keys_read_by(learner: Learner, group: str) -> list[NestedKey]:
     if group:
         keys += [_within(group, key) for key in (*keys, *_ABOUT_AGENTS)]
         keys += _STATE if "state" in keys else []
+    for term in () if learner.stepper is None else learner.stepper.terms.values():
+        if isinstance(term.prepare, OtherActions):
+            keys += term.prepare.state_keys()
     return list(dict.fromkeys(keys))
 
 
@@ -123,6 +135,7 @@ def as_seen_by(group: str, rows: TensorDictBase, state: JointState | None = None
         if name != group:
             seen.set((OTHER_GROUPS, name), other.copy())
     if state is not None and "state" not in rows:
-        seen.set("state", state(groups))
-        seen.set(("next", "state"), state({name: own.get("next") for name, own in groups.items()}))
+        dims = 2 if EPISODE_START in seen else 1
+        following = {name: own.get("next") for name, own in groups.items()}
+        seen.set("state", state(groups, dims)).set(("next", "state"), state(following, dims))
     return seen

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from tensordict import TensorDictBase
 from torch import nn
@@ -63,6 +63,7 @@ class Learner:
         minibatch_size: Rows per minibatch, over all ranks.
         epochs: Passes over each collected batch. On-policy only.
         init_from: A run or a checkpoint to take this group's weights from.
+        trained_by: Off-policy, the group whose stepper also trains this one, as a team's does.
         replay: Off-policy, the pipeline sets it.
     """
 
@@ -74,10 +75,15 @@ class Learner:
     minibatch_size: int = 256
     epochs: int = 1
     init_from: Path | None = None
+    trained_by: str | None = None
     replay: Experience | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         self.stages = list(self.stages)
+
+    @property
+    def learns(self) -> bool:
+        return self.stepper is not None or self.trained_by is not None
 
     def learn(self, batch: TensorDictBase) -> Iterable[Metrics]:
         """Learn from a collected `[envs, steps]` batch, and give each update's metrics.
@@ -90,7 +96,7 @@ class Learner:
         if self.replay is not None:
             return self._from_replay(self.stepper, self.replay, self.replay.take(batch))
         rows = through(self.stages, batch)
-        reports = self._for_epochs(self.stepper, rows)
+        reports = self.train_on(rows)
         # Only now, so that the updates saw observations as the collecting policy did.
         self.update_normalizers(rows, self.stepper.ranks)
         return reports
@@ -102,7 +108,9 @@ class Learner:
                 metrics = stepper.step(replay.sample(self))
             yield metrics or {}
 
-    def _for_epochs(self, stepper: Stepper, rows: TensorDictBase) -> list[Metrics]:
+    def train_on(self, rows: TensorDictBase) -> list[Metrics]:
+        """On-policy: pass over the rows `epochs` times, in shuffled minibatches."""
+        stepper = cast(Stepper, self.stepper)
         sizes = _minibatch_sizes(len(rows), self.minibatch_size, stepper.ranks)
         if len(rows):
             self.buffer.extend(rows)
@@ -215,7 +223,7 @@ def complete_on_policy(
         learner.stages = [view, flatten_time] if group else [flatten_time]
     for place, stage in enumerate(learner.stages):
         if isinstance(stage, VTrace):  # By itself, it compares the probabilities of other actions.
-            critic = stage.value_network or learner.critic
+            critic: Any = stage.value_network or learner.critic
             learner.stages[place] = Advantages(critic, stage, standardize="none", ranks=run.ranks)
     if learner.buffer is None:
         storage = RowStorage(frames, device=run.device)

@@ -50,7 +50,7 @@ class OffPolicyPipeline(Pipeline):
     ) -> None:
         explorers = {} if explorer is None else by_name(explorer)
         self._replay = Replay(run, by_name(learner), explorers)
-        super().__init__(run, collector, learner, self._replay)
+        super().__init__(run, collector, learner, [self._replay])
 
     def add_demonstrations(self, transitions: TensorDictBase) -> None:
         """Put a single agent's transitions in the buffer. Every rank must add the same ones.

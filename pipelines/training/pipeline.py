@@ -3,7 +3,7 @@
 import itertools
 import time
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -31,6 +31,7 @@ from truestep.pipelines.runs.metrics_log import Row
 from truestep.pipelines.runs.origin import Origin
 from truestep.pipelines.runs.run_folder import RunFolder
 from truestep.pipelines.settings.fields import require_at_most
+from truestep.pipelines.settings.groups import GroupSettings
 from truestep.pipelines.training.collection import Collection
 from truestep.pipelines.training.edits import Edits
 from truestep.pipelines.training.init_from import take_initial_weights
@@ -47,6 +48,7 @@ from truestep.pipelines.training.run import Run
 from truestep.pipelines.training.run_state import Parts, RunState
 from truestep.pipelines.training.stopping import Callback, Callbacks, Stopping
 from truestep.pipelines.training.tally import Tally
+from truestep.pipelines.training.teams import SelfPlay, Teams
 
 
 class Pipeline:
@@ -60,7 +62,7 @@ class Pipeline:
         run: The settings, device and ranks.
         collector: Any TorchRL collector.
         learners: One learner, or one for each agent group by its name.
-        replay: What the off-policy learners share. The others are on-policy.
+        replays: What the off-policy learners learn from. The others are on-policy.
     """
 
     def __init__(
@@ -68,10 +70,12 @@ class Pipeline:
         run: Run,
         collector: Any,
         learners: Learner | Mapping[str, Learner],
-        replay: Replay | None = None,
+        replays: Sequence[Replay] = (),
     ) -> None:
         self.config, self.ranks, self.collector = run.config, run.ranks, collector
-        self.learners, self.replay = by_name(learners), replay
+        self.learners, self.replays = by_name(learners), list(replays)
+        if isinstance(self.config, GroupSettings):
+            self.config.require_groups(self.learners)
         self._collection = Collection(run, collector, self.learners)
         self.exports = Exports(
             self.learners, self.spaces, self._collection.env, self._collection.transforms
@@ -98,21 +102,23 @@ class Pipeline:
         resources.callback(collector.shutdown)
         self._close = weakref.finalize(self, resources.close)
         self._complete_learners()
+        self.teams = Teams(self.config, self.spaces)
+        self._self_play = SelfPlay(self.config, self.learners, self.spaces)
         if run.config.eval_episodes:
             self._evaluator = resources.enter_context(self.make_evaluator())
         self._set_clocks()
         self._edits = Edits(self.learners)
 
     def _complete_learners(self) -> None:
-        if self.replay is not None:
-            self.replay.connect(self.spaces)
+        for replay in self.replays:
+            replay.connect(self.spaces)
         for name, learner in self.learners.items():
             if learner.replay is None and learner.stepper is not None:
                 complete_on_policy(self._run, name, learner, self.spaces)
         if not Run.resuming.get():
             take_initial_weights(self.learners, self.config, self._collection.transforms)
-        if self.replay is not None:
-            self.replay.adopt_stored_rows()
+        for replay in self.replays:
+            replay.adopt_stored_rows()
 
     @property
     def learner(self) -> Learner:
@@ -239,6 +245,7 @@ class Pipeline:
         row, frames_before = self._train(), progress.frames
         progress.iterations, progress.frames = row["iteration"], row["frames"]
         progress.episodes = row["episodes"]
+        self._self_play.advance(frames_before, progress.frames)
         self._set_clocks()
 
         def is_due(every: int | None) -> bool:
@@ -284,18 +291,20 @@ class Pipeline:
         reports = self.ranks.gather((tally.local(), self._stopping.received))
         tally.combine(counts for counts, _ in reports)
         self._stopping.agree(signal for _, signal in reports)
-        return tally.row(self.progress, steppers_of(self.learners)) | curriculum
+        row = tally.row(self.progress, steppers_of(self.learners)) | curriculum
+        return self.teams.with_returns(row, "/train/return")
 
     def _iterate(self, tally: Tally) -> None:
         """Collect and learn: from one batch, or off-policy until the iteration has its frames."""
-        if self.replay is None:
-            self._learn_from(self._collection.next_batch(tally), tally)
-            return
         start = self.progress.frames
-        self.replay.begin_iteration(start)
-        while self.replay.frames < start + self.config.iteration_frames:
-            self._learn_from(self._collection.next_batch(tally), tally)
-        tally.add("samples_per_frame", self.replay.samples, self.replay.frames - start)
+        for replay in self.replays:
+            replay.begin_iteration(start)
+        self._learn_from(self._collection.next_batch(tally), tally)
+        for replay in self.replays:
+            while replay.frames < start + self.config.iteration_frames:
+                self._learn_from(self._collection.next_batch(tally), tally)
+            key = prefixed(replay.name, "samples_per_frame")
+            tally.add(key, replay.samples, replay.frames - start)
 
     def _learn_from(self, batch: TensorDictBase, tally: Tally) -> None:
         updates = {name: learner.learn(batch) for name, learner in self.learners.items()}
@@ -310,12 +319,16 @@ class Pipeline:
         """Add the evaluation returns to the row, and say whether they are the best so far."""
         if self._evaluator is None:
             return False
-        returns = self._run.on_first_rank(self.evaluate)
+        evaluator = self._evaluator
+        returns, final_info = self._run.on_first_rank(
+            lambda: (self.evaluate(), evaluator.final_info)
+        )
+        row |= final_info
         for name, own in returns.items():  # An episode that did not end has no return.
             row[prefixed(name, "eval/return")] = None if np.isnan(own).any() else float(own.mean())
         # Of one group, since the returns of competing teams would cancel.
         group = next(iter(steppers_of(self.learners) or self.learners))
-        score = row[prefixed(group, "eval/return")]
+        score = row[prefixed(self.teams.scored_as(group), "eval/return")]
         best = self.progress.best_score
         is_best = score is not None and (best is None or score >= best)
         if is_best:
@@ -350,16 +363,19 @@ class Pipeline:
         )
 
     def evaluate(self, episodes: int | None = None) -> dict[str, NDArray[np.float64]]:
-        """The returns of episodes with deterministic actions, by group ("" for a single agent)."""
+        """The returns of episodes with deterministic actions, by group ("" if none) and team."""
         episodes = episodes or self.config.eval_episodes or 10
         require_at_most("episodes", episodes)
-        return (self._evaluator or self.make_evaluator())(self.policy, episodes)
+        evaluator = self._evaluator or self.make_evaluator()
+        return self.teams.with_returns(evaluator(self.policy, episodes))
 
     def _parts(self) -> Parts:
         own = Parts({"edits": self._edits}, self._collection.stateful_transforms())
         on_policy = {name: one for name, one in self.learners.items() if one.replay is None}
         own |= Parts(per_rank=stateful_stages(on_policy))
-        return own | (self.replay.parts() if self.replay else Parts()) | self._added_parts
+        for replay in self.replays:
+            own |= replay.parts()
+        return own | self._added_parts
 
     def _state(self) -> RunState:
         return RunState(self._run, self.progress, self.learners, self._collection, self._random)

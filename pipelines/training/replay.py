@@ -24,6 +24,7 @@ from truestep.components.optim.passes import priority_key
 from truestep.components.optim.stepper import Stepper
 from truestep.components.optim.window_hooks import PriorityUpdate
 from truestep.components.stages.n_step import NStep
+from truestep.components.stages.sequences import StreamedSequences
 from truestep.components.state.parts import GeneratorState, unused_name
 from truestep.components.state.seeding import RandomStream
 from truestep.pipelines.capacity import transition_bytes
@@ -53,16 +54,24 @@ class Replay:
         learners: By group. Those that learn all have the same buffer. One without stages gets its
             group's `ReplayView`, and then `NStep`.
         explorers: By group, the collector's policies that act at random during the warm-up.
+        name: If groups have replays of their own, the group whose settings this one has.
 
     Attributes:
         frames: Collected so far, over all ranks.
-        samples: The rows that have been drawn since the iteration began.
+        samples: The frames that have been drawn since the iteration began.
     """
 
     def __init__(
-        self, run: Run, learners: Mapping[str, Learner], explorers: Mapping[str, Exploring]
+        self,
+        run: Run,
+        learners: Mapping[str, Learner],
+        explorers: Mapping[str, Exploring],
+        name: str = "",
     ) -> None:
-        self._run, self._config = run, cast(OffPolicyLoopSettings, run.config)
+        self._run, self.name = run, name
+        self._config = cast(
+            OffPolicyLoopSettings, run.config.for_group(name) if name else run.config
+        )
         self.learners, self._explorers = dict(learners), dict(explorers)
         self._groups = {learner: name for name, learner in learners.items()}
         self._buffer = self._shared_buffer()
@@ -89,11 +98,13 @@ class Replay:
             learner.stages, learner.replay = learner.stages or self._usual_stages(name), self
         for name, stepper in steppers_of(self.learners).items():
             self._add_hooks(stepper)
+            if self._config.sequence_steps is not None:
+                buffers.require_loss_for_sequences(stepper)
             for loss in (term.loss for term in stepper.terms.values()):
                 if isinstance(loss, LossModule) and torchrl_internals.lacks_value_estimator(loss):
                     loss.make_value_estimator(gamma=self._config.for_group(name).gamma)
         buffers.require_single_rows(self._buffer)
-        buffers.give_generator(self._buffer, self._run.seed("buffer"))
+        buffers.give_generator(self._buffer, self._run.seed(prefixed(self.name, "buffer")))
         if self._only_plays:
             return
         if not Run.resuming.get():
@@ -105,15 +116,18 @@ class Replay:
 
     def _usual_stages(self, group: str) -> list[Stage]:
         own, stepper = self._config.for_group(group), self.learners[group].stepper
-        n_step = NStep(self._config.n_step, own.gamma)
+        steps = self._config.sequence_steps
+        to_rows = (
+            NStep(self._config.n_step, own.gamma) if steps is None else StreamedSequences(steps)
+        )
         if not group:
-            return [n_step]
+            return [to_rows]
         counts: bool | None = getattr(own, "inactive_rewards", "count") == "count"
         if counts and stepper is not None:
             losses = [term.loss for term in stepper.terms.values() if priority_key(term)]
             # A loss that skips inactive agents has no values for them to bootstrap from.
             counts = any(getattr(x, "loss_mask_key", "auto") is None for x in losses) or None
-        return [joint_rows.ReplayView(group, self.learners, counts), n_step]
+        return [joint_rows.ReplayView(group, self.learners, counts, steps is not None), to_rows]
 
     def _add_hooks(self, stepper: Stepper) -> None:
         if self._run.ranks.size > 1 and not stepper.replicated:
@@ -136,7 +150,13 @@ class Replay:
         if len(self._buffer) and not self._only_plays:
             earlier = buffers.stored_rows(self._buffer).clone()
             self._buffer.empty()
-            self.add_demonstrations(earlier)
+            try:
+                self.add_demonstrations(earlier)
+            except SetupError as error:
+                raise SetupError(
+                    f"buffer: its {type(self._buffer.storage).__name__} has rows already, which "
+                    f"count as demonstrations, but {error}"
+                ) from None
 
     def add_demonstrations(self, transitions: TensorDictBase) -> None:
         if self._only_plays:
@@ -163,7 +183,7 @@ class Replay:
 
     def _follow_warmup(self) -> None:
         for name, explorer in self._explorers.items():
-            learns = self.learners[name].stepper is not None
+            learns = self.learners[name].learns
             explorer.warming_up = learns and self.frames < self._config.warmup_frames
 
     def take(self, batch: TensorDictBase) -> int:
@@ -193,9 +213,9 @@ class Replay:
     @cached_property
     def _normalizing(self) -> dict[str, Learner]:
         return {
-            name: self.learners[name]
-            for name in steppers_of(self.learners)
-            if any(each.normalizer for each in self.learners[name].preprocessors())
+            name: learner
+            for name, learner in self.learners.items()
+            if learner.learns and any(each.normalizer for each in learner.preprocessors())
         }
 
     def _state_readers(self) -> list[str]:
@@ -215,7 +235,8 @@ class Replay:
         by_group = {name: through(one.stages, batch) for name, one in self.learners.items()}
         rows = without_reset_rows(joint_rows.join(by_group))
         for name, learner in self._normalizing.items():
-            learner.update_normalizers(self._seen_by(name, rows if name else batch))
+            if len(rows) or not name:
+                learner.update_normalizers(self._seen_by(name, rows if name else batch))
         if len(rows):
             if self._dtypes is None:
                 self._dtypes = buffers.dtypes_to_store(self._buffer, rows)
@@ -237,12 +258,14 @@ class Replay:
             self._shared_draws = RandomStream(self._run.seed(*purpose))
         with self._shared_draws.active() if self._shared_draws else contextlib.nullcontext():
             sample = self._buffer.sample(learner.minibatch_size)
-        self.samples += len(sample)
+        self.samples += len(sample) * (self._config.sequence_steps or 1)
         return self._seen_by(group, sample)
 
     def parts(self) -> Parts:
         shared = stateful_stages(self.learners)
         shared |= {"buffer": buffers.BufferState(self._buffer), "updates_owed": self._updates_owed}
+        if self.name:
+            shared = {f"{self.name}/replay/{key}": part for key, part in shared.items()}
         explorers = self._explorers.items()
         return Parts(
             shared,

@@ -21,6 +21,7 @@ from truestep.components.errors import SetupError, TruestepError
 from truestep.components.notices import notice
 from truestep.components.ranks import Ranks
 from truestep.components.state.seeding import RandomStream, derive_seed
+from truestep.components.user_code import WithUsersFiles
 from truestep.pipelines import context
 from truestep.pipelines.capacity import keep_freed_memory, require_memory
 from truestep.pipelines.env_sources import Envs, EnvSource
@@ -124,6 +125,7 @@ class Run:
 
     def split_envs(self, workers: int) -> list[Callable[[], EnvBase]]:
         """For a `MultiSyncCollector`: functions that each make a part of what `open_envs` made."""
+        workers = 1 if Run.playing.get() else workers  # Then they never collect.
         size, rest = divmod(len(self._members), workers)
         if self.source is None or rest or not size:
             raise SetupError(
@@ -131,7 +133,8 @@ class Run:
                 f"{len(self._members)} environments. Set num_envs."
             )
         shares = [self._members[n * size : (n + 1) * size] for n in range(workers)]
-        return [partial(self.source, own, self.seed("envs"), self.device) for own in shares]
+        seed = self.seed("envs")
+        return [WithUsersFiles(partial(self.source, own, seed, self.device)) for own in shares]
 
     @property
     def envs(self) -> EnvBase | None:

@@ -3,6 +3,7 @@
 from truestep.components.networks.encoder import Network as Network
 from truestep.components.networks.memory import Cell as Cell
 from truestep.recipes.parts.curiosity import add_curiosity as add_curiosity
+from truestep.recipes.parts.groups import Roster as Roster
 from truestep.recipes.parts.losses import PPO_OPTIONS as PPO_OPTIONS
 from truestep.recipes.parts.losses import ExtraLosses as ExtraLosses
 from truestep.recipes.parts.losses import encode_once as encode_once
@@ -11,6 +12,7 @@ from truestep.recipes.parts.losses import with_auxiliary_losses as with_auxiliar
 from truestep.recipes.parts.losses import with_extra_losses as with_extra_losses
 from truestep.recipes.parts.networks import OwnActor as OwnActor
 from truestep.recipes.parts.networks import make_encoder as make_encoder
+from truestep.recipes.parts.off_policy import add_q_actor as add_q_actor
 from truestep.recipes.parts.off_policy import make_buffer as make_buffer
 from truestep.recipes.parts.off_policy import make_explorers as make_explorers
 from truestep.recipes.parts.off_policy import make_off_policy_actor as make_off_policy_actor
@@ -19,15 +21,18 @@ from truestep.recipes.parts.off_policy import make_q_actor as make_q_actor
 from truestep.recipes.parts.off_policy import make_sampler as make_sampler
 from truestep.recipes.parts.off_policy import make_storage as make_storage
 from truestep.recipes.parts.off_policy import make_target_update as make_target_update
+from truestep.recipes.parts.off_policy import mixed_together as mixed_together
 from truestep.recipes.parts.off_policy import q_loss_options as q_loss_options
 from truestep.recipes.parts.off_policy import set_exploration_noise as set_exploration_noise
 from truestep.recipes.parts.off_policy import with_other_groups as with_other_groups
 from truestep.recipes.parts.on_policy import choose_actor as choose_actor
+from truestep.recipes.parts.on_policy import choose_group_actor as choose_group_actor
 from truestep.recipes.parts.on_policy import make_actor as make_actor
 from truestep.recipes.parts.on_policy import make_critic as make_critic
 from truestep.recipes.parts.on_policy import make_group_critic as make_group_critic
 from truestep.recipes.parts.on_policy import make_stages as make_stages
 from truestep.recipes.parts.on_policy import stages_around as stages_around
+from truestep.recipes.parts.players import make_player as make_player
 from truestep.recipes.parts.q_values import make_group_q_values as make_group_q_values
 from truestep.recipes.parts.q_values import make_q_values as make_q_values
 from truestep.recipes.parts.q_values import make_state_value as make_state_value

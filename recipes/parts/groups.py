@@ -1,11 +1,13 @@
 """The parts that a user gives to a recipe with agent groups."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
 from torch import nn
 
 from truestep.components import SetupError
+from truestep.components.envs.spaces import Spaces
 from truestep.components.errors import suggest
 from truestep.pipelines.settings.base import RunSettings
 from truestep.pipelines.settings.groups import GroupSettings
@@ -13,6 +15,24 @@ from truestep.pipelines.settings.groups import GroupSettings
 T = TypeVar("T")
 PerGroup: TypeAlias = T | dict[str, T] | None
 """One part for all groups, or parts by group name."""
+
+
+@dataclass
+class Roster:
+    """What the learner of one group may need to know about all groups, by their names.
+
+    Attributes:
+        swaps: The parts that the user gave for each.
+        actors: What a centralised critic asks for a group's next action.
+        explorers: The collector's policies, for the off-policy groups.
+        teams: By a team's groups, whatever their learners share.
+    """
+
+    spaces: Mapping[str, Spaces]
+    swaps: Mapping[str, Mapping[str, Any]]
+    actors: dict[str, Any] = field(default_factory=dict)
+    explorers: dict[str, Any] = field(default_factory=dict)
+    teams: dict[tuple[str, ...], Any] = field(default_factory=dict)
 
 
 def swaps_by_group(
@@ -30,7 +50,8 @@ def swaps_by_group(
     """
     given = {**acting, **learning}
     swaps = by_group(groups, groups=config.groups, **given)
-    played = [name for name in swaps if config.for_group(name).played_by is not None]
+    config.require_groups(swaps)
+    played = list(filter(config.is_played, swaps))
     for argument, part in given.items():
         for name in played:
             is_meant_for_it = isinstance(part, dict) or len(played) == len(swaps)

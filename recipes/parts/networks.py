@@ -18,6 +18,7 @@ from truestep.pipelines import Run
 from truestep.recipes.settings import (
     Settings,
 )
+from truestep.recipes.settings.shared import GroupNetworkSettings
 
 
 def make_encoder(
@@ -82,12 +83,20 @@ def make_preprocessor(
     run: Run, config: Settings, spaces: Spaces, role: str, structured: bool = False
 ) -> Preprocessor:
     entries = config.observations_of(role)
+    has_ids = (
+        isinstance(config, GroupNetworkSettings) and config.share_parameters and config.agent_ids
+    )
+    if has_ids and structured:
+        raise SetupError("agent_ids follow a vector, which KeepStructure does not make")
     try:
         preprocessor = (
             StructuredPreprocessor(spaces.observation, entries=entries)
             if structured
             else Preprocessor(
-                spaces.observation, normalize=config.normalize_observations, entries=entries
+                spaces.observation,
+                normalize=config.normalize_observations,
+                entries=entries,
+                agent_ids=(spaces.agents or 0) if has_ids else 0,
             )
         )
     except SetupError as error:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from gymnasium.spaces import Box
 from torch import nn
@@ -28,17 +28,19 @@ from truestep.components import (
 from truestep.components.data.priorities import PrioritySampler
 from truestep.components.data.storage import DiskStorage
 from truestep.components.losses.other_groups import Acting, OtherActions
-from truestep.components.networks.action_values import GreedyActor, QActor
+from truestep.components.networks.action_values import EpsilonGreedy, GreedyActor, QActor
 from truestep.components.networks.encoder import Network
+from truestep.components.networks.memory import default_cell
 from truestep.components.networks.off_policy import OffPolicyActor
 from truestep.components.policies.off_policy import ModuleQActor, as_off_policy_actor
 from truestep.pipelines import Run
-from truestep.pipelines.env_sources.multi_agent import fixed_player
 from truestep.pipelines.settings.loops import OffPolicyLoopSettings
-from truestep.recipes.parts.groups import counts_inactive
+from truestep.recipes.parts.groups import Roster, counts_inactive
 from truestep.recipes.parts.networks import OwnActor, make_encoder, own_module
+from truestep.recipes.parts.players import make_player
 from truestep.recipes.settings import Settings, TeamSettings
 from truestep.recipes.settings.off_policy import QLearningSettings, TD3Settings
+from truestep.recipes.settings.shared import GroupNetworkSettings
 
 
 def make_off_policy_actor(
@@ -79,7 +81,7 @@ def make_off_policy_actors(
     actors: dict[str, Any] = {}
     for name, spaces in groups.items():
         own, actor, encoder = config.for_group(name), swaps[name]["actor"], swaps[name]["encoder"]
-        if player := fixed_player(own, spaces):
+        if player := make_player(run, own, name, spaces):
             actors[name] = player
         elif own.frozen and actor is not None:
             actors[name] = _frozen(own_module(actor, spaces, encoder), spaces).to(run.device)
@@ -142,9 +144,16 @@ def make_q_actor(
     encoder: Network | None = None,
 ) -> GreedyActor:
     """The user's actor, such as TorchRL's `QValueActor`, or else the usual one on an encoder."""
+    cell = None
+    if isinstance(config, QLearningSettings) and config.memory is not None:
+        cell = default_cell(config.memory, config.memory_size)
     if actor is None:
-        features = make_encoder(run, config, spaces, encoder)
-        module: nn.Module = QActor(features, spaces, share_parameters=config.one_network_per_group)
+        features, share = make_encoder(run, config, spaces, encoder), config.one_network_per_group
+        module: nn.Module = QActor(features, spaces, share_parameters=share, memory=cell)
+    elif cell is not None:
+        raise SetupError(
+            "memory cannot be added to an actor of your own. Pass its layers as encoder=."
+        )
     else:
         module = own_module(actor, spaces, encoder)
     greedy = module if isinstance(module, GreedyActor) else ModuleQActor(module, spaces)
@@ -152,10 +161,41 @@ def make_q_actor(
     return greedy
 
 
+def add_q_actor(run: Run, config: Any, name: str, roster: Roster) -> None:
+    """Give a group its player or its Q actor, and if it learns an explorer."""
+    spaces, swaps = roster.spaces[name], roster.swaps[name]
+    roster.actors[name] = actor = make_player(run, config, name, spaces) or make_q_actor(
+        run, config, spaces, swaps["actor"], swaps["encoder"]
+    )
+    if not config.frozen:
+        seed = run.seed("exploration", name, run.ranks.rank)
+        roster.explorers[name] = EpsilonGreedy(actor, seed=seed)
+
+
+def mixed_together(run: Run, name: str, roster: Roster) -> list[str]:
+    """The groups of this group's team that learn by its recipe."""
+    config = cast(GroupNetworkSettings, run.config)
+    groups = [
+        group
+        for group in config.team_of(name)
+        if config.recipe_of(group) == config.recipe_of(name) and not config.for_group(group).frozen
+    ]
+    for group in groups[1:]:
+        swaps, own = roster.swaps[group], config.for_group(group)
+        if swaps["extra_losses"] is not None or own.inverse_dynamics_weight != 0:
+            raise SetupError(
+                f"teams: the stepper of {groups[0]!r} trains {group!r}, so only the former can "
+                "have extra_losses or an inverse_dynamics_weight"
+            )
+    return groups
+
+
 def q_loss_options(config: QLearningSettings) -> dict[str, Any]:
-    """The arguments of `QLoss` and `TeamQLoss`."""
+    """The arguments of `QLoss`, `SequenceQLoss` and `TeamQLoss`."""
     function = {"huber": "smooth_l1", "squared": "l2"}[config.td_loss]
     options = {"gamma": config.gamma, "double": config.double_q, "loss_function": function}
+    if config.sequence_steps is not None:
+        options["td_lambda"] = config.td_lambda
     return options | {"count_inactive": counts_inactive(config)}
 
 
@@ -187,7 +227,7 @@ def make_sampler(config: OffPolicyLoopSettings, *, squared_errors: bool = True) 
     if not config.prioritized_replay:
         return RandomSampler()
     return PrioritySampler(
-        config.buffer_size,
+        config.in_rows(config.buffer_size),
         alpha=config.priority_exponent,
         beta=config.importance_exponent,
         squared_errors=squared_errors,
@@ -196,6 +236,7 @@ def make_sampler(config: OffPolicyLoopSettings, *, squared_errors: bool = True) 
 
 def make_storage(config: OffPolicyLoopSettings) -> LazyTensorStorage:
     """Room for raw transitions: in memory, or in files that go when the storage does."""
+    rows = config.in_rows(config.buffer_size)
     if config.buffer_dir is None or Run.playing.get():
-        return RowStorage(config.buffer_size)
-    return DiskStorage(config.buffer_size, config.buffer_dir)
+        return RowStorage(rows)
+    return DiskStorage(rows, config.buffer_dir)

@@ -34,6 +34,7 @@ from truestep.components.state.seeding import RandomStream
 from truestep.pipelines import Run
 from truestep.pipelines.groups import state_space
 from truestep.pipelines.stages import Stage, flatten_time
+from truestep.recipes.parts.groups import Roster
 from truestep.recipes.parts.networks import (
     OwnActor,
     make_encoder,
@@ -42,6 +43,7 @@ from truestep.recipes.parts.networks import (
     usual_network,
     with_preprocessor,
 )
+from truestep.recipes.parts.players import make_player
 from truestep.recipes.settings import OnPolicySettings, Settings
 from truestep.recipes.settings.on_policy import SingleAgentSettings, VmasSettings
 from truestep.recipes.settings.shared import TeamSettings
@@ -62,7 +64,8 @@ def make_actor(
         memory=actor_cell(config, memory),
         **_gaussian_options(config, spaces),
     )
-    return actor.to(run.device)
+    actor.to(run.device)
+    return actor
 
 
 def _gaussian_options(config: OnPolicySettings, spaces: Spaces) -> dict[str, Any]:
@@ -78,9 +81,9 @@ def _two_headed_actor(
         if part is not None:
             raise SetupError(f"network gives the policy and the value, so it cannot go with {name}")
     preprocessor, plain = with_preprocessor(run, config, spaces, network, "actor")
-    return TwoHeadedActor(preprocessor, plain, spaces, **_gaussian_options(config, spaces)).to(
-        run.device
-    )
+    actor = TwoHeadedActor(preprocessor, plain, spaces, **_gaussian_options(config, spaces))
+    actor.to(run.device)
+    return actor
 
 
 def choose_actor(
@@ -111,6 +114,14 @@ def choose_actor(
                 raise
             raise not_given(made, spaces, example.keys()) from error
     return made
+
+
+def choose_group_actor(run: Run, config: VmasSettings, name: str, roster: Roster) -> Any:
+    """A group's player, if others play it, and else what `choose_actor` makes of its parts."""
+    spaces, swaps = roster.spaces[name], roster.swaps[name]
+    return make_player(run, config, name, spaces) or choose_actor(
+        run, config, spaces, swaps["actor"], swaps["encoder"], swaps["memory"], not config.frozen
+    )
 
 
 def _own_actor(

@@ -34,7 +34,9 @@ def make_state_value(run: Run, config: Settings, q_value: QValue) -> Critic:
     """A network for "state_value" beside the Q networks, as TorchRL's `IQLLoss` takes."""
     layers = default_network(config.hidden_sizes, config.activation)
     # With the Q networks' own preprocessor, whose statistics the run keeps up to date.
-    return Critic(Encoder(q_value.preprocessor, layers), always_head=True).to(run.device)
+    critic = Critic(Encoder(q_value.preprocessor, layers), always_head=True)
+    critic.to(run.device)
+    return critic
 
 
 def make_group_q_values(

@@ -18,4 +18,6 @@ Acrobot-v1: &three_steps
   lr: {kind: linear, start: 1.0e-3, end: 0}
   tau: 1.0
   target_update_every: 100
-LunarLander-v3: *three_steps
+LunarLander-v3:
+  <<: *three_steps
+  td_loss: huber  # Squared, the 100 points of a landing or a crash drown all other errors.

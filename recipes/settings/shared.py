@@ -10,10 +10,10 @@ from truestep.components.errors import SetupError
 from truestep.pipelines.settings import usage
 from truestep.pipelines.settings.envs import GymnasiumEnvSettings
 from truestep.pipelines.settings.fields import Scheduled
-from truestep.pipelines.settings.groups import GroupSettings
 from truestep.pipelines.settings.loops import (
     LearningSettings,
 )
+from truestep.recipes.settings.mixed import RecipePerGroup
 
 PRESETS = Path(__file__).parents[1] / "presets"
 
@@ -90,14 +90,15 @@ class GymnasiumSettings(GymnasiumEnvSettings, Settings):
         return self.actor_observations if role == "actor" else self.critic_observations
 
 
-class GroupNetworkSettings(GroupSettings, Settings):
+class GroupNetworkSettings(RecipePerGroup, Settings):
     """For the actors of agent groups, in any environment and with either loop."""
 
     fixed_settings = group_settings = frozenset(
-        {"share_parameters", "actor_network", "attention_radius", "agent_positions"}
+        {"share_parameters", "agent_ids", "actor_network", "attention_radius", "agent_positions"}
     )
-    weight_settings = frozenset({"actor_network"})
+    weight_settings = frozenset({"actor_network", "agent_ids"})
     earlier_values: ClassVar = {
+        "agent_ids": False,
         "actor_network": "mlp",
         "attention_radius": None,
         "agent_positions": None,
@@ -105,6 +106,8 @@ class GroupNetworkSettings(GroupSettings, Settings):
 
     share_parameters: bool = True
     """The agents of a group use one network, instead of one each."""
+    agent_ids: bool = False
+    """Shared networks also get each agent's index, one-hot, so that agents can take roles."""
     actor_network: Literal["mlp", "attention"] = "mlp"
     """With attention, an agent also hears the other active agents of its group."""
     attention_radius: PositiveFloat | None = None

@@ -86,3 +86,37 @@ class TwoStepGame(ParallelEnv):
         self.game = self.game or 1 + first
         self.agents = [] if ends else self.agents
         return self.show(), *map(self.for_all, (reward, ends, False, {}))
+
+
+class SplitTwoStepGame(TwoStepGame):
+    possible_agents = ["chooser_0", "partner_0"]  # noqa: RUF012
+
+
+class Cue(TwoStepGame):
+    """Each agent is shown a bit at the first step, and rewarded for giving it at the fourth."""
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.time = list(self.possible_agents), 0
+        self.bits = dict(
+            zip(self.agents, np.random.default_rng(seed).integers(2, size=2), strict=True)
+        )
+        return self.show(), self.for_all({})
+
+    def show(self):
+        signs = {agent: (2 * bit - 1) * (self.time == 0) for agent, bit in self.bits.items()}
+        return {agent: np.float32([sign, self.time / 4, 0]) for agent, sign in signs.items()}
+
+    def step(self, actions):
+        self.time += 1
+        ends = self.time == 4
+        reward = ends * np.mean([actions[agent] == bit for agent, bit in self.bits.items()])
+        self.agents = [] if ends else self.agents
+        return self.show(), *map(self.for_all, (float(reward), ends, False, {}))
+
+
+class Roles(TwoStepGame):
+    """Both see the same, and are rewarded only for different actions."""
+
+    def step(self, actions):
+        self.agents, reward = [], float(len(set(map(int, actions.values()))) == 2)
+        return self.show(), *map(self.for_all, (reward, True, False, {}))

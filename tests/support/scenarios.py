@@ -55,3 +55,65 @@ class Gather(BaseScenario):
         if self.drop_at is not None:
             info["active"] = (self.time < self.drop_at) | (agent.name != "agent_2")
         return info
+
+
+class Hidden(Gather):
+    """Its state has a number that no agent observes, and on which the reward depends."""
+
+    def make_world(self, batch_dim, device, **kwargs):
+        self.secret = torch.zeros(batch_dim, device=device)
+        return super().make_world(batch_dim, device, **kwargs)
+
+    def reset_world_at(self, env_index=None):
+        super().reset_world_at(env_index)
+        where = slice(None) if env_index is None else env_index
+        self.secret[where] = torch.rand(self.secret[where].shape) * 2 - 1
+
+    def reward(self, agent):
+        return self.secret.clone()
+
+    def state(self):
+        return torch.stack([self.secret, self.time], -1)
+
+
+class Race(BaseScenario):
+    """Two sides push to the right, and at the fifth step the one that is ahead wins."""
+
+    def make_world(self, batch_dim, device, **kwargs):
+        world = World(batch_dim, device)
+        for name in ("blue_0", "red_0"):
+            world.add_agent(Agent(name=name, collide=False))
+        self.time = torch.zeros(batch_dim, device=device)
+        return world
+
+    def reset_world_at(self, env_index=None):
+        for agent in self.world.agents:
+            shape = (self.world.batch_dim, 2) if env_index is None else (2,)
+            agent.set_pos(torch.rand(shape) * 0.1, batch_index=env_index)
+        self.time[slice(None) if env_index is None else env_index] = 0
+
+    def post_step(self):
+        self.time += 1
+
+    def lead(self, agent):
+        (other,) = (one for one in self.world.agents if one is not agent)
+        return agent.state.pos[:, 0] - other.state.pos[:, 0]
+
+    def observation(self, agent):
+        return torch.stack([self.lead(agent), self.time / 5], -1)
+
+    def reward(self, agent):
+        return self.lead(agent).sign() * self.done()
+
+    def done(self):
+        return self.time >= 5
+
+    def info(self, agent):
+        return {"won": self.lead(agent) > 0}
+
+
+def pushing(force):
+    return lambda observation: torch.tensor([force, 0.0]).expand(len(observation), 2)
+
+
+weak, fair, strong = pushing(0.0), pushing(0.3), pushing(0.6)

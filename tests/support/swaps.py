@@ -14,8 +14,10 @@ PAGE = (ROOT / "docs" / "swapping.md").read_text("utf-8").partition("## TorchRL'
 IMPORTS = """
 import torch
 from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
 from torchrl.collectors import *
 from torchrl.data import *
+from torchrl.envs import GymEnv
 from torchrl.modules import MLP, DistributionalQValueActor
 from torchrl.objectives import *
 from torchrl.objectives.value import *
@@ -48,7 +50,7 @@ def swapped(recipe, *lines):
         (new,) = ast.parse(line).body
         alike = [x for x in assignments if ast.unparse(x.targets[0]) == new.targets[0].id]
         # A recipe may assign a name in both branches of an `if`.
-        for old in alike if new.targets[0].id in ("sac", "term", "loss") else alike[:1]:
+        for old in alike if new.targets[0].id in ("sac", "term", "loss", "dqn") else alike[:1]:
             old.value = new.value
     Path("mine.py").write_text(IMPORTS + ast.unparse(tree))
     return load_recipe("mine.py")

@@ -33,6 +33,7 @@ class VmasWorlds(EagerWorlds):
         spare_starts: Whether to keep the start states that a batched reset leaves over, for worlds
             that finish later. Starts have the same distribution, but are other draws.
         members: Groups of your own, each with the names of its agents.
+        state: Whether to give the scenario's `state()`, if it has one, as "state".
 
     Attributes:
         compiled_step: None without `compile`. Its `given_up` says why, if all steps are plain.

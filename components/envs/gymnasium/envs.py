@@ -16,7 +16,7 @@ from truestep.components.envs.gymnasium.array_envs import ArrayEnvs, in_numpy
 from truestep.components.envs.gymnasium.factory import Env
 from truestep.components.envs.gymnasium.monitor import monitored
 from truestep.components.envs.gymnasium.workers import InProcess, Workers
-from truestep.components.envs.info import InfoSums
+from truestep.components.envs.info import FinalInfo, InfoSums
 from truestep.components.envs.spaces import Spaces, Tree, is_too_large_to_round
 from truestep.components.errors import EnvError, TruestepError
 
@@ -163,6 +163,12 @@ class GymEnvs(ArrayEnvs):
         for info in self.call("pop_info"):
             sums.merge(info)
         return sums.pop()
+
+    def pop_final_info(self) -> FinalInfo:
+        joined = FinalInfo()
+        for env, own in enumerate(self.call("pop_final_info")):
+            joined.merge(own, env)
+        return joined
 
     def frame(self) -> np.ndarray[Any, Any]:
         frames = self._vector.render()

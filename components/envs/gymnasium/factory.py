@@ -165,7 +165,7 @@ def _find_wrapper(env: Env, kind: type) -> bool:
     return any(isinstance(layer, kind) for layer in layers(env))
 
 
-def call_factory(factory: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
+def call_factory(factory: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
     name = getattr(factory, "__name__", repr(factory))
     is_env_already = hasattr(factory, "step") and not isinstance(factory, type)
     if not callable(factory) or is_env_already:

@@ -25,7 +25,7 @@ from truestep.components.envs.gymnasium.masks import flat_mask
 from truestep.components.envs.gymnasium.replay import Recording
 from truestep.components.envs.gymnasium.rng import EnvGenerators, take_over_worker
 from truestep.components.envs.gymnasium.state import EnvState, Failure
-from truestep.components.envs.info import InfoSums
+from truestep.components.envs.info import FinalInfo, InfoSums, sums_of
 from truestep.components.envs.spaces import leaves, lookup, mask_size
 from truestep.components.errors import EnvError, SetupError
 from truestep.components.state.shared import ClassVariables, seed_own_generators
@@ -88,7 +88,9 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._steps = 0
         # In the main process, these are the collector's to save, once for all copies.
         self._variables = ClassVariables(self.classes if in_worker else ())
-        self._info = InfoSums()
+        self._info, self._final_info = InfoSums(), FinalInfo()
+        # An environment with several agents knows how to take theirs together.
+        self._final_sums = getattr(env.unwrapped, "final_sums", sums_of)
         self._attributes: dict[str, float] = {}
         self.recording: Recording | None = None
 
@@ -160,6 +162,8 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
             raise self._fault(f"info must be a dict, but is {info!r}")
         if info:
             self._info.add("info", info)
+        if terminated or truncated:
+            self._final_info.add(0, self._final_sums(info))
         mask = {}
         # Most steps give one array of the right shape and no mask, which leaves nothing to check.
         plain = type(observation) is np.ndarray and observation.shape == self._plain_shape
@@ -228,6 +232,9 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
     def pop_info(self) -> dict[str, tuple[float, float]]:
         return self._info.pop()
 
+    def pop_final_info(self) -> FinalInfo:
+        return self._final_info.pop()
+
     def _fault(self, cause: str) -> EnvError:
         return EnvError(f"{self._label}, step {self._steps}: {cause}")
 
@@ -265,4 +272,4 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
         except SystemExit as error:
             raise self._failed("restoring it", error) from error
         self._variables.load_state_dict(state.get("variables", {}))
-        self._steps, self._info = state["steps"], InfoSums()
+        self._steps, self._info, self._final_info = state["steps"], InfoSums(), FinalInfo()

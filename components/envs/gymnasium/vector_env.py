@@ -13,7 +13,7 @@ from truestep.components.envs.batched import NotRestored
 from truestep.components.envs.gymnasium.array_envs import Array, ArrayEnvs, in_numpy
 from truestep.components.envs.gymnasium.factory import layers
 from truestep.components.envs.gymnasium.state import is_description
-from truestep.components.envs.info import InfoSums
+from truestep.components.envs.info import InfoSums, sums_of
 from truestep.components.envs.reset_rows import RESETTING
 from truestep.components.envs.spaces import (
     Spaces,
@@ -88,6 +88,10 @@ class GymVectorEnv(ArrayEnvs):
             raise self._fault(f"the reward is {reward[~np.isfinite(reward)][0]}")
         following = seen = self._read(observation, info, over=done)
         is_step = ~self._current.get(RESETTING, self._nobody)
+        if done.any():
+            last = info.get("final_info", {}) if self._mode is AutoresetMode.SAME_STEP else info
+            for member in np.flatnonzero(done & is_step).tolist():
+                self._final_info.add(member, sums_of(_of_member(last, member, len(done))))
 
         if self._mode is AutoresetMode.NEXT_STEP:
             # A step that only resets ends an episode of its own, so that a policy forgets it.
@@ -243,3 +247,17 @@ def _mask_in(observation: Any, info: Mapping[str, Any]) -> Any:
     if isinstance(observation, Mapping) and "action_mask" in observation:
         return observation["action_mask"]
     return info.get("action_mask")
+
+
+def _of_member(info: Mapping[str, Any], member: int, members: int) -> dict[str, Any]:
+    own: dict[str, Any] = {}
+    for name, values in info.items():
+        is_flag = name.startswith("_") and name[1:] in info
+        if is_flag or (f"_{name}" in info and not info[f"_{name}"][member]):
+            continue
+        if isinstance(values, Mapping):
+            own[name] = _of_member(values, member, members)
+        else:
+            is_batch = isinstance(values, np.ndarray) and values.shape[:1] == (members,)
+            own[name] = values[member] if is_batch else values
+    return own

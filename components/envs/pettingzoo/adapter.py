@@ -16,7 +16,13 @@ from gymnasium.vector.utils import batch_space
 from truestep.components.envs.agent_groups import TAKEN, Members, group_agents
 from truestep.components.envs.gymnasium.factory import Env, call_factory
 from truestep.components.envs.gymnasium.state import data_checksums
+from truestep.components.envs.info import InfoSums, sums_of
 from truestep.components.envs.pettingzoo.groups import AgentRows, Array, Outcome, ParallelApiError
+from truestep.components.envs.pettingzoo.tuple_envs import (
+    TupleAsParallel,
+    is_gymnasium_id,
+    make_by_id,
+)
 from truestep.components.envs.spaces import Spaces
 from truestep.components.errors import SetupError
 from truestep.components.state import packing
@@ -49,10 +55,11 @@ class ParallelAsGym(gymnasium.Env[Any, Any]):
                 "eval_episodes=0."
             )
         self.parallel, self._saver = parallel, None
+        self._of_those_who_left: dict[str, dict[str, tuple[float, float]]] = {}
         self.render_mode = getattr(parallel, "render_mode", None)
         if hasattr(parallel.unwrapped, "state_dict"):
             # Only an environment that has these is restored by them.
-            self._saver = ParallelState(parallel)
+            self._saver = ParallelState(parallel, self._of_those_who_left)
             self.state_dict, self.load_state_dict = self._saver.save, self._saver.restore
         agents = list(parallel.possible_agents)
         self._possible = frozenset(agents)
@@ -113,6 +120,7 @@ class ParallelAsGym(gymnasium.Env[Any, Any]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         super().reset(seed=seed)
+        self._of_those_who_left.clear()
         # With a seed for each episode, a replay need not know where the environment draws from.
         return self._read(self._reset(int(self.np_random.integers(2**31))))
 
@@ -164,7 +172,18 @@ class ParallelAsGym(gymnasium.Env[Any, Any]):
             for row, agent in enumerate(group.agents):
                 if agent in outcome.acted and (own := outcome.infos.get(agent)):
                     info[f"{name}/{row}"] = {k: v for k, v in own.items() if k != "action_mask"}
+                    if agent not in outcome.present:
+                        self._of_those_who_left[f"{name}/{row}"] = sums_of(own)
         return seen, info
+
+    def final_sums(self, info: Mapping[str, Any]) -> dict[str, tuple[float, float]]:
+        """Each agent's last info, or a team that was knocked out would report no defeat."""
+        agents, sums = self._of_those_who_left, InfoSums()
+        sums.add("info", {key: value for key, value in info.items() if key not in agents})
+        for agent, own in agents.items():
+            group = agent.partition("/")[0]
+            sums.merge({f"{group}/{key}": pair for key, pair in own.items()})
+        return sums.pop()
 
     def left_out(self) -> list[str]:
         """What the last `load_state_dict` did not bring back."""
@@ -190,8 +209,8 @@ class ParallelState:
         left_out: What the last `restore` did not bring back.
     """
 
-    def __init__(self, parallel: Any) -> None:
-        self._simulator = parallel.unwrapped
+    def __init__(self, parallel: Any, last_infos: dict[str, Any]) -> None:
+        self._simulator, self._last_infos = parallel.unwrapped, last_infos
         roots = {} if parallel is self._simulator else {type(parallel).__name__: parallel}
         self._wrappers = StateKeeper(roots, outside=[self._simulator])
         self.left_out: list[str] = []
@@ -202,12 +221,15 @@ class ParallelState:
             "own": self._simulator.state_dict(),
             "generator": None if generator is None else packing.generator_state(generator),
             "wrappers": self._wrappers.save(),
+            "last_infos": dict(self._last_infos),
             "checksums": data_checksums(self._simulator),
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
         simulator = self._simulator
         simulator.load_state_dict(state["own"])
+        self._last_infos.clear()
+        self._last_infos.update(state.get("last_infos", {}))
         if state["generator"] is not None:
             packing.set_generator_state(simulator.np_random, state["generator"])
         self.left_out = [describe(record) for record in self._wrappers.restore(state["wrappers"])]
@@ -227,11 +249,17 @@ def make_pettingzoo_env(
     state: bool,
     members: Members | None = None,
 ) -> Env:
-    factory = load_reference(source) if isinstance(source, str) else source
     name = source if isinstance(source, str) else getattr(source, "__name__", repr(source))
-    parallel = call_factory(factory, dict(kwargs))
+    if is_gymnasium_id(source):
+        parallel: Any = make_by_id(name, kwargs)
+    else:
+        factory = load_reference(source) if isinstance(source, str) else source
+        parallel = call_factory(factory, dict(kwargs))
     try:
-        require_parallel(parallel, name)
+        if isinstance(parallel, gymnasium.Env):
+            parallel = TupleAsParallel(parallel, name)
+        else:
+            require_parallel(parallel, name)
         env: Env = ParallelAsGym(parallel, action_masks, state, members)
     except SetupError:
         raise

@@ -15,6 +15,7 @@ from truestep.components.envs.agent_groups import Members
 from truestep.components.envs.batched import DONE_KEYS, BatchedEnv
 from truestep.components.envs.gymnasium.array_envs import in_numpy
 from truestep.components.envs.gymnasium.envs import GymEnvs
+from truestep.components.envs.info import FinalInfo
 from truestep.components.envs.pettingzoo.adapter import make_pettingzoo_env
 from truestep.components.envs.pixels import flat_ranges
 from truestep.components.envs.spaces import Tree
@@ -141,6 +142,9 @@ class PettingZooEnvs(BatchedEnv):
             before = totals.get(key, (0.0, 0.0))
             totals[key] = before[0] + total, before[1] + count
         return totals
+
+    def pop_final_info(self) -> FinalInfo:
+        return self._copies.pop_final_info()
 
     def frame(self) -> np.ndarray[Any, Any]:
         return self._copies.frame()

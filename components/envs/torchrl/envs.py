@@ -1,6 +1,6 @@
 """Any TorchRL environment, with its transforms, in the layout that the recipes read."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -15,7 +15,7 @@ from torchrl.envs import EnvBase, GymWrapper, StepCounter, VecGymEnvTransform, V
 
 from truestep.components.envs import trees
 from truestep.components.envs.batched import DONE_KEYS, BatchedEnv
-from truestep.components.envs.info import InfoSums
+from truestep.components.envs.info import FinalInfo, InfoSums
 from truestep.components.envs.spaces import LARGE, Tree
 from truestep.components.envs.torchrl.layout import (
     BOOKKEEPING,
@@ -164,6 +164,7 @@ class TorchRLEnvs(BatchedEnv):
         done, terminated = (entries.get(key).reshape(-1, 1) for key in DONE_KEYS[:2])
         truncated = entries.get("truncated", done & ~terminated).reshape(-1, 1)
         flags = {"done": done, "terminated": terminated, "truncated": truncated}
+        add_final_info(self._final_info, entries, self.groups)
         return self._checked(outcome) | flags
 
     def _checked(self, tree: dict[str, Any]) -> dict[str, Any]:
@@ -195,6 +196,10 @@ class TorchRLEnvs(BatchedEnv):
         if isinstance(self.transforms.base, BatchedEnv):
             self._info.merge(self.transforms.base.pop_info())
         return self._info.pop()
+
+    def pop_final_info(self) -> FinalInfo:
+        base, own = self.transforms.base, super().pop_final_info()
+        return base.pop_final_info() if isinstance(base, BatchedEnv) else own
 
     def frame(self) -> np.ndarray[Any, Any]:
         return picture_under(self.transforms.base, self._name)
@@ -230,6 +235,20 @@ def add_tensordict(sums: InfoSums, prefix: str, info: TensorDictBase) -> None:
             add_tensordict(sums, f"{prefix}/{name}", values)
         else:
             sums.add_rows(f"{prefix}/{name}", [None])
+
+
+def add_final_info(final: FinalInfo, following: TensorDictBase, groups: Iterable[str]) -> None:
+    """Add the episodes that end in what a batch of `[envs]` or `[envs, steps]` has under "next"."""
+    infos = {name: following.get((name, "info") if name else "info", None) for name in groups}
+    if all(info is None for info in infos.values()):
+        return
+    ends = following.get("done").reshape(*following.shape, -1).any(-1)
+    for where in ends.nonzero().tolist():
+        sums = InfoSums()
+        for name, info in infos.items():
+            if info is not None:
+                add_tensordict(sums, f"{name}/info".lstrip("/"), info[tuple(where)].unsqueeze(0))
+        final.add(where[0], sums.pop())
 
 
 def picture_under(base: EnvBase, name: str) -> np.ndarray[Any, Any]:

@@ -3,11 +3,14 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Box
 from torch import Tensor
+from torchrl import data
 
 from truestep.components.envs.agent_groups import Members
 from truestep.components.envs.attributes import set_numbers
@@ -19,6 +22,7 @@ from truestep.components.envs.vmas.reading import (
     GroupedSimulator,
     Key,
     WorldInfo,
+    add_last_steps,
     find_groups,
     nest,
 )
@@ -50,6 +54,7 @@ class EagerWorlds(BatchedEnv):
         scenario_kwargs: Mapping[str, Any] | None = None,
         spare_starts: bool = False,
         members: Members | None = None,
+        state: bool = True,
     ) -> None:
         self._name = getattr(scenario, "__name__", str(scenario))
         self._random = list(SHARED_RANDOM_STATE)
@@ -71,15 +76,38 @@ class EagerWorlds(BatchedEnv):
         self.batched_reset: bool = getattr(loaded, "batched_reset", bundled)
         self._marks_active = any("active" in info for info in infos)
         self._members, groups = find_groups(self._simulator, members)
+        space = self._state_space(loaded) if state else None
+        groups = {name: replace(group, state=space) for name, group in groups.items()}
         super().__init__(groups, num_envs, device, max_episode_steps, self._marks_active)
+        self._has_state = space is not None
+        if space is not None:
+            specs = self.observation_spec.clone()
+            specs["state"] = data.Unbounded((num_envs, *space.shape), device=device)
+            self.observation_spec = specs
         self.scenario, self.classes = loaded, [type(loaded)]
         self._state = ScenarioState(loaded)
         self._steps = torch.zeros(num_envs, dtype=torch.int64, device=device)
         self._total_steps = 0
         self._current: dict[str, Any] = {}
         self._info = WorldInfo(self._simulator, self._members)
-        self._grouped = GroupedSimulator(self._simulator, self._members, self._marks_active)
+        self._grouped = GroupedSimulator(
+            self._simulator, self._members, self._marks_active, self._has_state
+        )
         self._spares = SpareStarts(loaded) if spare_starts else None
+
+    def _state_space(self, scenario: Any) -> Box | None:
+        if not callable(getattr(scenario, "state", None)):
+            return None
+        if "state" in self._members:
+            raise SetupError(f"the scenario {self._name} has a state(), so no group can be 'state'")
+        try:
+            with self._own_random_stream():
+                return Box(-np.inf, np.inf, tuple(self._simulator.scenario.read_state().shape[1:]))
+        except Exception as error:
+            raise SetupError(
+                f"the scenario {self._name}: {explain(error, scenario)}. If its state() is not "
+                "meant for critics, set scenario_state: false."
+            ) from error
 
     @contextlib.contextmanager
     def _own_random_stream(self) -> Iterator[None]:
@@ -115,14 +143,22 @@ class EagerWorlds(BatchedEnv):
         self._steps += 1
         self._info.add(results.get("info", {}), self._current)
         self._current = results["seen"]
-        groups = {
-            group: {**seen, "reward": results["reward"][group]}
-            for group, seen in self._current.items()
+        following = self._given() | {
+            group: {**self._current[group], "reward": results["reward"][group]}
+            for group in self._members
         }
         terminated = results["terminated"]
         truncated = self._steps[:, None] >= (self.time_limit or torch.inf)
         flags = {"done": terminated | truncated, "terminated": terminated, "truncated": truncated}
-        return groups | flags
+        if "info" in results and flags["done"].any():
+            add_last_steps(self._final_info, results["info"], flags["done"])
+        return following | flags
+
+    def _given(self) -> dict[str, Any]:
+        """The present observations, and the state if anything reads it."""
+        if self._has_state and not self._gives_state:
+            return {group: self._current[group] for group in self._members}
+        return self._current
 
     def _step_worlds(self, arguments: dict[Key, Tensor]) -> dict[Key, Tensor]:
         with self._running_scenario():
@@ -132,14 +168,14 @@ class EagerWorlds(BatchedEnv):
         if finished is None or finished.all():
             self._current = self._reset_all()
             self._steps.zero_()
-            return self._current
+            return self._given()
         observations = None if self._spares is None else self._spares.start(finished, self._current)
         if observations is None:
             reset = self._reset_together if self.batched_reset else self._reset_one_by_one
             observations = choose_rows(finished, reset(finished), self._current)
         self._steps.masked_fill_(finished, 0)
         self._current = dict(observations)
-        return self._current
+        return self._given()
 
     def _reset_all(self) -> dict[str, Any]:
         with self._running_scenario():
@@ -221,7 +257,7 @@ class EagerWorlds(BatchedEnv):
             self._spares.clear()
             if "spares" in state:
                 self._spares.load_state_dict(state["spares"])
-        return self._current
+        return self._given()
 
     def _set_seed(self, seed: int | None) -> None:
         with self._own_random_stream():

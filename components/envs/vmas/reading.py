@@ -9,7 +9,7 @@ from gymnasium import Space, spaces
 from torch import Tensor
 
 from truestep.components.envs.agent_groups import Members, group_agents
-from truestep.components.envs.info import InfoSums
+from truestep.components.envs.info import FinalInfo, InfoSums
 from truestep.components.envs.spaces import Spaces, Tree, stored_name
 from truestep.components.envs.vmas.scenario import BadResult
 
@@ -47,11 +47,13 @@ class GroupedSimulator:
     Args:
         members: The indices of each group's agents.
         marks_active: Whether the infos say which agents are active.
+        has_state: Whether "state", beside the groups' observations, is the scenario's `state()`.
     """
 
     def __init__(
-        self, simulator: Any, members: Mapping[str, list[int]], marks_active: bool
+        self, simulator: Any, members: Mapping[str, list[int]], marks_active: bool, has_state: bool
     ) -> None:
+        self._has_state = has_state
         self._simulator, self._members, self._marks_active = simulator, members, marks_active
 
     def step(self, arguments: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
@@ -77,7 +79,8 @@ class GroupedSimulator:
             reward = torch.stack([rewards[i].reshape(-1, 1) for i in members], 1)
             active = arguments.get((group, "active"))
             _check_finite(
-                group, "reward", reward if active is None else reward.masked_fill(~active, 0)
+                f"the reward of group {group!r}",
+                reward if active is None else reward.masked_fill(~active, 0),
             )
             results["reward", group] = reward.to(torch.get_default_dtype())
             for position, agent in enumerate(members):
@@ -87,13 +90,17 @@ class GroupedSimulator:
         return results
 
     def read(self, observations: list[Any], infos: list[dict[str, Tensor]]) -> dict[str, Any]:
-        seen = {}
+        seen: dict[str, Any] = {}
         for group, members in self._members.items():
             seen[group] = {"observation": _stack(group, [observations[i] for i in members])}
             if self._marks_active:
                 always = torch.ones(self._simulator.num_envs, device=self._simulator.device)
                 flags = [infos[i].get("active", always).reshape(-1, 1) for i in members]
                 seen[group]["active"] = torch.stack([flag.bool() for flag in flags], 1)
+        if self._has_state:
+            state = self._simulator.scenario.read_state()
+            _check_finite("state()", state)
+            seen["state"] = state.to(torch.get_default_dtype(), copy=True)
         return seen
 
 
@@ -103,11 +110,11 @@ def _stack(group: str, values: list[Any]) -> Tree:
             stored_name(key): _stack(group, [value[key] for value in values]) for key in values[0]
         }
     stacked = torch.stack(values, 1)
-    _check_finite(group, "observation", stacked)
+    _check_finite(f"the observation of group {group!r}", stacked)
     return stacked.to(torch.get_default_dtype())
 
 
-def _check_finite(group: str, what: str, values: Tensor) -> None:
+def _check_finite(what: str, values: Tensor) -> None:
     stored = values.to(torch.get_default_dtype())
     # The sum is the quicker test, but it can overflow by itself.
     if stored.sum().isfinite() or stored.isfinite().all():
@@ -117,7 +124,7 @@ def _check_finite(group: str, what: str, values: Tensor) -> None:
         dtype = str(stored.dtype).removeprefix("torch.")
         largest = float(values.abs().max())
         cause = f"reaches {largest:g}, which is too large for the {dtype} that it is stored in"
-    raise BadResult(f"the {what} of group {group!r} {cause}")
+    raise BadResult(f"{what} {cause}")
 
 
 def _flatten(prefix: Key, tree: Tree) -> dict[Key, Tensor]:
@@ -183,3 +190,21 @@ class WorldInfo:
         self._steps = 0  # So that a resumed run rounds its sums in the same way.
         unlogged = (f"{self._group_of[agent]}/info/{key}" for agent, key in self._checked.unlogged)
         return dict.fromkeys(unlogged, (0.0, 0.0)) | self._sums.pop()
+
+
+def add_last_steps(final: FinalInfo, infos: Mapping[str, Any], done: Tensor) -> None:
+    """Add the worlds that are `done`, with the infos of all agents, active or not."""
+    worlds = done.nonzero()[:, 0]
+    sums: list[dict[str, Any]] = [{} for _ in worlds]
+    by_key: dict[str, list[Tensor]] = defaultdict(list)
+    for group, by_position in infos.items():
+        for info in by_position.values():
+            for name, value in info.items():
+                for index, column in enumerate(value[worlds].unbind(1)):
+                    element = f"/{index}" if value.shape[1] > 1 else ""
+                    by_key[f"{group}/info/{name}{element}"].append(column.cpu().double())
+    for key, agents in by_key.items():
+        for own, total in zip(sums, torch.stack(agents).sum(0).tolist(), strict=True):
+            own[key] = total, len(agents)
+    for world, own in zip(worlds.tolist(), sums, strict=True):
+        final.add(world, own)

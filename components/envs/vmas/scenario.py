@@ -75,6 +75,17 @@ class CheckedScenario:
     def done(self) -> Tensor:
         return self._one_per_world(self._scenario.done(), "done()")
 
+    def read_state(self) -> Tensor:
+        state = self._scenario.state()
+        if not isinstance(state, Tensor) or state.dim() != 2 or len(state) != self._worlds:
+            raise BadResult(
+                f"state() must be a tensor of shape ({self._worlds}, size), with one row for each "
+                f"world, but is {_show(state)}"
+            )
+        if (first := self._first_shapes.setdefault(0, tuple(state.shape))) != state.shape:
+            raise BadResult(f"state() has the shape {tuple(state.shape)}, but had {first}")
+        return state
+
     def observation(self, agent: Any) -> Any:
         observation = self._scenario.observation(agent)
         shapes = self._shapes(observation, agent)

@@ -125,7 +125,12 @@ def _read_run(
     folder: Path, metrics: Sequence[str], against: str
 ) -> tuple[StoredRun, dict[str, Series]]:
     run = StoredRun.read(folder)
-    return run, read_series(run, metrics, against)
+    series = read_series(run, metrics, against)
+    for team, groups in run.settings.get("teams", {}).items():
+        for key in [key for key in series if key.startswith(f"{team}/")]:
+            for group in groups:  # The team's return stands for those of its groups.
+                series.pop(group + key.removeprefix(team), None)
+    return run, series
 
 
 def _having(metric: str, runs: Sequence[StoredRun], logs: _Logs) -> list[StoredRun]:

@@ -11,9 +11,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
+from truestep.components.errors import SetupError
 from truestep.pipelines.experiments.reports.naming import short_labels
 from truestep.pipelines.experiments.reports.paper import COLUMN_INCHES, paper_style, save_figure
-from truestep.pipelines.experiments.reports.statistics import estimate
+from truestep.pipelines.experiments.reports.statistics import bradley_terry, estimate
 from truestep.pipelines.experiments.reports.tables import Cell, Estimate, Table, format_number
 from truestep.pipelines.logging.plots import as_text
 from truestep.pipelines.runs.run_folder import RunFolder
@@ -52,6 +53,25 @@ class Pairings:
             cells = [Estimate(*map(float, mean)) for mean in means]
             rows.append([self.names[row], self.names[column], *cells])
         return Table([*self._sides, *(f"return of {name}" for name in self.returns)], rows)
+
+    def ratings(self) -> dict[str, Estimate]:
+        """By run, its Bradley-Terry rating on the Elo scale, with a mean of 0.
+
+        Two runs play each start twice, once on each side. The game goes to the one whose margin of
+        return as `group` was the larger, so a side's own advantage does not count. The interval
+        comes from drawing the starts anew.
+        """
+        others = [own for name, own in self.returns.items() if name != self.group]
+        margins = self.returns[self.group] - np.mean(others, axis=0)
+        if np.isnan(margins).any():
+            raise SetupError("some episodes did not end, so there are no ratings")
+        wins = (np.sign(margins - margins.transpose(1, 0, 2)) + 1) / 2
+        return dict(zip(self.names, bradley_terry(wins), strict=True))
+
+    def ratings_table(self) -> Table:
+        """The best run first."""
+        ranked = sorted(self.ratings().items(), key=lambda entry: -entry[1].value)
+        return Table(["run", "rating"], [list(entry) for entry in ranked])
 
     def plot(self, file: str | Path) -> None:
         """A heat map of each group's mean return, as .png, .pdf or .svg."""

@@ -56,6 +56,25 @@ def probability_of_improvement(first: Sequence[Array], second: Sequence[Array]) 
     return Estimate(*map(float, _with_interval(np.mean(by_task, axis=0), [*first, *second])))
 
 
+def bradley_terry(wins: Array) -> list[Estimate]:
+    """Ratings on the Elo scale, from `[players, players, games]` scores between 0 and 1.
+
+    Each pair also gets one drawn game, so that a player who never loses has a finite rating.
+    """
+    games = wins.shape[-1]
+    (shares,) = _resampled_shares([np.zeros(games)], _RESAMPLES_FOR_BANDS)
+    totals = (shares @ wins.sum(1).T) * games + len(wins) / 2
+    logits = np.zeros_like(totals)
+    for _ in range(50):  # Newton's method, where a constant term pins the mean to 0.
+        chances = 1 / (1 + np.exp(logits[:, None, :] - logits[:, :, None]))
+        spread = (games + 1) * chances * (1 - chances)
+        curvature = np.eye(len(wins)) * spread.sum(2, keepdims=True) - spread + 1
+        slope = totals - (games + 1) * chances.sum(2)
+        logits += np.linalg.solve(curvature, slope[..., None])[..., 0]
+    value, low, high = _with_interval(logits * 400 / np.log(10), [np.zeros(games)])
+    return [Estimate(*map(float, own)) for own in zip(value, low, high, strict=True)]
+
+
 def _resampled_shares(scores: Sequence[Array], resamples: int) -> list[Array]:
     """For each task, each run's share in each resample. The first row is the sample itself."""
     generator = np.random.default_rng(0)

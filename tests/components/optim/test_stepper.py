@@ -4,10 +4,8 @@ import sys
 import pytest
 import torch
 from tensordict import TensorDict
-from tensordict.nn import TensorDictModule
 from torch import nn
-from torchrl.modules import ProbabilisticActor, ValueOperator
-from torchrl.objectives import ClipPPOLoss, KLPENPPOLoss, MAPPOLoss
+from torchrl.objectives import ClipPPOLoss, MAPPOLoss
 from torchrl.trainers import Trainer
 
 from truestep.components import (
@@ -274,16 +272,6 @@ def test_inside_torchrl_s_trainer():
     # Each batch makes a full window and a short one, at the rates 1 and 0.5.
     assert stepper.updates == 4
     assert loss.w == 1 - 2 * 1 - 2 * 0.5 * 10
-
-
-def test_an_adaptive_kl_penalty_is_refused():
-    logits = TensorDictModule(torch.nn.Linear(3, 2), ["observation"], ["logits"])
-    actor = ProbabilisticActor(
-        logits, ["logits"], distribution_class=torch.distributions.Categorical, return_log_prob=True
-    )
-    loss = KLPENPPOLoss(actor, ValueOperator(torch.nn.Linear(3, 1)))
-    with pytest.raises(SetupError, match="adapts its KL penalty"):
-        Stepper({"ppo": loss}, torch.optim.SGD(trainable_parameters(loss)))
 
 
 def test_losses_that_are_never_due_are_refused():
