@@ -40,7 +40,7 @@ def assemble(
     makers = {name: _maker(config, name, roster) or make_learner for name in settings}
     roster.swaps = {name: {**dict.fromkeys(_PARTS), **own} for name, own in roster.swaps.items()}
     for name, own in settings.items():
-        own.require_trainable()
+        own.replace(members=None).require_trainable()
         _add_actor(run, own, name, roster)
     policy = GroupPolicy(roster.actors | roster.explorers)
 

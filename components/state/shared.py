@@ -10,7 +10,7 @@ import sys
 import zlib
 from collections.abc import Iterable, Mapping
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -76,7 +76,7 @@ def seed_own_generators(env: Any, seed: int) -> None:
             bits = np.random.default_rng(generator).bit_generator
             entropy = getattr(bits.seed_seq, "entropy", 0)
             if isinstance(entropy, int) and entropy >= 2**64:  # The system gives 128 bits.
-                if str(bits.state) != str(type(bits)(bits.seed_seq).state):
+                if str(bits.state) != str(type(bits)(cast(Any, bits.seed_seq)).state):
                     _report_early_draw(place.path)
                 bits.state = type(bits)(own).state
 

@@ -49,7 +49,9 @@ def swaps_by_group(
         learning: Those that only a group that learns has a use for.
     """
     given = {**acting, **learning}
-    swaps = by_group(groups, groups=config.groups, **given)
+    groups = list(groups)
+    by_group(groups, groups=config.groups)  # Only to refuse a name that is no group's.
+    swaps = by_group(groups, **given)
     config.require_groups(swaps)
     played = list(filter(config.is_played, swaps))
     for argument, part in given.items():

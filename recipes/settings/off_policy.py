@@ -83,12 +83,13 @@ class OffPolicyTeamSettings(
 
     @field_validator("memory", mode="before")
     @classmethod
-    def _refuse_memory(cls, memory: Any) -> None:
+    def _refuse_memory(cls, memory: Any) -> Any:
         if memory is not None and not issubclass(cls, QLearningSettings):
             raise SetupError(
                 "this recipe learns from single transitions, so its policies cannot have memory. "
                 "Use mappo or ippo, or for discrete actions qmix, vdn or iql."
             )
+        return memory
 
 
 class QLearningSettings(TargetSettings):

@@ -134,7 +134,7 @@ class PPOSettings(EpochSettings, OnPolicySettings):
         super().require_trainable()
         # Past 1, TorchRL's loss gives the actor no gradient.
         for own in [self, *map(self.for_group, self.group_changes)]:
-            value = own.clip_epsilon
+            value = getattr(own, "clip_epsilon", 0.0)  # A group may have another recipe.
             if max(value.extremes() if isinstance(value, Schedule) else [value]) > 1:
                 raise SetupError(f"clip_epsilon: must be at most 1, but got {value}")
 

@@ -29,23 +29,43 @@ FEATURES = {
     "state": (mappo, ON | HIDDEN),
     "state for a mixer": (qmix, OFF | HIDDEN | SEQUENCES),
     "state for critics": (masac, OFF | HIDDEN),
-    "ids": (ippo, ON | GATHER | {"agent_ids": True, "inverse_dynamics_weight": 0.1, "curiosity": "e3b"}),
+    "ids": (
+        ippo,
+        ON | GATHER | {"agent_ids": True, "inverse_dynamics_weight": 0.1, "curiosity": "e3b"},
+    ),
     "ids off-policy": (maddpg, OFF | GATHER | {"agent_ids": True, "normalize_observations": True}),
     "team": (qmix, OFF | UNLIKE | PAIR | {"normalize_observations": True, "n_step": 2}),
     "team with memory": (vdn, OFF | UNLIKE | PAIR | SEQUENCES | {"prioritized_replay": True}),
-    "independent memory": (iql, OFF | GATHER | SEQUENCES | {"memory": "lstm", "inactive_rewards": "ignore"}),
-    "dqn": (dqn, SMALL_OFF_POLICY | SEQUENCES | {"num_envs": 2, "total_frames": 60, "inverse_dynamics_weight": 0.1}),
+    "independent memory": (
+        iql,
+        OFF | GATHER | SEQUENCES | {"memory": "lstm", "inactive_rewards": "ignore"},
+    ),
+    "dqn": (
+        dqn,
+        SMALL_OFF_POLICY
+        | SEQUENCES
+        | {"num_envs": 2, "total_frames": 60, "inverse_dynamics_weight": 0.1},
+    ),
     "happo": (happo, ON | UNLIKE | PAIR),
     "happo with memory": (happo, ON | GATHER | {"memory": "gru", "sequence_length": 5}),
     "two recipes": (mappo, ON | TAG),
-    "qmix beside mappo": (mappo, ON | RACE | {"continuous_actions": False, "groups": {"red": BY_QMIX}}),
-    "happo beside masac": (masac, OFF | RACE | {"groups": {"red": {"recipe": "happo", "epochs": 1}}}),
+    "qmix beside mappo": (
+        mappo,
+        ON | RACE | {"continuous_actions": False, "groups": {"red": BY_QMIX}},
+    ),
+    "happo beside masac": (
+        masac,
+        OFF | RACE | {"groups": {"red": {"recipe": "happo", "epochs": 1}}},
+    ),
     "two off-policy": (maddpg, OFF | RACE | {"groups": {"red": {"recipe": "isac"}}}),
-    "self-play": (mappo, ON | RACE | {"self_play": {"blue": "red"}, "pool_size": 2, "memory": "gru"}),
+    "self-play": (
+        mappo,
+        ON | RACE | {"self_play": {"blue": "red"}, "pool_size": 2, "memory": "gru"},
+    ),
     "self-play off-policy": (maddpg, OFF | RACE | {"self_play": {"blue": "red"}, "pool_size": 3}),
     "lbforaging": (qmix, OFF | LBF | {"td_lambda": 0.5, "sequence_length": 4}),
     "rware": (mappo, ON | {"env": "rware:rware-tiny-2ag-v2"}),
-}  # fmt: skip
+}
 
 
 def build(feature, **changes):

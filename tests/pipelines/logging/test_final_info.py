@@ -1,5 +1,6 @@
 """Rates of success, which are means over episodes and not over steps."""
 
+import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from q_games import TwoStepGame
@@ -21,11 +22,11 @@ class Lengths(toys.Counter):
     def reset(self, *, seed=None, options=None):
         observation, _ = super().reset(seed=seed)
         self.length = int(self.np_random.choice([1, 9]))
-        return observation, {"won": 7.0}
+        return observation, {"won": np.float32(7)}
 
     def step(self, action):
         *result, _ = super().step(action)
-        return *result, {"won": float(self.length == 1)}
+        return *result, {"won": np.float32(self.length == 1)}
 
 
 def vectorized(mode):
