@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses auto --dist loadgroup
 
-.PHONY: demo test test-all lint
+.PHONY: demo docs test test-all lint
 
 demo: .venv/installed
 	$(BIN)/truestep ppo-inverse-dynamics --env CartPole-v1 --stop-at-return 475 \
@@ -15,6 +15,10 @@ test: .venv/installed-dev
 
 test-all: .venv/installed-dev
 	$(PYTEST)
+
+docs: .venv/installed-dev
+	$(BIN)/python docs/write_settings.py
+	$(BIN)/mkdocs build --strict
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

@@ -1,13 +1,11 @@
 """Write settings.md from the settings' declarations: python docs/write_settings.py"""
 
-import json
 from collections import defaultdict
 from pathlib import Path
 
-from truestep.components.optim.schedules import schedule_to_dict
-from truestep.recipes.catalog import RECIPES, settings_of
-
-_RECIPES = {name: settings_of(name) for name in RECIPES}
+from truestep.pipelines.cli.flags import as_typed
+from truestep.pipelines.settings.subjects import by_subject
+from truestep.recipes.catalog import RECIPES
 
 INTRODUCTION = """# Settings
 
@@ -18,37 +16,30 @@ Each is a flag (`--num-envs 16`), a key of a `--config` file, and an argument of
 """
 
 
-def defaults(name: str, recipes: tuple[str, ...]) -> str:
-    users = defaultdict(list)
-    for recipe in recipes:
-        value = _RECIPES[recipe].model_fields[name].get_default(call_default_factory=True)
-        users[json.dumps(value, default=schedule_to_dict).strip('"')].append(recipe)
-    usual, *others = users
-    return "<br>".join([f"`{usual}`", *(f"`{x}`: {', '.join(users[x])}" for x in others)])
-
-
-def row(name: str, recipes: tuple[str, ...]) -> str:
-    classes = [_RECIPES[recipe] for recipe in recipes]
-    meanings = {}
-    for recipe, config in zip(recipes, classes, strict=True):
-        meanings.setdefault(config.model_fields[name].description, recipe)
+def row(name: str) -> str:
+    having = {recipe: own for recipe, own in RECIPES.items() if name in own.model_fields}
+    defaults, meanings = defaultdict(list), {}
+    for recipe, own in having.items():
+        field = own.model_fields[name]
+        defaults[as_typed(field.get_default(call_default_factory=True))].append(recipe)
+        meanings.setdefault(field.description, recipe)
+    usual, *others = defaults
+    default = "<br>".join([f"`{usual}`", *(f"`{x}`: {', '.join(defaults[x])}" for x in others)])
     usual, *others = meanings
     meaning = " ".join([usual, *(f"In {meanings[other]}: {other}" for other in others)])
-    fixed = [r for r, config in zip(recipes, classes, strict=True) if name in config.fixed_settings]
-    if fixed:
-        meaning += " *Fixed.*" if len(fixed) == len(recipes) else f" *Fixed in {', '.join(fixed)}.*"
-    return f"| `{name}` | {defaults(name, recipes)} | {meaning} |\n"
+    if fixed := [recipe for recipe, own in having.items() if name in own.fixed_settings]:
+        meaning += " *Fixed.*" if len(fixed) == len(having) else f" *Fixed in {', '.join(fixed)}.*"
+    recipes = "all" if len(having) == len(RECIPES) else ", ".join(having)
+    return f"| `{name}` | {default} | {meaning} | {recipes} |\n"
 
 
 def page() -> str:
-    sections = defaultdict(list)
-    for name in dict.fromkeys(name for config in _RECIPES.values() for name in config.model_fields):
-        recipes = tuple(r for r, config in _RECIPES.items() if name in config.model_fields)
-        sections[recipes].append(row(name, recipes))
     text = INTRODUCTION
-    for recipes, rows in sections.items():
-        title = "Every recipe" if len(recipes) == len(_RECIPES) else ", ".join(recipes)
-        text += f"\n## {title}\n\n| Setting | Default | Meaning |\n|---|---|---|\n{''.join(rows)}"
+    names = dict.fromkeys(name for own in RECIPES.values() for name in own.model_fields)
+    for subject, own in by_subject(names).items():
+        text += f"\n## {subject[0].upper()}{subject[1:]}\n\n"
+        text += "| Setting | Default | Meaning | Recipes |\n|---|---|---|---|\n"
+        text += "".join(map(row, own))
     return text
 
 

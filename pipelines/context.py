@@ -13,6 +13,9 @@ playing = ContextVar("playing", default=False)
 evaluating = ContextVar("evaluating", default=False)
 """A source makes environments for evaluation."""
 
+assigned_gpu: ContextVar[int | None] = ContextVar("assigned_gpu", default=None)
+"""The GPU that a grid has given this run, for a `device` that names none."""
+
 
 @contextmanager
 def setting(variable: ContextVar[bool], value: bool = True) -> Iterator[None]:

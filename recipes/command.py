@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 
+from truestep import __version__
 from truestep.pipelines.cli import compare
 from truestep.pipelines.cli.commands import check, crossplay, evaluate, export
 from truestep.pipelines.cli.launch import exit_on_error
@@ -15,6 +16,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     with exit_on_error():
         if not words or words[0] in ("-h", "--help"):
             print(_help())
+        elif words[0] == "--version":
+            print(f"truestep {__version__}")
         elif words[0] in _COMMANDS:
             _COMMANDS[words[0]](words[1:])
         else:

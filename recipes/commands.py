@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -70,6 +71,7 @@ def grid(argv: Sequence[str]) -> None:
     parser = Parser("truestep grid", grid.__doc__, _GRID_EPILOG)
     parser.add_argument("file", type=Path, help="the grid file, before any settings")
     parser.add_argument("--run-dir", type=Path, help="the folder for its runs [runs/FILE]")
+    parser.add_argument("--only", type=int, metavar="N", help="train run number N alone, from 0 up")
     Options.add_flags(parser)
     flags, rest = parse_own_flags(parser, argv)
     options = Options.from_flags(flags)
@@ -121,23 +123,35 @@ def tune(argv: Sequence[str]) -> None:
     print(sweep.run(folder, options.parallel, options.address, options.gpus_per_trial))
 
 
+_EXAMPLES = {
+    "scenario": ("scenario.py", "Check it with: truestep check {}:Meet"),
+    "study": ("study.yaml", "Run it with: truestep grid {}"),
+    "loss": ("loss.py", "Run it with: truestep {} --help"),
+    "notebook": ("notebook.ipynb", "Open it with: jupyter lab {}"),
+}
+
+
 def copy(argv: Sequence[str]) -> None:
-    """Write a recipe to a file of your own, to edit and run."""
+    """Write a recipe or an example to a file of your own, to edit and run."""
     parser = Parser("truestep copy", copy.__doc__)
-    parser.add_argument("recipe")
-    parser.add_argument("file", type=Path)
+    parser.add_argument("name", help=f"a recipe, or one of the examples: {', '.join(_EXAMPLES)}")
+    parser.add_argument("file", type=Path, help="a new file")
     options = parser.parse_args(argv)
-    name, file = options.recipe.replace("_", "-"), options.file.expanduser()
-    if name not in RECIPES:
-        raise SetupError(f"there is no bundled recipe {name!r}{suggest(name, RECIPES)}")
-    if file.suffix != ".py":
-        raise SetupError(f"the file's name must end in .py, but is {file}")
-    if file.stem in {*sys.stdlib_module_names, "torch", "torchrl", "truestep", "gymnasium", "vmas"}:
+    name, file = options.name.replace("_", "-"), options.file.expanduser()
+    if name not in RECIPES | _EXAMPLES:
+        hint = suggest(name, [*RECIPES, *_EXAMPLES])
+        raise SetupError(f"there is no bundled recipe {name!r}, and no such example{hint}")
+    example, advice = _EXAMPLES.get(name, _EXAMPLES["loss"])
+    source = Path(__file__).parent / "examples" / example
+    if file.suffix.replace(".yml", ".yaml") != source.suffix:
+        raise SetupError(f"the file's name must end in {source.suffix}, but is {file}")
+    taken = {*sys.stdlib_module_names, "torch", "torchrl", "truestep", "gymnasium", "vmas"}
+    if file.suffix == ".py" and file.stem in taken:
         raise SetupError(f"{file} would hide the module {file.stem!r}; choose another name")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with file.open("x", encoding="utf-8") as stream:
-            stream.write(source_to_copy(name))
+            stream.write(source_to_copy(name) if name in RECIPES else source.read_text("utf-8"))
     except OSError as error:
         raise SetupError(f"cannot write {file}: {error.strerror}") from None
-    print(f"Wrote {file}. Run it with: truestep {file} --help")
+    print(f"Wrote {file}. {advice.format(shlex.quote(str(file)))}")

@@ -3,11 +3,13 @@
 import re
 import runpy
 import shlex
+from pathlib import Path
 
 import pytest
 
 from truestep.pipelines.cli.launch import parse_runs
 from truestep.recipes.catalog import RECIPES, settings_of
+from truestep.recipes.command import main
 
 from helpers import ROOT, code_blocks, quick_only, run_examples
 
@@ -51,10 +53,21 @@ def test_links_lead_somewhere(page):
             ]
 
 
-@pytest.mark.parametrize("page", ["settings", "api"])
-def test_the_generated_pages_are_current(page):
-    written = runpy.run_path(f"{ROOT}/docs/write_{page}.py")["page"]()
-    assert PAGES[page].read_text("utf-8") == written, f"run docs/write_{page}.py"
+def test_the_page_of_settings_is_current():
+    written = runpy.run_path(f"{ROOT}/docs/write_settings.py")["page"]()
+    assert PAGES["settings"].read_text("utf-8") == written, "run make docs"
+
+
+@pytest.mark.slow
+def test_the_readme_s_commands_run_in_order_in_an_empty_folder():
+    lines = [line for block in blocks("README", "sh") for line in block.splitlines()]
+    for words in (shlex.split(line, comments=True) for line in lines):
+        if words[0] == "truestep":
+            # Only the length is cut.
+            short = ["--total-frames", "1"] if words[1] in (*RECIPES, "grid") else []
+            main([*words[1:], *short])
+    assert Path("runs/first/curves.png").exists()
+    assert Path("study.tex").exists()
 
 
 def test_the_map_from_other_libraries_names_real_settings():

@@ -1,5 +1,6 @@
 """`truestep compare`."""
 
+import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,27 +25,32 @@ def main(argv: Sequence[str]) -> None:
     # Not at the top, since NumPy and Matplotlib take a second.
     from truestep.pipelines.experiments.reports.compare import compare_runs
     from truestep.pipelines.experiments.reports.figures import draw, save_figures
+    from truestep.pipelines.experiments.reports.marl_eval import is_json, write_marl_eval
     from truestep.pipelines.experiments.reports.paper import require_figure_file
 
     plots = options.plot or [Path("compare.png")]
     for file in plots:
         require_figure_file(file)
-    for file in options.table:
+    for file in itertools.filterfalse(is_json, options.table):
         require_table_file(file)
     comparison = compare_runs(
         options.runs,
-        options.metric,
+        options.metric or ("eval/return" if any(map(is_json, options.table)) else None),
         against=options.against,
         at=options.at,
         minimize=options.minimize,
         ranges={task: (_number(worst), _number(best)) for task, worst, best in options.range},
         labels=dict(options.label),
+        math_labels=dict(options.math_label),
         processes=os.cpu_count() or 1,
     )
     figures = draw(comparison, options.width)
     written = [path for file in plots for path in save_figures(figures, file)]
     for file in options.table:
-        comparison.table().save(file)
+        if is_json(file):
+            write_marl_eval(comparison, file)
+        else:
+            comparison.table().save(file)
     _show(comparison)
     files = ", ".join(map(str, [*written, *options.table]))
     print(f"Interquartile means [95% bootstrap interval]. Wrote {files}")
@@ -53,16 +59,26 @@ def main(argv: Sequence[str]) -> None:
 def _parser() -> Parser:
     parser = Parser("truestep compare", main.__doc__, _EPILOG)
     add = parser.add_argument
-    add("runs", nargs="+", metavar="RUN", help="runs, or folders that hold runs")
-    add("--metric", default="train/return", help="what to compare [train/return]")
+    add("runs", nargs="+", metavar="RUN", help="runs, folders of runs, or marl-eval's .json files")
+    add("--metric", help="what to compare [train/return, or with JSON eval/return]")
     add("--minimize", action="store_true", help="a lower metric is better")
     add("--against", choices=("frames", "seconds"), default="frames", help="[frames]")
     add("--at", type=float, metavar="X", help="where to compare [the end of the shortest run]")
     add("--plot", type=Path, action="append", metavar="FILE", help=".png, .pdf, .svg [compare.png]")
-    add("--table", type=Path, action="append", default=[], metavar="FILE", help=".csv, .tex, .md")
+    add(
+        "--table",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help=".csv, .tex, .md, or marl-eval's .json",
+    )
     add("--width", type=float, metavar="INCHES", help="of the figures [3.25, a paper's column]")
     several: dict[str, Any] = {"action": "append", "default": []}
     add("--label", nargs=2, metavar=("OLD", "NEW"), help="rename a method or a task", **several)
+    add(
+        "--math-label", nargs=2, metavar=("OLD", "NEW"), help="the same, with $formulas$", **several
+    )
     add("--range", nargs=3, metavar=("TASK", "WORST", "BEST"), help="normalise by these", **several)
     return parser
 

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import json
 import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -9,9 +10,11 @@ from typing import Any, NoReturn
 from pydantic.fields import FieldInfo
 
 from truestep.components.errors import SetupError, suggest
+from truestep.components.optim.schedules import Schedule, schedule_to_dict
 from truestep.pipelines.settings.base import RunSettings
 from truestep.pipelines.settings.fields import mentioned_types
 from truestep.pipelines.settings.files import overlay, parse, read_settings
+from truestep.pipelines.settings.subjects import by_subject
 
 EPILOG = """Values are YAML, so a schedule is --lr '{kind: linear, start: 1e-3, end: 0}'. A dotted
 flag sets one part of a setting, as in --env-kwargs.g 9.8. Flags beat the --config file, which
@@ -36,23 +39,30 @@ def parse_settings(
         metavar="FILE",
         help="settings as YAML or JSON; later files win",
     )
-    group = parser.add_argument_group("settings")
     fields, argv = (
         config_class.model_fields,
         _with_negative_values([_with_dashes(word) for word in argv]),
     )
-    for name, field in fields.items():
-        _add_flag(group, name, field)
+    # Before the command's own groups, such as the one for several runs.
+    own_groups = parser._action_groups[2:]
+    del parser._action_groups[2:]
+    for subject, names in by_subject(fields).items():
+        group = parser.add_argument_group(subject)
+        for name in names:
+            _add_flag(group, name, fields[name])
+    parser._action_groups += own_groups
     for flag in dict.fromkeys(word.partition("=")[0] for word in argv if word.startswith("--")):
         head, dot, path = flag[2:].partition(".")
         if dot and (name := head.replace("-", "_")) in fields:
-            group.add_argument(
+            parser.add_argument(
                 flag, dest=f"{name}.{path.replace('-', '_')}", help=argparse.SUPPRESS
             )
         elif flag not in parser._option_string_actions:
             hint = suggest(flag, parser._option_string_actions)
             raise SetupError(f"{parser.prog} has no setting {flag}{hint}")
 
+    words = (f" {x.dest.upper()}" for x in parser._actions if not x.option_strings)
+    parser.usage = f"%(prog)s{''.join(words)} [--SETTING VALUE ...]"
     options = parser.parse_args(argv)
     flags = {
         name: _value(name, words, config_class)
@@ -70,7 +80,7 @@ def parse_own_flags(parser: Parser, argv: Sequence[str]) -> tuple[argparse.Names
 def _add_flag(group: Any, name: str, field: FieldInfo) -> None:
     kinds = mentioned_types(field.annotation)
     default = field.get_default(call_default_factory=True)
-    shown = "" if default in (None, {}) else f" [{default}]"
+    shown = "" if default in (None, {}, ()) else f" [{as_typed(default)}]"
     text = f"{field.description or ''}{shown}".replace("%", "%%")
     shared = {"dest": name, "default": argparse.SUPPRESS}
     if bool in kinds and tuple not in kinds:
@@ -83,6 +93,21 @@ def _add_flag(group: Any, name: str, field: FieldInfo) -> None:
         choices = "|".join(kind for kind in kinds if isinstance(kind, str))
         nargs = "*" if tuple in kinds else None
         group.add_argument(_flag(name), nargs=nargs, metavar=choices or "X", help=text, **shared)
+
+
+def as_typed(value: Any) -> str:
+    """A setting's value as one would write it after its flag."""
+    if isinstance(value, tuple):
+        return " ".join(map(as_typed, value)) or "[]"
+    if isinstance(value, Schedule):
+        usual = {"warmup": 0, "duration": None}
+        value = {k: v for k, v in schedule_to_dict(value).items() if usual.get(k, ...) != v}
+    if isinstance(value, dict):
+        entries = (
+            f"{key}: {json.dumps(x, default=str)}".replace('"', "") for key, x in value.items()
+        )
+        return f"'{{{', '.join(entries)}}}'"
+    return json.dumps(value, default=str).strip('"')
 
 
 def _flag(name: str) -> str:

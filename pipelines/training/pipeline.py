@@ -242,7 +242,8 @@ class Pipeline:
 
     def _advance(self) -> Row:
         began, progress = time.perf_counter(), self.progress
-        row, frames_before = self._train(), progress.frames
+        initial = self._initial_returns()
+        row, frames_before = self._train() | initial, progress.frames
         progress.iterations, progress.frames = row["iteration"], row["frames"]
         progress.episodes = row["episodes"]
         self._self_play.advance(frames_before, progress.frames)
@@ -315,6 +316,12 @@ class Pipeline:
             for stage in learner.stages:
                 tally.add_stage_metrics(name, getattr(stage, "metrics", {}), batch.shape.numel())
 
+    def _initial_returns(self) -> Row:
+        """For the first row, those of the untrained policy, at which a curve begins."""
+        if self.progress.iterations or self._evaluator is None or not self.config.eval_every:
+            return {}
+        return _mean_returns(self._run.on_first_rank(self.evaluate), "eval/initial_return")
+
     def _add_evaluation(self, row: Row) -> bool:
         """Add the evaluation returns to the row, and say whether they are the best so far."""
         if self._evaluator is None:
@@ -324,8 +331,7 @@ class Pipeline:
             lambda: (self.evaluate(), evaluator.final_info)
         )
         row |= final_info
-        for name, own in returns.items():  # An episode that did not end has no return.
-            row[prefixed(name, "eval/return")] = None if np.isnan(own).any() else float(own.mean())
+        row |= _mean_returns(returns, "eval/return")
         # Of one group, since the returns of competing teams would cancel.
         group = next(iter(steppers_of(self.learners) or self.learners))
         score = row[prefixed(self.teams.scored_as(group), "eval/return")]
@@ -409,3 +415,11 @@ class Pipeline:
         if kind is None and self._started and self._close.alive:
             self.finish()
         self.close()
+
+
+def _mean_returns(returns: Mapping[str, NDArray[np.float64]], key: str) -> Row:
+    """None where an episode did not end, and so has no return."""
+    return {
+        prefixed(name, key): None if np.isnan(own).any() else float(own.mean())
+        for name, own in returns.items()
+    }

@@ -185,6 +185,8 @@ def _pick_device(name: str) -> torch.device:
         )
     if name == "cuda" and "LOCAL_RANK" in os.environ:
         name = f"cuda:{os.environ['LOCAL_RANK']}"
+    elif name == "cuda" and context.assigned_gpu.get() is not None:
+        name = f"cuda:{context.assigned_gpu.get()}"
     try:
         probe = torch.zeros(1, device=name)
         device, _ = probe.device, probe.item()

@@ -49,6 +49,10 @@ FEATURES = {
     "happo": (happo, ON | UNLIKE | PAIR),
     "happo with memory": (happo, ON | GATHER | {"memory": "gru", "sequence_length": 5}),
     "two recipes": (mappo, ON | TAG),
+    "maddpg beside memory": (
+        mappo,
+        ON | TAG | RACE | {"groups": {"red": TAG["groups"]["adversary"]}},
+    ),
     "qmix beside mappo": (
         mappo,
         ON | RACE | {"continuous_actions": False, "groups": {"red": BY_QMIX}},
@@ -66,6 +70,7 @@ FEATURES = {
     "lbforaging": (qmix, OFF | LBF | {"td_lambda": 0.5, "sequence_length": 4}),
     "rware": (mappo, ON | {"env": "rware:rware-tiny-2ag-v2"}),
 }
+IN_FLOAT64 = [name for name in FEATURES if name != "two recipes"]  # simple_tag needs float32.
 
 
 def build(feature, **changes):
@@ -88,13 +93,18 @@ def test_it_resumes_bit_for_bit_evaluates_and_exports(feature, caplog):
     assert load_policy("whole") is not None
 
 
-@pytest.mark.parametrize("feature", quick_only(FEATURES, "happo", "dqn"))
-def test_it_splits_exactly_and_compiles(feature, no_export, without_inductor):
-    runs = [build(feature), build(feature, micro_batch_size=5), build(feature, compile=True)]
-    for run in runs:
-        run.run()
-    for run in runs[1:]:
-        torch.testing.assert_close(weights(run), weights(runs[0]), rtol=0, atol=2e-4)
+@pytest.mark.parametrize("feature", quick_only(IN_FLOAT64, "happo", "dqn"))
+def test_it_splits_exactly(feature, float64, no_export):
+    whole, split = build(feature), build(feature, micro_batch_size=13)
+    whole.run(), split.run()
+    assert (weights(split) - weights(whole)).abs().max() < 1e-10
+
+
+@pytest.mark.parametrize("feature", quick_only(FEATURES, "self-play"))
+def test_it_compiles(feature, no_export, without_inductor):
+    eager, compiled = build(feature), build(feature, compile=True)
+    take(eager, 2), take(compiled, 2)
+    assert (weights(compiled) - weights(eager)).abs().max() < 1e-4
 
 
 def test_a_critic_reads_the_state_of_each_step(no_export):

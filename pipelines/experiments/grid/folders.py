@@ -1,6 +1,7 @@
 """A grid's folder: training a plan in it, and going on with whatever it holds."""
 
 import contextlib
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -34,13 +35,18 @@ def train_grid(
     folder = folder.expanduser().resolve()
     if (folder / "run.json").exists():
         raise SetupError(f"{shortest(folder)} is one run's folder. Choose another --run-dir.")
-    matched = match(runs, folder, recipes)
-    if matched.others and is_first_rank():
+    only = options.only
+    if only is not None and not 0 <= only < len(runs):
+        raise SetupError(f"--only takes a run's number, from 0 to {len(runs) - 1}, but got {only}")
+    matched = match(runs, folder, recipes, only)
+    jobs = matched.jobs if only is None else [matched.jobs[only]]
+    if matched.others and only is None and is_first_rank():
         say(f"{shortest(folder)} also holds {counted(matched.others, 'other run')}, left as is.")
 
     def prepare() -> Path:
         for path, label in matched.labels.items():
-            _relabel(path, label)
+            if any(job.folder == path for job in jobs):
+                _relabel(path, label)
         new = [
             asdict(replace(run, name=job.name))
             for run, job in zip(runs, matched.jobs, strict=True)
@@ -49,11 +55,11 @@ def train_grid(
         _write_plan(folder, {"format": FORMAT, "directory": str(Path.cwd()), "runs": new})
         return folder / PLAN
 
-    carry_out(matched.jobs, folder, options, prepare)
+    carry_out(jobs, folder, options, prepare)
 
 
 def _write_plan(folder: Path, plan: Mapping[str, Any]) -> None:
-    draft = folder / f".{PLAN}.partial"
+    draft = folder / f".{PLAN}.{uuid.uuid4().hex}.partial"  # The jobs of an array write at once.
     write_output(draft, to_yaml(plan).encode())
     draft.replace(folder / PLAN)
 

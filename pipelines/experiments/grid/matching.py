@@ -60,11 +60,12 @@ def match(
     runs: Sequence[PlannedRun],
     folder: Path,
     config_class_of: ConfigClassOf | Recipe,
+    only: int | None = None,
 ) -> Matched:
     """Check every run's settings, and make a job of it.
 
     A stored run is known by its settings and not by its name, so that it is still found after an
-    axis was added to the grid.
+    axis was added to the grid. With `only`, other jobs may be writing the other runs.
     """
     wanted = [_checked(run, config_class_of) for run in runs]
     _refuse_repeats(runs, wanted)
@@ -83,7 +84,8 @@ def match(
             path, settings = (folder / run.name).resolve(), run.settings
             if str(path).casefold() in taken:
                 path = (folder / made_distinct(run.name, (want.source, want.settings))).resolve()
-            _refuse_another_run(path, want, unclaimed.get(path))
+            if only in (None, index):
+                _refuse_another_run(path, want, unclaimed.get(path))
             taken.add(str(path).casefold())
         name = path.relative_to(folder).as_posix() if path.is_relative_to(folder) else run.name
         recipe = config_class_of if isinstance(config_class_of, Recipe) else want.source

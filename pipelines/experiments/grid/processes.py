@@ -13,6 +13,7 @@ from multiprocessing.process import BaseProcess
 
 import psutil
 
+from truestep.pipelines.context import assigned_gpu
 from truestep.pipelines.experiments.grid.jobs import Job
 from truestep.pipelines.experiments.grid.work import Outcome, Task
 
@@ -31,6 +32,7 @@ class Processes:
     def __init__(self, parallel: int) -> None:
         self._threads = max(1, _cores() // parallel) if parallel > 1 else None
         self._running: dict[Connection, tuple[Job, BaseProcess]] = {}
+        self._gpus: dict[Connection, int] = {}
 
     def start(self, task: Task, job: Job) -> None:
         if sys.platform == "linux":
@@ -42,11 +44,18 @@ class Processes:
         else:
             context = multiprocessing.get_context("spawn")
         receiver, sender = context.Pipe(duplex=False)
-        arguments = (task, job, sender, os.getpid(), self._threads)
+        gpu = self._gpus[receiver] = self._least_used_gpu()
+        arguments = (task, job, sender, os.getpid(), self._threads, gpu)
         process = context.Process(target=_work, args=arguments)
         process.start()
         sender.close()
         self._running[receiver] = job, process
+
+    def _least_used_gpu(self) -> int:
+        import torch  # Not at the top, so that a mistake in a grid shows at once.
+
+        in_use = [self._gpus[receiver] for receiver in self._running]
+        return min(range(torch.cuda.device_count()), key=in_use.count, default=0)
 
     def ended(self, seconds: float) -> list[tuple[Job, Outcome]]:
         """The jobs that have ended, after waiting at most so long for one."""
@@ -55,7 +64,7 @@ class Processes:
         for receiver, (job, process) in list(self._running.items()):
             # A dead worker's own children may hold its end of the pipe open.
             if not process.is_alive() or receiver.poll():
-                del self._running[receiver]
+                del self._running[receiver], self._gpus[receiver]
                 ended.append((job, _outcome(receiver, process)))
         return ended
 
@@ -93,7 +102,10 @@ def _outcome(receiver: Connection, process: BaseProcess) -> Outcome:
     return Outcome("failed", f"its process was ended by {signal.Signals(-code).name}{hint}")
 
 
-def _work(task: Task, job: Job, sender: Connection, grid: int, threads: int | None) -> None:
+def _work(
+    task: Task, job: Job, sender: Connection, grid: int, threads: int | None, gpu: int
+) -> None:
+    assigned_gpu.set(gpu)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if threads is not None:  # A run with images would otherwise take every core.

@@ -32,6 +32,7 @@ class Options:
     dry_run: bool = False
     address: str | None = None
     gpus_per_run: float = 0
+    only: int | None = None
 
     @staticmethod
     def add_flags(parser: argparse.ArgumentParser, cluster: bool = True) -> None:
@@ -86,13 +87,15 @@ def carry_out(
     if options.address is None and not has_ranks():  # A cluster may have envs that are not here.
         _rehearse(jobs, options.parallel or 1, warned)
     if options.dry_run:
-        say(f"{listing(jobs)}\n{_count(jobs, folder)}")
+        say(f"{listing(jobs, options.only or 0)}\n{_count(jobs, folder)}")
     elif has_ranks():
         _train_in_turn(jobs, prepare)
     else:
         with _workers(options, prepare()) as (workers, parallel):
             say(f"{_count(jobs, folder)}, {parallel} at a time")
             _train(jobs, folder, workers, parallel, warned)
+        if options.only is None:
+            say(f"All have finished. Next: truestep compare {shortest(folder, quoted=True)}")
 
 
 def _count(jobs: Sequence[Job], folder: Path) -> str:
@@ -175,7 +178,6 @@ def _train(
             f"{unfinished} of {counted(len(jobs), 'run')} did not finish. Repeat the command to "
             "try again from the last checkpoints."
         )
-    say(f"All have finished. Next: truestep compare {shortest(folder, quoted=True)}")
 
 
 class _Queue:

@@ -14,7 +14,7 @@ def caveats(comparison: Comparison, runs: Sequence[SortedRun]) -> Iterator[str]:
     settings = {run.stored.path: run.settings for run in runs}
     for method in comparison.methods:
         own = (run for task in comparison.tasks.values() for run in task.series.get(method, ()))
-        if len({settings[series.run.path]["release"] for series in own}) > 1:
+        if len({settings[x.run.path]["release"] for x in own if x.run.path in settings}) > 1:
             yield (
                 f"The runs of {method} were begun by different releases, whose arithmetic may "
                 "differ. They are taken together all the same."
@@ -36,7 +36,7 @@ def _of_a_task(
     task = comparison.tasks[name]
     if lacking := [method for method in comparison.methods if method not in task.series]:
         yield f"{name} is left out of the aggregates: it has no run of {lacking[0]}."
-    differences = differing([settings[series.run.path] for series in _all(task)])
+    differences = differing([settings[x.run.path] for x in _all(task) if x.run.path in settings])
     if any(setting.startswith("curriculum.") for setting in differences):
         yield (
             f"The runs on {name} have different curricula, so their training returns come from "

@@ -14,6 +14,7 @@ import numpy as np
 from truestep.components.errors import SetupError, suggest
 from truestep.pipelines.experiments.reports.caveats import caveats
 from truestep.pipelines.experiments.reports.comparison import Comparison, Task
+from truestep.pipelines.experiments.reports.marl_eval import is_json, read_marl_eval
 from truestep.pipelines.experiments.reports.naming import (
     method_names,
     task_names,
@@ -27,7 +28,7 @@ from truestep.pipelines.experiments.reports.sorting import (
     without_repeats,
 )
 from truestep.pipelines.experiments.reports.statistics import Array
-from truestep.pipelines.experiments.reports.tables import format_number
+from truestep.pipelines.experiments.reports.tables import Formula, format_number
 from truestep.pipelines.runs import metrics_log
 from truestep.pipelines.runs.stored_run import StoredRun, run_paths_under
 from truestep.pipelines.runs.wording import counted, shortest
@@ -43,44 +44,54 @@ _ByMethod = dict[str, list[Series]]
 
 def compare_runs(
     paths: str | Path | Iterable[str | Path],
-    metric: str = "train/return",
+    metric: str | None = None,
     *,
     against: Literal["frames", "seconds"] = "frames",
     at: float | None = None,
     minimize: bool = False,
     ranges: Mapping[str, tuple[float, float]] | None = None,
     labels: Mapping[str, str] | None = None,
+    math_labels: Mapping[str, str] | None = None,
     processes: int = 1,
 ) -> Comparison:
     """Sort runs into tasks and methods, and compare the methods. It does not import torch.
 
     Args:
-        paths: Runs, or folders that hold runs.
+        paths: Runs, folders that hold runs, or files of marl-eval's JSON.
         metric: A key of the runs' rows, which may leave out the group. Where several groups have
-            it, each counts as a task.
+            it, each counts as a task. By default "train/return", or with JSON "eval/return".
         against: What the runs' progress is measured in.
         at: Where to compare. By default it is, on each task, where the shortest run ends.
         minimize: Whether lower values are better.
         ranges: By task, the worst and the best value, which are normalised to 0 and 1. By default
             they are the extremes that any run has logged up to the point of comparison.
         labels: New names for methods and tasks, by the names that they would have.
+        math_labels: The same, but what stands between dollar signs is set as a formula.
         processes: The most that may read the runs, which is what takes the time.
     """
     if against not in ("frames", "seconds"):
         raise SetupError(f"runs are compared against frames or seconds, and not {against!r}")
     if at is not None and not 0 < at < math.inf:
         raise SetupError(f"the point of comparison must be a positive number, but is {at}")
-    folders = _find_runs([paths] if isinstance(paths, str | Path) else paths)
+    given = [Path(x).expanduser() for x in ([paths] if isinstance(paths, str | Path) else paths)]
+    if not given:
+        raise SetupError("there is no run to compare")
+    files = list(dict.fromkeys(filter(is_json, given)))
+    metric = metric or ("eval/return" if files else "train/return")
+    folders = _find_runs([path for path in given if not is_json(path)])
     stored, logs = _read_runs(folders, metric, against, processes)
-    runs = without_repeats(sort_runs(_having(metric, stored, logs)))
+    runs = without_repeats(sort_runs(_having(metric, stored, logs))) if stored else []
     methods, tasks = method_names(runs), task_names(runs)
     panels = _by_task_and_method(runs, tasks, methods, logs, metric)
-
-    names = _renamed(list(dict.fromkeys(methods)), list(panels), labels or {})
+    imported = [run for file in files for run in read_marl_eval(file, metric, against)]
+    all_methods = list(dict.fromkeys([*methods, *_add_imported(imported, panels, methods, metric)]))
+    formulas = {name: Formula.checked(label) for name, label in (math_labels or {}).items()}
+    names = _renamed(all_methods, list(panels), {**(labels or {}), **formulas})
     limits = _checked_ranges(ranges or {}, {panel: names[panel] for panel in panels})
     found = {}
     for panel, (key, by_method) in panels.items():
         name, series = names[panel], {names[m]: own for m, own in by_method.items()}
+        series = _with_fixed_players_level(series, at)
         point = _common_point(name, series, against) if at is None else float(at)
         if series := _covering(point, series, against):
             worst, best = limits.get(name) or _extremes(series, point, minimize)
@@ -88,7 +99,7 @@ def compare_runs(
     if not found:
         raise SetupError(f"no run has a value of {metric} at {format_number(point)} {against}")
 
-    present = [names[m] for m in methods if any(names[m] in t.series for t in found.values())]
+    present = [names[m] for m in all_methods if any(names[m] in t.series for t in found.values())]
     notes = {names[m]: words for m, words in unsaid_differences(runs, methods, tasks).items()}
     comparison = Comparison(metric, against, list(dict.fromkeys(present)), found, notes)
     for caveat in caveats(comparison, runs):
@@ -103,8 +114,6 @@ def _find_runs(paths: Iterable[str | Path]) -> list[Path]:
         if not folders:
             raise SetupError(f"there is no run in or under {path}")
         found |= {folder.resolve(): folder for folder in folders}
-    if not found:
-        raise SetupError("there is no run to compare")
     return list(found.values())
 
 
@@ -174,6 +183,35 @@ def _by_task_and_method(
     return panels
 
 
+def _add_imported(
+    imported: Sequence[Series],
+    panels: dict[str, tuple[str, _ByMethod]],
+    taken: Sequence[str],
+    metric: str,
+) -> list[str]:
+    """Put each run in the panel of its task's name, and give the names of their methods."""
+    methods, seen = [], dict[tuple[str, ...], Series]()
+    for series in imported:
+        own = series.run.settings
+        task, method = own["task"], own["algorithm"]
+        if (first := seen.setdefault((task, method, own["run"]), series)) is not series:
+            raise SetupError(
+                f"{shortest(first.run.path)} and {shortest(series.run.path)} have the same task, "
+                "algorithm and run. Leave one out, or rename its algorithm."
+            )
+        task = next((name for name in panels if name.casefold() == task.casefold()), task)
+        methods.append(f"{method} (JSON)" if method in taken else method)
+        panels.setdefault(task, (metric, defaultdict(list)))[1][methods[-1]].append(series)
+    return methods
+
+
+def _with_fixed_players_level(series: _ByMethod, at: float | None) -> _ByMethod:
+    """A fixed player's score holds at any point, however short its run."""
+    runs = [run for own in series.values() for run in own]
+    end = max(at or 0, *(run.end for run in [x for x in runs if not x.is_fixed] or runs))
+    return {m: [x.leveled(end) if x.is_fixed else x for x in own] for m, own in series.items()}
+
+
 def _renamed(methods: list[str], tasks: list[str], labels: Mapping[str, str]) -> dict[str, str]:
     for name in labels:
         if name not in [*methods, *tasks]:
@@ -239,7 +277,7 @@ def _returns(key: str, series: _ByMethod, logs: _Logs, point: float) -> dict[str
             others = [
                 other
                 for run in runs
-                for own, other in logs[run.run.path].items()
+                for own, other in logs.get(run.run.path, {}).items()
                 if own != key and is_metric(own, name) and key.startswith(own.removesuffix(name))
             ]
             if len(others) == len(runs) and all(other.covers(point) for other in others):

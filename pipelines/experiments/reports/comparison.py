@@ -1,6 +1,7 @@
 """The numbers of a comparison, and the tables that show them."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,7 +10,7 @@ import numpy as np
 from truestep.pipelines.experiments.reports import statistics
 from truestep.pipelines.experiments.reports.series import Series
 from truestep.pipelines.experiments.reports.statistics import Array, Band
-from truestep.pipelines.experiments.reports.tables import Cell, Estimate, Table
+from truestep.pipelines.experiments.reports.tables import Best, Cell, Estimate, Table
 
 _POINTS = 100
 
@@ -146,7 +147,14 @@ class Comparison:
         Its `save(file)` writes .csv, .tex or .md.
         """
         rows: list[list[Cell]] = [
-            [name, _whole(task.at), *(self.by_task[method].get(name) for method in self.methods)]
+            [
+                name,
+                _whole(task.at),
+                *_with_best(
+                    [self.by_task[method].get(name) for method in self.methods],
+                    task.best < task.worst,
+                ),
+            ]
             for name, task in self.tasks.items()
         ]
         rows += [[title, None, *cells] for title, *cells in self._aggregates()]
@@ -157,10 +165,10 @@ class Comparison:
     def _aggregates(self) -> list[list[Cell]]:
         if not self.shared_tasks or len(self.methods) < 2:
             return []
-        rows: list[list[Cell]] = [["Normalised IQM", *self.iqm.values()]]
+        rows: list[list[Cell]] = [["Normalised IQM", *_with_best(list(self.iqm.values()))]]
         for other in self.methods:
             chances = (self.improvement.get((method, other)) for method in self.methods)
-            rows.append([f"P(beats {other})", *chances])
+            rows.append([type(other)(f"P(beats {other})"), *chances])  # It may be a Formula.
         return rows
 
     def task_table(self) -> Table:
@@ -177,6 +185,12 @@ class Comparison:
                 own = self.by_task[method][name]
                 rows.append([title, len(runs), _whole(task.at), own, *estimates])
         return Table(["", "runs", self.against, self.metric, *columns], rows)
+
+
+def _with_best(cells: Sequence[Estimate | None], lowest: bool = False) -> list[Cell]:
+    values = [cell.value for cell in cells if cell is not None]
+    best = (min if lowest else max)(values) if len(values) > 1 else None
+    return [Best(*cell) if cell is not None and cell.value == best else cell for cell in cells]
 
 
 def _points(first: float, last: float, logged: int) -> Array:

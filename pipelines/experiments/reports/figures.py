@@ -18,7 +18,7 @@ from truestep.components.tables import printable
 from truestep.pipelines.experiments.reports.comparison import Comparison
 from truestep.pipelines.experiments.reports.paper import COLUMN_INCHES, paper_style, save_figure
 from truestep.pipelines.experiments.reports.statistics import Band
-from truestep.pipelines.experiments.reports.tables import Estimate
+from truestep.pipelines.experiments.reports.tables import Estimate, Formula
 from truestep.pipelines.logging.plots import as_text
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Dashes serve a grey print.
@@ -73,7 +73,9 @@ def _curves(comparison: Comparison, styles: _Styles, width: float | None) -> Fig
     title_lines = max(title.count("\n") + 1 for title in titles)
     height = rows * (min(0.68 * width / columns, 2.2) + title_lines * _LINE_INCHES) + 0.15
     figure = _with_legend(width, height, styles)
-    panels = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+    # The last panel takes the rest of its row.
+    places = [*((place, place) for place in range(1, count)), (count, rows * columns)]
+    panels = [figure.add_subplot(rows, columns, place) for place in places]
     for axes, title, (name, task) in zip(panels, titles, comparison.tasks.items(), strict=False):
         bands = comparison.curves[name]
         _draw_bands(axes, bands, styles)
@@ -216,6 +218,8 @@ def _with_legend(width: float, height: float, styles: _Styles) -> Figure:
 
 
 def _wrapped(text: str, inches: float) -> str:
+    if isinstance(text, Formula):
+        return text
     lines = textwrap.wrap(printable(text), max(8, int(inches / _CHARACTER_INCHES)))
     return "\n".join(map(as_text, lines))
 

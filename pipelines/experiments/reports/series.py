@@ -2,8 +2,9 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -17,15 +18,21 @@ class Series:
     """
     Attributes:
         end: How far its last value holds, which is to the end of a run that has finished.
+        is_fixed: Whether it is of a policy that does not learn, and so has one value throughout.
     """
 
     run: StoredRun
     x: Array
     values: Array
     end: float
+    is_fixed: bool = False
 
     def covers(self, x: float) -> bool:
         return bool(self.x[0] <= x <= self.end)
+
+    def leveled(self, end: float) -> "Series":
+        """Its mean, from 0 to `end`."""
+        return Series(self.run, np.array([0.0, end]), np.full(2, self.values.mean()), end, True)
 
     def at(self, x: float) -> float:
         """The logged value, or one on the line between its neighbours."""
@@ -58,10 +65,26 @@ def read_series(run: StoredRun, metrics: Sequence[str], against: str) -> dict[st
                 pairs = [[row[against] for row in rows], [row.get(key) for row in rows]]
                 batches[key].append(np.array(pairs, np.float64))
     end = metrics_log.latest_values(log).get(against, 0) if run.status == "finished" else 0
-    found = {}
+    found, first = {}, next(metrics_log.each_row(log), {})
     for key, own in batches.items():
         points = np.concatenate(own, axis=1)
         x, values = points[:, np.isfinite(points[1])]  # A missing value has become NaN.
         if len(x):
-            found[key] = Series(run, x, values, float(max(end, x[-1])))
+            if (start := _before_learning(key, first, run.settings)) is not None:
+                x, values = np.append(0.0, x), np.append(start, values)
+            is_fixed = run.settings.get("played_by") is not None and not _learns(first)
+            found[key] = Series(run, x, values, float(max(end, x[-1])), is_fixed)
     return found
+
+
+def _learns(row: Mapping[str, Any]) -> bool:
+    return any(is_metric(key, "lr") for key in row)
+
+
+def _before_learning(key: str, first: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
+    """The value at frame 0, if the first row of the log tells it."""
+    if is_metric(key, "eval/return"):
+        return first.get(key.removesuffix("return") + "initial_return")
+    # On-policy, the first batch is played before any update.
+    is_untrained = "frames_per_batch" in settings or first.get("updates") == 0
+    return first.get(key) if is_metric(key, "train/return") and is_untrained else None

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from truestep.components.errors import SetupError
 from truestep.components.tables import format_table, printable
 from truestep.pipelines.runs.wording import require_suffix, write_output
 
@@ -21,6 +22,25 @@ class Estimate(NamedTuple):
     value: float
     low: float
     high: float
+
+
+class Best(Estimate):
+    """The best of its row, which LaTeX and Markdown set in bold."""
+
+
+class Formula(str):
+    """A label in which what stands between dollar signs is mathematics."""
+
+    @classmethod
+    def checked(cls, text: str) -> "Formula":
+        from matplotlib.mathtext import MathTextParser  # Only now, since it takes a second.
+
+        try:
+            MathTextParser("path").parse(text)
+        except ValueError as error:
+            cause = str(error).strip().splitlines()[-1]
+            raise SetupError(f"the label {text!r} is no formula: {cause}") from None
+        return cls(printable(text))
 
 
 Cell = str | int | float | Estimate | None
@@ -63,7 +83,11 @@ def _decimals(row: Sequence[Cell]) -> int | None:
 
 
 def _as_text(
-    table: Table, escape: Callable[[str], str], minus: str = "-", interval: str = "[{}, {}]"
+    table: Table,
+    escape: Callable[[str], str],
+    minus: str = "-",
+    interval: str = "[{}, {}]",
+    bold: str = "{}",
 ) -> list[list[str]]:
     def number(value: float, decimals: int | None = None) -> str:
         text = format_number(value) if decimals is None else f"{value:z,.{decimals}f}"
@@ -72,11 +96,15 @@ def _as_text(
     def text(cell: Cell, decimals: int | None) -> str:
         if cell is None:
             return "-"
+        if isinstance(cell, Formula):
+            pieces = re.split(r"(\$[^$]+\$)", cell)
+            return "".join(x if index % 2 else escape(x) for index, x in enumerate(pieces))
         if isinstance(cell, str):
             return escape(cell)
         if not isinstance(cell, Estimate):
             return number(cell)
         value, low, high = (number(one, decimals) for one in cell)
+        value = bold.format(value) if isinstance(cell, Best) else value
         return value if math.isnan(cell.low) else f"{value} {interval.format(low, high)}"
 
     return [[text(cell, _decimals(row)) for cell in row] for row in [table.header, *table.rows]]
@@ -112,7 +140,7 @@ def _markdown(table: Table) -> str:
     def escape(text: str) -> str:
         return re.sub(r"[\\`*_\[\]<>|&$~]", r"\\\g<0>", printable(text))
 
-    header, *rows = _as_text(table, escape)
+    header, *rows = _as_text(table, escape, bold="**{}**")
     alignments = [":--", *["--:"] * (len(header) - 1)]
     return "".join(f"| {' | '.join(row)} |\n" for row in [header, alignments, *rows])
 
@@ -122,7 +150,9 @@ def _latex(table: Table) -> str:
         escaped = "".join(map(_latex_character, unicodedata.normalize("NFC", printable(text))))
         return re.sub(r"([-'])(?=\1)", r"\1{}", escaped)  # Pairs would merge into one sign.
 
-    cells = _as_text(table, escape, minus="$-$", interval=r"{{\scriptsize [{}, {}]}}")
+    cells = _as_text(
+        table, escape, minus="$-$", interval=r"{{\scriptsize [{}, {}]}}", bold=r"\textbf{{{}}}"
+    )
     header, *rows = (" & ".join(row) + r" \\" for row in cells)
     begin = rf"\begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}"
     lines = [begin, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"]

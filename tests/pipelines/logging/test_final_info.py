@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from q_games import TwoStepGame
-from torchrl.envs import GymWrapper, default_info_dict_reader
+from torchrl.envs import GymWrapper, RenameTransform, default_info_dict_reader
 
 from truestep.pipelines import compare_runs
 from truestep.recipes import mappo, ppo
@@ -34,7 +34,8 @@ def vectorized(mode):
 
 
 def through_torchrl():
-    return GymWrapper(Lengths()).set_info_dict_reader(default_info_dict_reader(["won"]))
+    env = GymWrapper(Lengths()).set_info_dict_reader(default_info_dict_reader(["won"]))
+    return env.append_transform(RenameTransform(["won"], [("info", "won")]))
 
 
 @pytest.mark.parametrize("env", [Lengths, through_torchrl, *map(vectorized, AutoresetMode)])

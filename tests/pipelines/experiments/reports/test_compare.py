@@ -5,7 +5,6 @@ import json
 import shutil
 import subprocess
 import sys
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
@@ -23,13 +22,11 @@ from truestep.pipelines.experiments.reports.naming import short_labels
 from truestep.pipelines.experiments.reports.tables import Estimate, Table
 from truestep.pipelines.logging.plots import changing_metrics
 from truestep.pipelines.runs.fingerprint import fingerprint
-from truestep.pipelines.runs.origin import Origin
-from truestep.pipelines.runs.run_folder import RunFolder
-from truestep.recipes import ppo
-from truestep.recipes.catalog import settings_of
+from truestep.recipes import mappo, ppo
 from truestep.recipes.command import main
 
 from helpers import SMALL_PPO, run_process
+from stored_logs import stored
 
 HOSTILE = [
     r"$x_1^2$ & 100% #1 {a} \input{b} ~<|>",
@@ -39,20 +36,6 @@ HOSTILE = [
     "two\nlines",
     "_",
 ]
-
-
-def stored(recipe="ppo", returns=(0, 1), every=100, keys=("train/return",), done=True, **settings):
-    """A run whose log has these returns, `every` so many frames and a tenth as many seconds."""
-    folder = RunFolder(f"runs/{len(list(Path().glob('runs/*')))}")
-    with closing(folder):
-        folder.claim()
-        folder.begin(Origin(recipe), settings_of(recipe)(**settings).resolved().to_data(), 0, 0)
-        for index, value in enumerate(returns, 1):
-            row = {"iteration": index, "frames": index * every, "seconds": index * every / 10}
-            folder.log(row | dict.fromkeys(keys, value) | {"lr": 0.1}, durable=False)
-        if done:
-            folder.set_status("finished")
-    return folder
 
 
 def two_methods_on_two_tasks():
@@ -402,3 +385,65 @@ def test_the_terminal_shows_the_time_left_and_says_if_no_policy_was_written(
     assert "128 frames, 20 min left" in printed
     assert "The metrics and checkpoints are in" in printed
     assert "No policy was written" in printed
+
+
+def test_the_best_result_is_bold():
+    two_methods_on_two_tasks()
+    for minimize, row in (
+        (False, "| **8.0** [6.0, 10.0] | 6.0 [4.0, 8.0] |"),
+        (True, "| 8.0 [6.0, 10.0] | **6.0** ["),
+    ):
+        table = compare_runs("runs", minimize=minimize).table()
+        table.save("t.md"), table.save("t.tex")
+        assert row in Path("t.md").read_text()
+        assert Path("t.tex").read_text().count(r"\textbf") == 3
+
+
+def test_a_curve_begins_with_the_untrained_policy(no_export):
+    settings = SMALL_PPO | {"total_frames": 128, "eval_episodes": 3, "lr": 0.1}
+    ppo.build(ppo.Config(**settings, run_dir="run")).run()
+    untrained = ppo.build(ppo.Config(**settings)).evaluate()[""].mean()
+    (band,) = compare_runs("run", "eval/return").curves["CartPole-v1"].values()
+    assert (band.x[0], band.value[0]) == (0, pytest.approx(untrained))
+    assert band.value[1] != untrained
+
+
+def test_a_fixed_player_is_a_level_line_however_short_its_run(no_export):
+    player = {"env": "balance", "played_by": "vmas.scenarios.balance:HeuristicPolicy"}
+    sizes = {"num_envs": 2, "frames_per_batch": 10, "total_frames": 20, "max_episode_steps": 5}
+    rows = list(
+        mappo.build(mappo.Config(**player | sizes, eval_episodes=0, label="fixed", run_dir="fixed"))
+    )
+    stored("ippo", [1, 2, 3], keys=["agents/train/return"], env="balance", max_episode_steps=5)
+    found = compare_runs(["fixed", "runs"])
+    band, mean = (
+        found.curves["balance"]["fixed"],
+        sum(row["agents/train/return"] for row in rows) / 2,
+    )
+    assert (found.tasks["balance"].at, band.x.tolist()) == (300, [0, 300])
+    assert band.value == pytest.approx([mean, mean])
+
+
+def test_only_a_math_label_is_set_as_a_formula():
+    two_methods_on_two_tasks()
+    main(
+        [
+            "compare",
+            "runs",
+            "--table",
+            "t.tex",
+            "--math-label",
+            "ppo",
+            r"a_b $\lambda_1$",
+            "--label",
+            "a2c",
+            "$x$",
+        ]
+    )
+    assert r"a\_b $\lambda_1$ & \$x\$" in Path("t.tex").read_text()
+    figure = draw(compare_runs("runs", math_labels={"ppo": "$x$"}, labels={"a2c": "$y$"}))["curves"]
+    assert [text.get_text() for text in figure.legends[0].texts] == ["$x$", r"\$y\$"]
+    # Of three panels in two columns, the last fills its row.
+    assert figure.axes[-1].get_subplotspec().colspan == range(2)
+    with pytest.raises(SetupError, match="is no formula"):
+        compare_runs("runs", math_labels={"ppo": r"$\nothing$"})

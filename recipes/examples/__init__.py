@@ -1,0 +1,1 @@
+"""Files for `truestep copy` to write."""
