@@ -59,13 +59,14 @@ class OpponentPool(Policy):
         return {ACTION_NOISE: noise | {name: drawn for name, drawn in own.items() if drawn}}
 
     def act(self, inputs: Tree, deterministic: bool = False) -> dict[str, Any]:
+        inputs = inputs if isinstance(inputs, dict) else inputs.to_dict()
         playing = inputs[_OPPONENT]
-        noise = inputs.get(ACTION_NOISE, None) or self.draw_noise(len(playing))[ACTION_NOISE]
+        noise = inputs.get(ACTION_NOISE) or self.draw_noise(len(playing))[ACTION_NOISE]
         playing = playing.where(playing != _NOT_DRAWN, noise[_OPPONENT])
         seen = {key: inputs[key] for key in (*self.in_keys, "active") if key in inputs}
         action, states = None, {_OPPONENT: playing}
         for index, (name, member) in enumerate(self._policies().items()):
-            own = seen | dict(inputs.get(name, {}).items()) | noise.get(name, {})
+            own = seen | inputs.get(name, {}) | noise.get(name, {})
             acted = member.act(own, deterministic)
             if "next" in acted:
                 states[name] = acted["next"]

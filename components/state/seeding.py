@@ -23,6 +23,17 @@ def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
 
 
+@contextmanager
+def torch_stream(seed: int, device: torch.device) -> Iterator[None]:
+    """Inside, torch draws from `seed` on the CPU and a GPU. Afterwards, as if it had not."""
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        torch.default_generator.manual_seed(seed)
+        if gpus:
+            torch.cuda.manual_seed(seed)
+        yield
+
+
 class RandomStream:
     """A private state for the global generators of torch, NumPy and Python.
 

@@ -5,7 +5,7 @@ import functools
 import json
 import re
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 from pydantic.fields import FieldInfo
 
@@ -91,7 +91,7 @@ def _add_flag(group: Any, name: str, field: FieldInfo) -> None:
         group.add_argument(_flag(f"no_{name}"), **off, **shared)
     else:
         choices = "|".join(kind for kind in kinds if isinstance(kind, str))
-        nargs = "*" if tuple in kinds else None
+        nargs = "*" if tuple in kinds and kinds[0] is not dict else None
         group.add_argument(_flag(name), nargs=nargs, metavar=choices or "X", help=text, **shared)
 
 
@@ -134,10 +134,17 @@ def _with_negative_values(words: list[str]) -> list[str]:
 
 
 def _value(name: str, words: str | list[str], config_class: type[RunSettings]) -> Any:
+    field = config_class.model_fields.get(name)
+    takes_one_name = field is not None and str in get_args(field.annotation)
+    if (
+        takes_one_name
+        and isinstance(words, list)
+        and re.fullmatch(r"[^\d[\n][^,\n]*", "\n".join(words))
+    ):
+        return None if words == ["null"] else words[0]  # It takes a name, or else a list.
     if isinstance(words, list):
         text = ",".join(word.rstrip(",") for word in words)
         return parse(text if text.startswith("[") or text == "null" else f"[{text}]", _flag(name))
-    field = config_class.model_fields.get(name)
     if field and words != "null" and (field.annotation is str or "Path" in str(field.annotation)):
         return words
     return parse("null" if words == "None" else words, _flag(name))

@@ -18,7 +18,7 @@ from truestep.components.errors import SetupError
 from truestep.components.networks.actor import joint_policy
 from truestep.components.optim.schedules import Clocks
 from truestep.components.state.parts import Stateful, with_state
-from truestep.components.state.seeding import RandomStream
+from truestep.components.state.seeding import RandomStream, torch_stream
 from truestep.pipelines.env_sources.source import follow_curriculum
 from truestep.pipelines.evaluation.evaluator import Evaluator
 from truestep.pipelines.exporting.archive import Exports
@@ -309,9 +309,12 @@ class Pipeline:
 
     def _learn_from(self, batch: TensorDictBase, tally: Tally) -> None:
         updates = {name: learner.learn(batch) for name, learner in self.learners.items()}
-        for turn in itertools.zip_longest(*updates.values()):
-            for name, metrics in zip(updates, turn, strict=True):
-                tally.add_update(name, metrics)
+        # What off-policy losses draw depends on their split, and must not reach the actors.
+        position = self._run.ranks.rank, [replay.frames for replay in self.replays]
+        with torch_stream(self._run.seed("replay", *position), self._run.device):
+            for turn in itertools.zip_longest(*updates.values()):
+                for name, metrics in zip(updates, turn, strict=True):
+                    tally.add_update(name, metrics)
         for name, learner in self.learners.items():
             for stage in learner.stages:
                 tally.add_stage_metrics(name, getattr(stage, "metrics", {}), batch.shape.numel())

@@ -100,6 +100,21 @@ def test_it_splits_exactly(feature, float64, no_export):
     assert (weights(split) - weights(whole)).abs().max() < 1e-10
 
 
+def test_a_critic_that_asks_a_stochastic_opponent_accumulates_exactly(float64, no_export):
+    runs = [
+        build(
+            "self-play off-policy",
+            self_play={},
+            groups={"red": {"recipe": "ippo", "minibatch_size": 6, "accumulate": 1}},
+            **sizes,
+        )
+        for sizes in ({"minibatch_size": 300}, {"minibatch_size": 100, "accumulate": 3})
+    ]
+    for run in runs:
+        run.run()
+    assert (weights(runs[0]) - weights(runs[1])).abs().max() < 1e-10
+
+
 @pytest.mark.parametrize("feature", quick_only(FEATURES, "self-play"))
 def test_it_compiles(feature, no_export, without_inductor):
     eager, compiled = build(feature), build(feature, compile=True)

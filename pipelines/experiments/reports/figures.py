@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
@@ -17,7 +18,8 @@ from truestep.components.errors import SetupError
 from truestep.components.tables import printable
 from truestep.pipelines.experiments.reports.comparison import Comparison
 from truestep.pipelines.experiments.reports.paper import COLUMN_INCHES, paper_style, save_figure
-from truestep.pipelines.experiments.reports.statistics import Band
+from truestep.pipelines.experiments.reports.series import Series
+from truestep.pipelines.experiments.reports.statistics import Band, interquartile_mean
 from truestep.pipelines.experiments.reports.tables import Estimate, Formula
 from truestep.pipelines.logging.plots import as_text
 
@@ -77,7 +79,7 @@ def _curves(comparison: Comparison, styles: _Styles, width: float | None) -> Fig
     places = [*((place, place) for place in range(1, count)), (count, rows * columns)]
     panels = [figure.add_subplot(rows, columns, place) for place in places]
     for axes, title, (name, task) in zip(panels, titles, comparison.tasks.items(), strict=False):
-        bands = comparison.curves[name]
+        bands = {m: _from_zero(band, task.series[m]) for m, band in comparison.curves[name].items()}
         _draw_bands(axes, bands, styles)
         if max(band.x[-1] for band in bands.values()) > 1.1 * task.at:
             axes.axvline(task.at, color="0.3", linewidth=0.6, linestyle=":")
@@ -91,6 +93,15 @@ def _curves(comparison: Comparison, styles: _Styles, width: float | None) -> Fig
     if has_overall:
         _draw_overall(panels[-1], comparison, styles)
     return figure
+
+
+def _from_zero(band: Band, runs: Sequence[Series]) -> Band:
+    """With a first point for the untrained policy, where every run has logged one."""
+    starts = [run.start for run in runs]
+    if None in starts:
+        return band
+    first = 0.0, *interquartile_mean([np.array(starts)])
+    return Band(*map(np.append, first, band))
 
 
 def _draw_overall(axes: Axes, comparison: Comparison, styles: _Styles) -> None:

@@ -19,6 +19,7 @@ class Series:
     Attributes:
         end: How far its last value holds, which is to the end of a run that has finished.
         is_fixed: Whether it is of a policy that does not learn, and so has one value throughout.
+        start: The untrained policy's value, if the log tells it. Only figures show it.
     """
 
     run: StoredRun
@@ -26,6 +27,7 @@ class Series:
     values: Array
     end: float
     is_fixed: bool = False
+    start: float | None = None
 
     def covers(self, x: float) -> bool:
         return bool(self.x[0] <= x <= self.end)
@@ -70,10 +72,9 @@ def read_series(run: StoredRun, metrics: Sequence[str], against: str) -> dict[st
         points = np.concatenate(own, axis=1)
         x, values = points[:, np.isfinite(points[1])]  # A missing value has become NaN.
         if len(x):
-            if (start := _before_learning(key, first, run.settings)) is not None:
-                x, values = np.append(0.0, x), np.append(start, values)
+            start = _before_learning(key, first, run.settings)
             is_fixed = run.settings.get("played_by") is not None and not _learns(first)
-            found[key] = Series(run, x, values, float(max(end, x[-1])), is_fixed)
+            found[key] = Series(run, x, values, float(max(end, x[-1])), is_fixed, start)
     return found
 
 

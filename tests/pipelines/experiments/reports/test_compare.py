@@ -87,7 +87,8 @@ def test_the_command_writes_every_format(capsys):
     ]
     assert float(rows["P(beats a2c)"]["ppo"]) == 0.875
     assert (
-        "| Acrobot-v1 | 200 | -150 [-200, -100] | -350 [-400, -300] |" in Path("t.md").read_text()
+        "| Acrobot-v1 | 200 | **-150** [-200, -100] | -350 [-400, -300] |"
+        in Path("t.md").read_text()
     )
 
 
@@ -403,9 +404,9 @@ def test_a_curve_begins_with_the_untrained_policy(no_export):
     settings = SMALL_PPO | {"total_frames": 128, "eval_episodes": 3, "lr": 0.1}
     ppo.build(ppo.Config(**settings, run_dir="run")).run()
     untrained = ppo.build(ppo.Config(**settings)).evaluate()[""].mean()
-    (band,) = compare_runs("run", "eval/return").curves["CartPole-v1"].values()
-    assert (band.x[0], band.value[0]) == (0, pytest.approx(untrained))
-    assert band.value[1] != untrained
+    (line,) = draw(compare_runs("run", "eval/return"))["curves"].axes[0].lines
+    assert line.get_xdata().tolist() == [0, 64, 128]
+    assert line.get_ydata()[0] == pytest.approx(untrained) != line.get_ydata()[1]
 
 
 def test_a_fixed_player_is_a_level_line_however_short_its_run(no_export):
