@@ -203,7 +203,7 @@ class LeanCollector(BaseCollector):
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on in mid-episode, or raise `NotRestored`."""
+        """Resume in mid-episode, or raise `NotRestored`."""
         try:
             self._restore_episodes(state_dict)
         finally:

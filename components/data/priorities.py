@@ -74,8 +74,8 @@ class PrioritySampler(Sampler):
         if not self._rows:
             raise RuntimeError("Cannot sample from an empty storage.")
         tree = self._tree()
-        chances = torch.rand(batch_size, tree.depth, dtype=torch.float64, generator=self._rng)
-        index = tree.draw(chances.numpy())
+        uniforms = torch.rand(batch_size, tree.depth, dtype=torch.float64, generator=self._rng)
+        index = tree.draw(uniforms.numpy())
         relative = tree.leaves[index] * (self._rows / tree.total)
         weights = torch.from_numpy(relative ** -self._clocks.evaluate(self.beta))
         return torch.from_numpy(index), {"priority_weight": weights.to(torch.get_default_dtype())}
@@ -152,12 +152,12 @@ class _SumTree:
             self._levels[below + 1].reshape(-1)[index] = self._levels[below][index].sum(1)
             self._maxima[below + 1].reshape(-1)[index] = self._maxima[below][index].max(1)
 
-    def draw(self, chances: NDArray[np.float64]) -> NDArray[np.int64]:
+    def draw(self, uniforms: NDArray[np.float64]) -> NDArray[np.int64]:
         """A leaf for each row of `[rows, depth]` numbers in [0, 1). It is never one that is 0."""
-        index = np.zeros(len(chances), np.int64)
-        for level, chance in zip(reversed(self._levels), chances.T, strict=True):
+        index = np.zeros(len(uniforms), np.int64)
+        for level, uniform in zip(reversed(self._levels), uniforms.T, strict=True):
             ends = level[index].cumsum(1)
-            index = index * _BRANCHES + (ends > (chance * ends[:, -1])[:, None]).argmax(1)
+            index = index * _BRANCHES + (ends > (uniform * ends[:, -1])[:, None]).argmax(1)
         return index
 
 

@@ -13,7 +13,7 @@ from truestep.components.state.packing import set_generator_state
 
 
 def restore_env(monitor: Any, state: Mapping[str, Any], replays: bool) -> None:
-    """Raises `Failure` where the episode cannot go on."""
+    """Raises `Failure` where the episode cannot be resumed."""
     env = monitor.env
     if "own" in state and env.has_wrapper_attr("state_dict"):
         load_state_dict(env, state["own"])

@@ -92,7 +92,7 @@ class OtherActions:
 
 
 class _PolicyNoise:
-    """A policy's own noise for each row, from blocks, so that a minibatch's size does not matter."""
+    """A policy's own noise for each row, drawn in blocks whatever the minibatches' sizes."""
 
     _ROWS_PER_BLOCK = 256
 

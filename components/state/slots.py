@@ -71,12 +71,12 @@ class Slots:
 
     Args:
         names: If given, the scenario's and VMAS's attributes with other names are left out.
-        dials: The owner and the name of each float that is an input of the program.
+        scalars: The owner and the name of each float that is an input of the program.
         follows: Tells from its name and value whether an attribute of a library's object counts.
 
     Attributes:
         signature: For each slot, all that a step's Python code can depend on. It leaves out the
-            numbers in tensors and dials, and is equal for equal states in different processes.
+            numbers in tensors and scalars, and is equal for equal states in different processes.
         labels: For each slot, the name of the attribute that it is, or lies in.
         summaries: For each slot, its value, size or entity's name, to tell a user what changed.
         containers: The holders, including empty ones.
@@ -87,7 +87,7 @@ class Slots:
         self,
         root: Any,
         names: Collection[str] | None = None,
-        dials: Iterable[tuple[Any, str]] = (),
+        scalars: Iterable[tuple[Any, str]] = (),
         follows: Callable[[str, Any], bool] | None = None,
     ) -> None:
         self.holders: list[Any] = []
@@ -99,7 +99,7 @@ class Slots:
         self.containers: list[Any] = []
         self.ordered: list[dict[Any, Any]] = []
         self._names, self._follows = names, follows
-        self._dials = {(id(vars(owner)), name) for owner, name in dials}
+        self._scalars = {(id(vars(owner)), name) for owner, name in scalars}
         self._numbers: dict[int, int] = {}
         self._pending: deque[tuple[Any, str]] = deque()
         self._visited: list[Any] = []  # Kept alive, so that no id is used twice.
@@ -124,8 +124,8 @@ class Slots:
 
     def _add(self, owner: Any, holder: Any, key: Any, label: str) -> None:
         value = holder[key]
-        if (id(holder), key) in self._dials and isinstance(value, float):
-            description: Any = "dial"
+        if (id(holder), key) in self._scalars and isinstance(value, float):
+            description: Any = "runtime scalar"
         else:
             description = self._describe(value, label)
         self.signature.append((self._numbers[id(owner)], self._describe(key, label), description))
@@ -138,7 +138,7 @@ class Slots:
         elif id(value) in self._numbers:
             self.summaries.append(getattr(value, "__dict__", {}).get("_name"))
         else:
-            self.summaries.append(repr(value) if description == "dial" else description)
+            self.summaries.append(repr(value) if description == "runtime scalar" else description)
 
     def _describe(self, value: Any, label: str) -> Any:
         if isinstance(value, VALUES):

@@ -73,7 +73,7 @@ class Watch:
                 if isinstance(value, Tensor):
                     if layout(value) != expected:
                         return False
-                elif expected != "dial" or not isinstance(value, float):
+                elif expected != "runtime scalar" or not isinstance(value, float):
                     return False
             self.values = now
         return all(content(buffer) == before for buffer, before in self._buffers)

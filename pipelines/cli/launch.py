@@ -93,7 +93,7 @@ def _parse(
 
 
 def train(configs: Sequence[RunSettings], build: Callable[[Any], Any]) -> None:
-    """Train each run in turn. Where the same job was cut off before, go on with what it left."""
+    """Train each run in turn. Where the same job was cut off before, resume what it left."""
     begun = [config for config in configs if _has_begun(config, build)]
     finished = [c for c in begun if RunFolder(c.run_dir or "").status() == "finished"]
     if len(finished) == len(configs) and not _is_restart():

@@ -59,8 +59,8 @@ def refuse_existing_run(path: Path) -> None:
     found = [file.name for pattern in _RUN_FILES for file in path.expanduser().glob(pattern)]
     if found and not _is_failed_start(path.expanduser()):
         raise SetupError(
-            f"run_dir: {path} already holds a run ({found[0]}). Choose another folder, or go on "
-            "with `truestep resume`."
+            f"run_dir: {path} already holds a run ({found[0]}). Choose another folder, or use "
+            "`truestep resume`."
         )
 
 

@@ -220,7 +220,7 @@ class RunSettings(BaseModel):
         return self
 
     def require_same_parts_as(self, saved: Self) -> None:
-        """Raise `SetupError` if a run with the `saved` settings cannot go on with these."""
+        """Raise `SetupError` if a run with the `saved` settings cannot resume with these."""
 
     def memory_needs(self) -> dict[str, int]:
         """Lower bounds in bytes, by the setting that causes them, to refuse a run at once."""

@@ -5,7 +5,6 @@ import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,7 +14,6 @@ from tensordict import TensorDictBase
 
 from truestep.components.envs.spaces import Spaces
 from truestep.components.errors import SetupError
-from truestep.components.networks.actor import joint_policy
 from truestep.components.optim.schedules import Clocks
 from truestep.components.state.parts import Stateful, with_state
 from truestep.components.state.seeding import RandomStream, torch_stream
@@ -30,15 +28,14 @@ from truestep.pipelines.logging.observers import Observer, Observers, Progress, 
 from truestep.pipelines.runs.metrics_log import Row
 from truestep.pipelines.runs.origin import Origin
 from truestep.pipelines.runs.run_folder import RunFolder
-from truestep.pipelines.settings.fields import require_at_most
 from truestep.pipelines.settings.groups import GroupSettings
 from truestep.pipelines.training.collection import Collection
 from truestep.pipelines.training.edits import Edits
+from truestep.pipelines.training.evaluations import Evaluations
 from truestep.pipelines.training.init_from import take_initial_weights
 from truestep.pipelines.training.learner import (
     Learner,
     complete_on_policy,
-    counting_inactive,
     stateful_stages,
     steppers_of,
 )
@@ -83,7 +80,6 @@ class Pipeline:
         # With a group that a function plays, a run may be there only to score it.
         if not steppers_of(self.learners) and self.exports.groups == list(self.learners):
             raise SetupError("every group is frozen, so nothing would learn")
-        self.policy = joint_policy({name: one.actor for name, one in self.learners.items()})
         self.origin, self.progress = Origin(), Progress()
 
         self._run, self._started, self._advancing = run, False, False
@@ -94,7 +90,6 @@ class Pipeline:
         self._clocks_without_learning = Clocks()
         self._recorder = Recorder(run)
         self._observers = Observers([TensorBoardEvents(), Curves(), *make_loggers(run.config)])
-        self._evaluator: Evaluator | None = None
 
         resources = ExitStack()
         resources.callback(self._recorder.close)
@@ -104,8 +99,9 @@ class Pipeline:
         self._complete_learners()
         self.teams = Teams(self.config, self.spaces)
         self._self_play = SelfPlay(self.config, self.learners, self.spaces)
-        if run.config.eval_episodes:
-            self._evaluator = resources.enter_context(self.make_evaluator())
+        self._evaluations = Evaluations(run, self.learners, self._collection.transforms, self.teams)
+        resources.callback(self._evaluations.close)
+        self.policy = self._evaluations.policy
         self._set_clocks()
         self._edits = Edits(self.learners)
 
@@ -228,8 +224,8 @@ class Pipeline:
 
     def _start(self) -> None:
         self._parts()  # A part that cannot be saved shows now, and not at the first checkpoint.
-        if self._evaluator is not None and not self.finished:
-            self._run.on_first_rank(self._evaluator.check)
+        if not self.finished:
+            self._evaluations.check()
         self._collection.begin()
         self.exports.foretell_failures()
         self._recorder.start(self.origin, self.progress)
@@ -242,7 +238,7 @@ class Pipeline:
 
     def _advance(self) -> Row:
         began, progress = time.perf_counter(), self.progress
-        initial = self._initial_returns()
+        initial = {} if progress.iterations else self._evaluations.before_training()
         row, frames_before = self._train() | initial, progress.frames
         progress.iterations, progress.frames = row["iteration"], row["frames"]
         progress.episodes = row["episodes"]
@@ -258,11 +254,11 @@ class Pipeline:
 
         is_best, evaluates = False, is_due(self.config.eval_every)
         try:
-            is_best = evaluates and self._add_evaluation(row)
+            is_best = evaluates and self._evaluations.add_to(row, progress)
             row["seconds"] = progress.seconds + time.perf_counter() - began
             self._callbacks.call(row, progress)
             if self.finished and not evaluates:  # A callback has just ended the run.
-                is_best = self._add_evaluation(row)
+                is_best = self._evaluations.add_to(row, progress)
         except Exception:
             self._record(row, began, True, is_best)  # The training itself went well.
             if self.finished:
@@ -319,31 +315,6 @@ class Pipeline:
             for stage in learner.stages:
                 tally.add_stage_metrics(name, getattr(stage, "metrics", {}), batch.shape.numel())
 
-    def _initial_returns(self) -> Row:
-        """For the first row, those of the untrained policy, at which a curve begins."""
-        if self.progress.iterations or self._evaluator is None or not self.config.eval_every:
-            return {}
-        return _mean_returns(self._run.on_first_rank(self.evaluate), "eval/initial_return")
-
-    def _add_evaluation(self, row: Row) -> bool:
-        """Add the evaluation returns to the row, and say whether they are the best so far."""
-        if self._evaluator is None:
-            return False
-        evaluator = self._evaluator
-        returns, final_info = self._run.on_first_rank(
-            lambda: (self.evaluate(), evaluator.final_info)
-        )
-        row |= final_info
-        row |= _mean_returns(returns, "eval/return")
-        # Of one group, since the returns of competing teams would cancel.
-        group = next(iter(steppers_of(self.learners) or self.learners))
-        score = row[prefixed(self.teams.scored_as(group), "eval/return")]
-        best = self.progress.best_score
-        is_best = score is not None and (best is None or score >= best)
-        if is_best:
-            self.progress.best_score = score
-        return bool(is_best)
-
     def _end(self) -> None:
         self._recorder.end(self.exports.files, self.finished)
         self._observers.end()
@@ -361,22 +332,11 @@ class Pipeline:
 
     def make_evaluator(self, num_envs: int | None = None, render: bool = False) -> Evaluator:
         """An evaluator with environments of its own, which the caller must close."""
-        config, source, seed = self.config, self._run.source, self._run.seed("evaluation")
-        if source is None:
-            raise SetupError("evaluation needs environments: use run.open_envs, or eval_episodes=0")
-        members = range(num_envs or min(config.eval_episodes or config.num_envs, config.num_envs))
-        make_envs = partial(source, members, seed, self._run.device, render)
-        transforms, counting = self._collection.transforms, counting_inactive(self.learners)
-        return Evaluator(
-            make_envs, list(self.learners), seed, config.eval_max_steps, transforms, counting
-        )
+        return self._evaluations.make_evaluator(num_envs, render)
 
     def evaluate(self, episodes: int | None = None) -> dict[str, NDArray[np.float64]]:
         """The returns of episodes with deterministic actions, by group ("" if none) and team."""
-        episodes = episodes or self.config.eval_episodes or 10
-        require_at_most("episodes", episodes)
-        evaluator = self._evaluator or self.make_evaluator()
-        return self.teams.with_returns(evaluator(self.policy, episodes))
+        return self._evaluations.returns(episodes)
 
     def _parts(self) -> Parts:
         own = Parts({"edits": self._edits}, self._collection.stateful_transforms())
@@ -418,11 +378,3 @@ class Pipeline:
         if kind is None and self._started and self._close.alive:
             self.finish()
         self.close()
-
-
-def _mean_returns(returns: Mapping[str, NDArray[np.float64]], key: str) -> Row:
-    """None where an episode did not end, and so has no return."""
-    return {
-        prefixed(name, key): None if np.isnan(own).any() else float(own.mean())
-        for name, own in returns.items()
-    }

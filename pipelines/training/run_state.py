@@ -80,7 +80,7 @@ class RunState:
         return {name: spaces_to_data(own) for name, own in groups.items()}
 
     def require_finite(self) -> None:
-        """A checkpoint of ruined weights would push out the ones that the run can go on from."""
+        """A checkpoint of ruined weights would push out the ones that the run can resume from."""
         for stepper in steppers_of(self.learners).values():
             for optimizer in stepper.optimizers.values():
                 moments = [x for own in optimizer.state.values() for x in own.values()]
@@ -104,13 +104,13 @@ class RunState:
         same_ranks = len(state["ranks"]) == ranks.size
         own = dict(state["ranks"][ranks.rank if same_ranks else 0])
         random = own.pop("random")
-        episodes_go_on = self._restore_envs(own.pop("collection"), state["settings"], same_ranks)
+        episodes_resume = self._restore_envs(own.pop("collection"), state["settings"], same_ranks)
         if same_ranks:
             self.random.load_state_dict(random)
             load_parts(parts.per_rank | parts.generators, own)
         else:
             load_parts(parts.per_rank, {k: v for k, v in own.items() if k not in parts.generators})
-        if not episodes_go_on:
+        if not episodes_resume:
             for part in (parts.shared | parts.per_rank).values():
                 if hasattr(part, "forget_open_episodes"):
                     part.forget_open_episodes()

@@ -75,7 +75,7 @@ SMALL = {
 }
 
 
-class Dial(gymnasium.Env):
+class RuntimeScalar(gymnasium.Env):
     """Observes a Dict, and has a use for each setting of a single agent."""
 
     def __init__(self, choices=False, gain=1.0):
@@ -103,7 +103,7 @@ class Dial(gymnasium.Env):
         )
 
 
-DIAL, GATHER = f"{__file__}:Dial", scenarios.path("Gather")
+DIAL, GATHER = f"{__file__}:RuntimeScalar", scenarios.path("Gather")
 DOORS = {"env": pettingzoo_envs.path("Doors")}
 ATTENDS = {"actor_network": "attention", "agent_positions": [0, 1]}
 

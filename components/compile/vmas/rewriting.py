@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from truestep.components.compile.vmas.masks import find_mask, read_masked, write_masked
 from truestep.components.compile.vmas.memory import Memory
 from truestep.components.compile.vmas.nearness import Nearness
-from truestep.components.compile.vmas.runtime_scalars import Dial, Formula
+from truestep.components.compile.vmas.runtime_scalars import Formula, RuntimeScalar
 from truestep.components.state.places import Untraceable, current_place
 
 # These read a tensor's memory without going through an operator.
@@ -21,10 +21,10 @@ _FROM_PYTHON_DATA = (torch.tensor, torch.as_tensor, Tensor.new_tensor)
 
 
 class Rewriter(TorchFunctionMode):
-    """Handles masks, dials, the test for nearness, and ways out of torch.
+    """Handles masks, scalars, the test for nearness, and ways out of torch.
 
     Attributes:
-        decisions: Each formula of the dials whose result the step relied on, with that result and
+        decisions: Each formula of the scalars whose result the step relied on, with that result and
             the scenario's line.
     """
 
@@ -33,8 +33,8 @@ class Rewriter(TorchFunctionMode):
         self._memory, self._nearness, self._settings = memory, nearness, settings
         self.decisions: list[tuple[Formula, Any, str]] = []
 
-    def dial(self, number: int) -> Dial:
-        return Dial(lambda settings: settings[number], self._settings, self._require)
+    def scalar(self, number: int) -> RuntimeScalar:
+        return RuntimeScalar(lambda settings: settings[number], self._settings, self._require)
 
     def _require(self, formula: Formula) -> Any:
         result = formula(self._settings)
@@ -54,8 +54,8 @@ class Rewriter(TorchFunctionMode):
 
     def _call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self._settings:
-            args = self._without_dials(args)
-            kwargs = {key: self._without_dials(value) for key, value in kwargs.items()}
+            args = self._without_scalars(args)
+            kwargs = {key: self._without_scalars(value) for key, value in kwargs.items()}
         if func in (Tensor.__getitem__, Tensor.__setitem__):
             found = find_mask(self._memory, args[0], args[1])
             if found is not None and func is Tensor.__getitem__:
@@ -79,16 +79,16 @@ class Rewriter(TorchFunctionMode):
             return func(args[0], 0.0 if args[1].is_floating_point() else 0, **kwargs).fill_(args[1])
         return func(*args, **kwargs)
 
-    def _without_dials(self, value: Any) -> Any:
+    def _without_scalars(self, value: Any) -> Any:
         if type(value) in (list, tuple):
-            return type(value)(self._without_dials(item) for item in value)
-        if not isinstance(value, Dial):
+            return type(value)(self._without_scalars(item) for item in value)
+        if not isinstance(value, RuntimeScalar):
             return value
         tensor = torch.tensor(value.formula(self._settings), dtype=torch.float32)
-        return self._memory.as_input(tensor, functools.partial(_dial_tensor, value.formula))
+        return self._memory.as_input(tensor, functools.partial(_scalar_tensor, value.formula))
 
 
-def _dial_tensor(formula: Formula, settings: Sequence[float]) -> Tensor:
+def _scalar_tensor(formula: Formula, settings: Sequence[float]) -> Tensor:
     return torch.tensor(formula(settings), dtype=torch.float32)
 
 

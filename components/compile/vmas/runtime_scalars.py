@@ -12,14 +12,14 @@ _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
-class Dial:
+class RuntimeScalar:
     """Stands in for such a float, or for a number computed from some, while the step is traced.
 
     It keeps the formula, so that Python works the number out again before each step, in its own
     precision. Where it meets a tensor it becomes an input of the program.
 
     Args:
-        formula: Takes the settings of all the dials.
+        formula: Takes the settings of all the scalars.
         settings: What they are while the step is traced.
         require: Is given each formula whose present result the step has relied on.
     """
@@ -30,16 +30,18 @@ class Dial:
         self.formula, self.settings, self._require = formula, settings, require
 
     def _then(self, function: Callable[..., Any], *operands: Any) -> Formula:
-        formulas = [x.formula if isinstance(x, Dial) else (lambda _, x=x: x) for x in operands]
+        formulas = [
+            x.formula if isinstance(x, RuntimeScalar) else (lambda _, x=x: x) for x in operands
+        ]
         return lambda settings: function(*[formula(settings) for formula in formulas])
 
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
-        if not all(isinstance(x, Dial | int | float) for x in operands):
+        if not all(isinstance(x, RuntimeScalar | int | float) for x in operands):
             return NotImplemented
-        return Dial(self._then(function, *operands), self.settings, self._require)
+        return RuntimeScalar(self._then(function, *operands), self.settings, self._require)
 
     def decide(self, function: Callable[..., Any], *operands: Any) -> Any:
-        if not all(isinstance(x, Dial | int | float) for x in operands):
+        if not all(isinstance(x, RuntimeScalar | int | float) for x in operands):
             return NotImplemented
         return self._require(self._then(function, *operands))
 
@@ -67,7 +69,7 @@ class Dial:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Having this method is what makes torch accept a dial. The trace replaces it before here.
+        # Having this method is what makes torch accept a scalar. The trace replaces it before here.
         return NotImplemented
 
 
@@ -79,10 +81,10 @@ def _add_operators() -> None:
         return lambda self, other: kind(self, function, self, other)
 
     for name in _ARITHMETIC:
-        setattr(Dial, f"__{name}__", method(Dial.compute, name))
-        setattr(Dial, f"__r{name}__", method(Dial.compute, name, reflected=True))
+        setattr(RuntimeScalar, f"__{name}__", method(RuntimeScalar.compute, name))
+        setattr(RuntimeScalar, f"__r{name}__", method(RuntimeScalar.compute, name, reflected=True))
     for name in _COMPARISONS:
-        setattr(Dial, f"__{name}__", method(Dial.decide, name))
+        setattr(RuntimeScalar, f"__{name}__", method(RuntimeScalar.decide, name))
 
 
 _add_operators()

@@ -18,23 +18,23 @@ from truestep.components.state.slots import Slots, layout
 
 _logger = logging.getLogger("truestep")
 
-# Tracing costs as much as some tens of plain steps, so it is not repeated without end.
+# Tracing costs as much as some tens of eager steps, so it is not repeated without end.
 _MOST_PATHS = 12
-# A step that falls back is watched, which makes it a few times slower than a plain one. So
+# A step that falls back is watched, which makes it a few times slower than an eager one. So
 # compiling is given up once more steps have fallen back than these plus a tenth of all steps.
-_FREE_PLAIN_STEPS = 8
+_FREE_EAGER_STEPS = 8
 
 
 class CompiledStep:
     """Stands in for `subject.step`.
 
-    A step for which no program holds is first run plainly, and watched. If it changed Python state
+    A step for which no program holds is first run eagerly, and watched. If it changed Python state
     or drew numbers outside torch, that run is the step. Otherwise it is taken back and traced, and
     the new program takes the step. So which code computes a step depends on the worlds' state and
-    on `state_dict()`, but not on which programs exist yet: a restored run goes on bit for bit.
+    on `state_dict()`, but not on which programs exist yet: a run resumes bit for bit.
 
     Attributes:
-        given_up: Why all steps are plain from now on, or "".
+        given_up: Why all steps are eager from now on, or "".
         compiled_steps: How many steps programs have taken.
         seconds: Spent tracing.
     """
@@ -44,7 +44,7 @@ class CompiledStep:
         self._variants: list[Variant] = []
         self._said: set[str] = set()
         self._paths: list[str] = []
-        self._steps = self._plain_steps = 0
+        self._steps = self._eager_steps = 0
         self.given_up = ""
         self.compiled_steps, self.seconds = 0, 0.0
         world = subject.simulator.world
@@ -96,7 +96,7 @@ class CompiledStep:
             or unwatchable(subject.walk(calls.names()), calls)
         )
         if refusal is not None or after.signature != backup.slots.signature:
-            self._count_plain_step(refusal)
+            self._count_eager_step(refusal)
             return expected
 
         expected |= {
@@ -119,7 +119,7 @@ class CompiledStep:
             return subject.step(arguments)
         if results is None:
             reason = "has a value at the edge of what the compiled step holds exactly"
-            self._count_plain_step(Untraceable(reason, "Keep it smaller", variant.failed_at))
+            self._count_eager_step(Untraceable(reason, "Keep it smaller", variant.failed_at))
             return subject.step(arguments)
         self._variants = [variant, *self._variants[: 2 * _MOST_PATHS]]
         self.compiled_steps += 1
@@ -155,10 +155,10 @@ class CompiledStep:
             calls.place_of(labels[:1]),
         )
 
-    def _count_plain_step(self, refusal: Untraceable | None) -> None:
+    def _count_eager_step(self, refusal: Untraceable | None) -> None:
         """A `refusal` of None stands for attributes that were made or replaced, which is usual."""
-        self._plain_steps += 1
-        if self._plain_steps > _FREE_PLAIN_STEPS + self._steps // 10:
+        self._eager_steps += 1
+        if self._eager_steps > _FREE_EAGER_STEPS + self._steps // 10:
             advice = "Make them in make_world, and keep what changes in tensors"
             self._give_up(refusal or Untraceable("keeps replacing its attributes", advice))
         elif refusal is not None:
@@ -179,18 +179,18 @@ class CompiledStep:
             )
 
     def begin_anew(self) -> None:
-        """Take the next step plainly, as new worlds would, so that a seed gives the same bits."""
-        self._steps = self._plain_steps = 0
+        """Take the next step eagerly, as new worlds would, so that a seed gives the same bits."""
+        self._steps = self._eager_steps = 0
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_variants": []}  # A copy traces its own worlds.
 
     def state_dict(self) -> dict[str, Any]:
-        counts = {"steps": self._steps, "plain_steps": self._plain_steps}
+        counts = {"steps": self._steps, "plain_steps": self._eager_steps}
         return counts | {"paths": list(self._paths), "given_up": self.given_up}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._steps, self._plain_steps = state["steps"], state["plain_steps"]
+        self._steps, self._eager_steps = state["steps"], state["plain_steps"]
         self._paths = list(state["paths"])
         # A program that the saved run had yet to make must count as new when its turn comes.
         self._variants = [variant for variant in self._variants if variant.key in self._paths]
@@ -217,10 +217,10 @@ def _compare(expected: Tensors, found: Mapping[Any, Any], same_draws: bool) -> N
         raise Untraceable("gives other results when it is traced", "Let it depend on tensors only")
 
 
-def _agrees(value: Any, plain: Tensor) -> bool:
-    if not isinstance(value, Tensor) or layout(value) != layout(plain):
+def _agrees(value: Any, eager: Tensor) -> bool:
+    if not isinstance(value, Tensor) or layout(value) != layout(eager):
         return False
-    differs = ~torch.isclose(value, plain, rtol=1e-3, atol=1e-3, equal_nan=True)
+    differs = ~torch.isclose(value, eager, rtol=1e-3, atol=1e-3, equal_nan=True)
     rows = differs.flatten(1).any(1) if differs.dim() > 1 else differs
     # In the odd world, a last bit decides whether a ray hits, or which way a joint pulls.
     return int(rows.sum()) <= rows.numel() // 20

@@ -42,19 +42,19 @@ class Subject:
         simulator: VMAS's `Environment`.
         step: Steps it. Takes and returns tensors by key; the keys are no integers.
         stream: The states of torch's, NumPy's and Python's generators that `step` draws from.
-        dials: The owner and the name of each float that is an input of the program.
+        scalars: The owner and the name of each float that is an input of the program.
     """
 
     simulator: Any
     step: Callable[[Tensors], Tensors]
     stream: list[Any]
-    dials: list[tuple[Any, str]]
+    scalars: list[tuple[Any, str]]
 
     def walk(self, names: Collection[str] | None = None) -> Slots:
-        return Slots(self.simulator, names, self.dials)
+        return Slots(self.simulator, names, self.scalars)
 
     def settings(self) -> list[float]:
-        return [getattr(owner, name) for owner, name in self.dials]
+        return [getattr(owner, name) for owner, name in self.scalars]
 
 
 def trace(subject: Subject, arguments: Tensors, calls: Calls) -> Variant:
@@ -66,13 +66,13 @@ def trace(subject: Subject, arguments: Tensors, calls: Calls) -> Variant:
     # It does matter for those that the step changes in place.
     changed = [recording.memory.sources[number] for number in recording.memory.written]
     used = [slot for slot in recording.memory.sources if type(slot) is int]
-    twins = []
+    aliases = []
     for slot in used:
         same = [x for x in changed if x in used and same_memory(values[x], values[slot])]
         if same and same[0] != slot:
-            twins.append((same[0], slot))
-    if twins:
-        recording = _Recording(subject, backup, arguments, calls, twins)
+            aliases.append((same[0], slot))
+    if aliases:
+        recording = _Recording(subject, backup, arguments, calls, aliases)
     return recording.variant()
 
 
@@ -85,10 +85,10 @@ class _Recording:
         backup: Backup,
         arguments: Tensors,
         calls: Calls,
-        twins: Sequence[tuple[int, int]],
+        aliases: Sequence[tuple[int, int]],
     ) -> None:
         self._subject, self._before, self._calls = subject, backup.slots, calls
-        self._arguments, self._twins = arguments, twins
+        self._arguments, self._aliases = arguments, aliases
         world = subject.simulator.world
         self.memory = Memory(Builder(world.batch_dim))
         self._tracer = Tracer(self.memory)
@@ -99,7 +99,7 @@ class _Recording:
         try:
             self._copies = self._swap_in_copies()
             given = {key: self._copy(tensor, key) for key, tensor in arguments.items()}
-            with _dials_in_place(subject, self._rewriter, calls), nearness.scaling_contacts():
+            with _scalars_in_place(subject, self._rewriter, calls), nearness.scaling_contacts():
                 self._results = self._run(given)
             self._after = subject.walk()
         finally:
@@ -129,7 +129,7 @@ class _Recording:
                 copies[slot] = value
             elif isinstance(value, Tensor):
                 copies[slot] = self._copy(value, slot)
-        copies |= {second: copies[first] for first, second in self._twins}
+        copies |= {second: copies[first] for first, second in self._aliases}
         for slot, copy in copies.items():
             if not isinstance(slots.holders[slot], tuple):
                 slots.holders[slot][slots.keys[slot]] = copy
@@ -144,7 +144,7 @@ class _Recording:
         except Untraceable as refusal:
             refusal.place = place_of(refusal)
             raise
-        except Exception as error:  # The plain step has just worked, so tracing is the cause.
+        except Exception as error:  # The eager step has just worked, so tracing is the cause.
             cause = error.__cause__ or error
             reason = f"cannot be traced ({first_line(cause)})"
             raise Untraceable(reason, "Write it with plain tensors", place_of(cause)) from error
@@ -188,7 +188,7 @@ class _Recording:
             sources=[renumbered[x] if type(x) is int else x for x in memory.sources],
             sizes=memory.sizes,
             written=list(memory.written),
-            twins=[(renumbered[first], renumbered[second]) for first, second in self._twins],
+            aliases=[(renumbered[first], renumbered[second]) for first, second in self._aliases],
             batches=batches,
             assignments=[(renumbered[slot], number, view) for slot, number, view in assignments],
             results={key: (tuple(x.shape), x.dtype) for key, x in self._results.items()},
@@ -246,20 +246,20 @@ def _whole_block(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def _dials_in_place(subject: Subject, rewriter: Rewriter, calls: Calls) -> Iterator[None]:
+def _scalars_in_place(subject: Subject, rewriter: Rewriter, calls: Calls) -> Iterator[None]:
     settings = subject.settings()
-    for number, (owner, name) in enumerate(subject.dials):
+    for number, (owner, name) in enumerate(subject.scalars):
         if isinstance(settings[number], float):
-            vars(owner)[name] = rewriter.dial(number)
+            vars(owner)[name] = rewriter.scalar(number)
     placed = subject.settings()
     try:
         yield
         # A program sets no floats, and a write that changes nothing now may do so later.
-        for (_, name), old, new in zip(subject.dials, placed, subject.settings(), strict=True):
+        for (_, name), old, new in zip(subject.scalars, placed, subject.settings(), strict=True):
             if isinstance(old, float) and new is not old:
                 reason = f"sets the variable attribute {name!r} in its step"
                 advice = "Set it between steps, or keep it in a tensor"
                 raise Untraceable(reason, advice, calls.place_of([name]))
     finally:
-        for (owner, name), setting in zip(subject.dials, settings, strict=True):
+        for (owner, name), setting in zip(subject.scalars, settings, strict=True):
             vars(owner)[name] = setting

@@ -27,10 +27,10 @@ class Variant:
     Attributes:
         key: The same in every process for this path and this Python state.
         arguments: The layout of each argument.
-        sources: For each input a slot's number, an argument's name, or a function of the dials.
+        sources: For each input a slot's number, an argument's name, or a function of the scalars.
         sizes: Of the inputs, in bytes.
         written: The inputs that the step changes in place.
-        twins: Pairs of slots that were traced as one tensor.
+        aliases: Pairs of slots that were traced as one tensor.
         batches: The layout and the number of new tensors that are allocated together.
         assignments: A slot, the number of the tensor that it gets, and which view of that.
         places: The scenario's line for each of the program's guards.
@@ -43,7 +43,7 @@ class Variant:
     sources: list[Any]
     sizes: list[int]
     written: list[int]
-    twins: list[tuple[int, int]]
+    aliases: list[tuple[int, int]]
     batches: list[tuple[Layout, int]]
     assignments: list[tuple[int, int, View | None]]
     results: dict[Any, Layout]
@@ -90,7 +90,7 @@ class Variant:
             return None
         if overlapping(originals, self.written):
             return None
-        if not all(same_memory(values[i], values[j]) for i, j in self.twins):
+        if not all(same_memory(values[i], values[j]) for i, j in self.aliases):
             return None
 
         for (shape, dtype), count in self.batches:

@@ -27,7 +27,7 @@ class VmasWorlds(EagerWorlds):
         max_episode_steps: Episodes are truncated, not terminated, after this many steps.
         continuous_actions, multidiscrete_actions: As in VMAS.
         scenario_kwargs: For the scenario's `make_world`. One that it does not use is an error.
-        compile: Whether to step with a traced program wherever that gives the plain step's result.
+        compile: Whether to step with a traced program wherever that gives the eager step's result.
         variable_attributes: Floats of the scenario that will be set between steps, such as
             "penalty" or "world.agents.0.mass". The compiled step takes them as inputs.
         spare_starts: Whether to keep the start states that a batched reset leaves over, for worlds
@@ -36,7 +36,7 @@ class VmasWorlds(EagerWorlds):
         state: Whether to give the scenario's `state()`, if it has one, as "state".
 
     Attributes:
-        compiled_step: None without `compile`. Its `given_up` says why, if all steps are plain.
+        compiled_step: None without `compile`. Its `given_up` says why, if all steps are eager.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class VmasWorlds(EagerWorlds):
         **options: Any,
     ) -> None:
         super().__init__(scenario, num_envs, **options)
-        self._dials = [find_attribute(self.scenario, path) for path in variable_attributes]
+        self._scalars = [find_attribute(self.scenario, path) for path in variable_attributes]
         self.compiled_step: CompiledStep | None = None
         if compile:
             self.compile()
@@ -62,7 +62,7 @@ class VmasWorlds(EagerWorlds):
         if options:
             return super().compile(**options)
         if self.compiled_step is None:
-            subject = Subject(self._simulator, self._eager_step, self._random, self._dials)
+            subject = Subject(self._simulator, self._eager_step, self._random, self._scalars)
             self.compiled_step = CompiledStep(self._name, subject)
         return self
 

@@ -49,10 +49,10 @@ def _quick_checks(
     make = partial(paired_envs.make_worlds, factory, kwargs, continuous_actions)
     first, second = make(), make()
     if first.scenario is second.scenario:
-        return  # There can be no twins.
+        return  # There can be no paired envs.
     seed = list(general.check_seed(make, _STEPS))
     yield from seed
-    if seed[0].verdict is Verdict.OK:  # Otherwise twins differ by themselves.
+    if seed[0].verdict is Verdict.OK:  # Otherwise paired envs differ by themselves.
         yield from scenario_resets.check_reset_of_one(make, _STEPS)
         if first.batched_reset:
             yield from scenario_resets.check_batched_reset(make, _STEPS)

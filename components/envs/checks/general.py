@@ -141,11 +141,11 @@ def check_resume(make: Make, steps: int, replaying: Make | None = None) -> Itera
     remedy = "Keep all state in attributes, and all that a state_dict must cover in that."
     if difference is not None:
         lost = f" It loses {listed(missed)}." if missed else ""
-        yield problem(f"A resumed run would go on differently ({difference}).{lost} {remedy}")
+        yield problem(f"A resumed run would differ ({difference}).{lost} {remedy}")
     elif missed:
         yield note(f"A resume loses {listed(missed)}, which changed nothing in {steps} steps.")
     else:
-        yield ok("A resumed run goes on exactly.")
+        yield ok("A run resumes exactly.")
 
 
 def _without_state_dict(replaying: Make, steps: int) -> Finding:

@@ -156,9 +156,9 @@ def holdings(player: Worlds) -> Holdings:
     return Holdings(player.envs.scenario)
 
 
-def drew_alike(player: Worlds, twin: Worlds) -> bool:
-    """If a step's draws depend on all worlds, twins differ in every world without any fault."""
-    return player.envs.random_state() == twin.envs.random_state()
+def drew_alike(player: Worlds, paired: Worlds) -> bool:
+    """If a step's draws depend on all worlds, paired envs differ in every world without any fault."""
+    return player.envs.random_state() == paired.envs.random_state()
 
 
 @contextmanager

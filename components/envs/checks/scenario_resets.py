@@ -70,15 +70,15 @@ def _disturbance(make: Make, world: int, steps: int) -> Finding | None:
         changed, shared = before.rows_unlike(after, others), before.shared_unlike(after)
         if not (changed or shared):
             return None
-        with Player(make) as twin:
-            twin.play(FIRST_STEPS, restarts=False)
-            shared = _without(shared, before.unlike(holdings(twin)))  # Such as the time of day.
-            plays = [one.play(steps, seed=1, restarts=False) for one in (player, twin)]
-            lasting = holdings(player).rows_unlike(holdings(twin), others)
+        with Player(make) as paired:
+            paired.play(FIRST_STEPS, restarts=False)
+            shared = _without(shared, before.unlike(holdings(paired)))  # Such as the time of day.
+            plays = [one.play(steps, seed=1, restarts=False) for one in (player, paired)]
+            lasting = holdings(player).rows_unlike(holdings(paired), others)
         has_joints = bool(player.envs.scenario.world.joints)
     # What every step works out anew does no harm. A shared clock may do its harm much later.
     clocks = [name for name in shared if name in before.shared_unlike(at_the_start)]
-    if not drew_alike(player, twin):
+    if not drew_alike(player, paired):
         names = listed([*changed, *shared])
         return note(f"Resetting world {world} changes {names} for all. {CANNOT_TELL}")
     if first_difference(plays[0], plays[1], others) is None:
@@ -108,8 +108,8 @@ def _disturbance(make: Make, world: int, steps: int) -> Finding | None:
 
 def _side_effect(make: Make, steps: int) -> Finding | None:
     """After a reset of one world, VMAS calls `observation` and `info` once more, for all worlds."""
-    with Player(make) as player, Player(make) as twin:
-        for one in (player, twin):
+    with Player(make) as player, Player(make) as paired:
+        for one in (player, paired):
             one.play(FIRST_STEPS, restarts=False)
         first = before = holdings(player)
         changes = {}
@@ -117,8 +117,8 @@ def _side_effect(make: Make, steps: int) -> Finding | None:
             _call_for_agents(player, method)
             after = holdings(player)
             changes[method], before = before.unlike(after), after
-        plays = [one.play(steps, seed=1, restarts=False) for one in (player, twin)]
-        lasting = holdings(player).unlike(holdings(twin))
+        plays = [one.play(steps, seed=1, restarts=False) for one in (player, paired)]
+        lasting = holdings(player).unlike(holdings(paired))
     # What every step works out anew, such as a sensor's last reading, does no harm.
     causes = [
         f"{method}() changes {listed(kept)}"
@@ -144,26 +144,26 @@ def _side_effect(make: Make, steps: int) -> Finding | None:
 
 
 def check_reset_is_whole(make: Make, steps: int) -> Iterator[Finding]:
-    """A twin that has played must be like a new one after both are reset."""
+    """An env that has played must be like a new one after both are reset."""
     notes = []
     for world in (None, 0, MIDDLE):
         what = "all worlds" if world is None else f"world {world}"
         rows = torch.ones(WORLDS, dtype=torch.bool) if world is None else only(world)
-        with Player(make) as player, Player(make) as twin:
-            by_themselves = holdings(player).unlike(holdings(twin))  # Such as the time of day.
+        with Player(make) as player, Player(make) as paired:
+            by_themselves = holdings(player).unlike(holdings(paired))  # Such as the time of day.
             player.play(steps, seed=1, restarts=False)
-            for one in (player, twin):
+            for one in (player, paired):
                 _reset(one, world)
                 # As VMAS does. They may bring what the next step reads up to date.
                 _call_for_agents(one, "observation")
                 _call_for_agents(one, "info")
                 one.reseed()
-            kept = _without(_unlike(player, twin, world), by_themselves)
-            plays = [one.play(steps, restarts=False) for one in (player, twin)]
+            kept = _without(_unlike(player, paired, world), by_themselves)
+            plays = [one.play(steps, restarts=False) for one in (player, paired)]
             # What a step works out anew is no memory.
-            kept = [name for name in _unlike(player, twin, world) if name in kept]
+            kept = [name for name in _unlike(player, paired, world) if name in kept]
         difference = first_difference(plays[0], plays[1], rows)
-        if kept and world is not None and not drew_alike(player, twin):
+        if kept and world is not None and not drew_alike(player, paired):
             notes.append(f"A reset of {what} keeps {listed(kept)}. {CANNOT_TELL}")
         elif difference is not None and (kept or world is None):
             cause = f" The reset keeps {listed(kept)}." if kept else ""
@@ -179,31 +179,31 @@ def check_reset_is_whole(make: Make, steps: int) -> Iterator[Finding]:
     )
 
 
-def _unlike(player: Worlds, twin: Worlds, world: int | None) -> list[str]:
-    own, other = holdings(player), holdings(twin)
+def _unlike(player: Worlds, paired: Worlds, world: int | None) -> list[str]:
+    own, other = holdings(player), holdings(paired)
     return own.unlike(other) if world is None else own.rows_unlike(other, only(world))
 
 
 def check_batched_reset(make: Make, steps: int) -> Iterator[Finding]:
     others = ~only(0)
-    with Player(make) as player, Player(make) as twin:
+    with Player(make) as player, Player(make) as paired:
         is_used, player.envs.batched_reset = player.envs.batched_reset, True
-        for one in (player, twin):
+        for one in (player, paired):
             one.play(FIRST_STEPS, restarts=False)
         before, shared = holdings(player), dict[str, None]()
         for _ in range(6):  # A goal that is drawn may happen to be the same one.
             player.restart(~others)
             shared |= dict.fromkeys(before.shared_unlike(holdings(player)))
-        for one in (player, twin):
+        for one in (player, paired):
             one.reseed()
-        plays = [one.play(steps, seed=1, restarts=False) for one in (player, twin)]
+        plays = [one.play(steps, seed=1, restarts=False) for one in (player, paired)]
     difference = first_difference(plays[0], plays[1], others)
     cause = f"a reset of all worlds changes {listed(list(shared))}, which has no row for each"
     if not shared:
         cause = f"the others go on differently ({difference})"
     if difference is None and not shared:
         yield _safe_in_batches(make, steps, is_used)
-    elif not (shared or drew_alike(player, twin)):
+    elif not (shared or drew_alike(player, paired)):
         yield note(f"If finished worlds are reset together, {cause}. {CANNOT_TELL}")
     elif not is_used:
         yield note(f"Finished worlds cannot be reset together, because {cause}.")

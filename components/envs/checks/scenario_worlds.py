@@ -54,16 +54,16 @@ def check_worlds_are_separate(make: Make, steps: int) -> Iterator[Finding]:
         other_start = holdings(stranger)
     for world in (MIDDLE, 0):
         others = ~only(world)
-        with Player(make) as player, Player(make) as twin:
+        with Player(make) as player, Player(make) as paired:
             # Either way, attributes that were one tensor become two, so both must have that.
             other_start.copy_into(player.envs.scenario, torch.zeros(WORLDS, dtype=torch.bool))
-            other_start.copy_into(twin.envs.scenario, others)
+            other_start.copy_into(paired.envs.scenario, others)
             expected = player.play(steps, restarts=False)
-            found = twin.play(steps, restarts=False, astray=others)
+            found = paired.play(steps, restarts=False, astray=others)
         difference = first_difference(expected, found, ~others)
         if difference is None:
             continue
-        if drew_alike(player, twin):
+        if drew_alike(player, paired):
             yield problem(
                 f"The results of world {world} depend on the other worlds ({difference}). Look for "
                 "a mean, sum, min, any or norm without dim, which runs over all worlds, and for an "

@@ -26,12 +26,12 @@ class _Suite(NamedTuple):
     Attributes:
         make: Makes a batch of the environment.
         of_one: The checks that look at one batch.
-        of_twins: Those that compare two batches with the same seed.
+        of_pairs: Those that compare two batches with the same seed.
     """
 
     make: Callable[..., Any]
     of_one: list[Check]
-    of_twins: list[Check]
+    of_pairs: list[Check]
 
 
 def run_checks(
@@ -56,7 +56,7 @@ def _findings(suite: _Suite, steps: int) -> Iterator[Finding]:
     (seed,) = general.check_seed(suite.make, steps)
     yield seed
     if seed.verdict is Verdict.OK:
-        for check in suite.of_twins:
+        for check in suite.of_pairs:
             yield from check(suite.make, steps)
     else:
         yield note("Until a seed repeats, resets and resuming cannot be checked.")
@@ -94,7 +94,7 @@ def _scenario_suite(scenario: Source, kwargs: dict[str, Any], continuous_actions
         scenario_worlds.check_single_world,
         scenario_worlds.check_unused_arguments,
     ]
-    of_twins: list[Check] = [
+    of_pairs: list[Check] = [
         general.check_resume,
         scenario_resets.check_reset_of_one,
         scenario_resets.check_reset_is_whole,
@@ -102,7 +102,7 @@ def _scenario_suite(scenario: Source, kwargs: dict[str, Any], continuous_actions
         scenario_resets.check_batched_reset,
     ]
     return _Suite(
-        partial(paired_envs.make_worlds, scenario, kwargs, continuous_actions), of_one, of_twins
+        partial(paired_envs.make_worlds, scenario, kwargs, continuous_actions), of_one, of_pairs
     )
 
 

@@ -44,7 +44,7 @@ _LARGEST_GAUGE = 10_000
 
 
 class Failure(Exception):
-    """The episode cannot go on. The message says why."""
+    """The episode cannot be resumed. The message says why."""
 
 
 class EnvState:

@@ -48,7 +48,7 @@ class _Batch:
     unused: Tensor
 
 
-class SpareStarts:
+class CachedResets:
     """Keeps the starts that batched resets leave over, and hands each to its own world once."""
 
     def __init__(self, scenario: Any) -> None:

@@ -17,7 +17,7 @@ from truestep.components.envs.attributes import set_numbers
 from truestep.components.envs.batched import BatchedEnv, NotRestored
 from truestep.components.envs.spaces import Tree
 from truestep.components.envs.trees import choose_rows
-from truestep.components.envs.vmas.cached_resets import SpareStarts, copied_to
+from truestep.components.envs.vmas.cached_resets import CachedResets, copied_to
 from truestep.components.envs.vmas.reading import (
     GroupedSimulator,
     Key,
@@ -93,7 +93,7 @@ class EagerWorlds(BatchedEnv):
         self._grouped = GroupedSimulator(
             self._simulator, self._members, self._marks_active, self._has_state
         )
-        self._spares = SpareStarts(loaded) if spare_starts else None
+        self._cached_resets = CachedResets(loaded) if spare_starts else None
 
     def _state_space(self, scenario: Any) -> Box | None:
         if not callable(getattr(scenario, "state", None)):
@@ -169,7 +169,11 @@ class EagerWorlds(BatchedEnv):
             self._current = self._reset_all()
             self._steps.zero_()
             return self._given()
-        observations = None if self._spares is None else self._spares.start(finished, self._current)
+        observations = (
+            None
+            if self._cached_resets is None
+            else self._cached_resets.start(finished, self._current)
+        )
         if observations is None:
             reset = self._reset_together if self.batched_reset else self._reset_one_by_one
             observations = choose_rows(finished, reset(finished), self._current)
@@ -181,7 +185,7 @@ class EagerWorlds(BatchedEnv):
         with self._running_scenario():
             return self._grouped.read(*self._simulator.reset(return_info=True))
 
-    def _reset_for_spares(self) -> dict[str, Any]:
+    def _reset_for_cache(self) -> dict[str, Any]:
         if self._marks_active:
             return self._reset_all()
         # Infos show the last step's rewards, and a start that has read those is soon out of date.
@@ -191,10 +195,10 @@ class EagerWorlds(BatchedEnv):
     def _reset_together(self, finished: Tensor) -> Tree:
         # Resetting one world costs VMAS as much as resetting all.
         before = WorldRows(state_roots(self.scenario), len(finished))
-        if self._spares is None:
+        if self._cached_resets is None:
             fresh = self._reset_all()
         else:
-            fresh = self._spares.keep_from(self._reset_for_spares, finished)
+            fresh = self._cached_resets.keep_from(self._reset_for_cache, finished)
         before.put_back(~finished)
         return fresh
 
@@ -235,8 +239,8 @@ class EagerWorlds(BatchedEnv):
             "observations": self._current,
         }
         own["total_steps"] = self._total_steps
-        if self._spares is not None:
-            own["spares"] = self._spares.state_dict()
+        if self._cached_resets is not None:
+            own["spares"] = self._cached_resets.state_dict()
         with self._running_scenario():
             scenario = self._state.save()
         return {"scenario": scenario, **copy.deepcopy(own)}
@@ -253,17 +257,17 @@ class EagerWorlds(BatchedEnv):
         self._steps.copy_(state["steps"])
         self._total_steps = state["total_steps"]
         self._current = copied_to(self.device, state["observations"])
-        if self._spares is not None:
-            self._spares.clear()
+        if self._cached_resets is not None:
+            self._cached_resets.clear()
             if "spares" in state:
-                self._spares.load_state_dict(state["spares"])
+                self._cached_resets.load_state_dict(state["spares"])
         return self._given()
 
     def _set_seed(self, seed: int | None) -> None:
         with self._own_random_stream():
             self._simulator.seed(seed)
-        if self._spares is not None:
-            self._spares.clear()  # They were drawn before the seed.
+        if self._cached_resets is not None:
+            self._cached_resets.clear()  # They were drawn before the seed.
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         if self._simulator.viewer is not None:

@@ -30,7 +30,7 @@ def find_groups(
 
 
 def _space(old: Any) -> Space[Any]:
-    """The Gymnasium twin of a space of the old gym."""
+    """The Gymnasium counterpart of a space of the old gym."""
     if hasattr(old, "spaces"):
         return spaces.Dict([(key, _space(part)) for key, part in old.spaces.items()])
     if hasattr(old, "nvec"):

@@ -1,4 +1,4 @@
-"""A grid's folder: training a plan in it, and going on with whatever it holds."""
+"""A grid's folder: training a plan in it, and resuming whatever it holds."""
 
 import contextlib
 import uuid
@@ -83,16 +83,16 @@ def resume_all(
     changes_for: ChangesFor | None,
     options: Options,
 ) -> None:
-    """Go on with every run under a folder, and start those that a grid there had planned."""
+    """Resume every run under a folder, and start those that a grid there had planned."""
     folder = folder.expanduser().resolve()
     if sweep := next(folder.rglob("sweep.yaml"), None):
         raise SetupError(
             f"{shortest(sweep.parent)} holds a sweep, which stops weak trials on purpose. Repeat "
-            "its `truestep tune` command to go on with it."
+            "its `truestep tune` command to resume it."
         )
     jobs = []
     for run in runs_under(folder):
-        job = _going_on(run, folder)
+        job = _resuming(run, folder)
         if changes_for is not None:
             job = _with_changes(job, run, config_class_of, changes_for)
         jobs.append(job)
@@ -106,7 +106,7 @@ def resume_all(
     carry_out(jobs, folder, options, lambda: folder)
 
 
-def _going_on(run: StoredRun, folder: Path) -> Job:
+def _resuming(run: StoredRun, folder: Path) -> Job:
     state: State = "finished" if run.status == "finished" else "begun"
     name = run.path.relative_to(folder).as_posix()
     return Job(name, run.path, state, None, {}, limits_in(run.settings))

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from truestep.components.errors import SetupError
-from truestep.pipelines.experiments.grid.folder_names import made_distinct
 from truestep.pipelines.experiments.grid.jobs import Job, Recipe, State, limits_in
-from truestep.pipelines.experiments.grid.plan import ConfigClassOf, PlannedRun
+from truestep.pipelines.experiments.grid.plan import ConfigClassOf, PlannedRun, made_distinct
 from truestep.pipelines.runs.origin import load_recipe, source_of
 from truestep.pipelines.runs.run_folder import refuse_existing_run
 from truestep.pipelines.runs.stored_run import INCIDENTAL, StoredRun, runs_under
@@ -166,8 +165,8 @@ def _compared(wanted: Sequence[Wanted]) -> set[str]:
     names = set()
     for want in wanted:
         essence = {name: v for name, v in want.settings.items() if name not in INCIDENTAL}
-        twin = first.setdefault(repr((want.source, essence)), want)
-        names |= {name for name, value in want.settings.items() if twin.settings[name] != value}
+        alike = first.setdefault(repr((want.source, essence)), want)
+        names |= {name for name, value in want.settings.items() if alike.settings[name] != value}
     return names - {"label"}
 
 

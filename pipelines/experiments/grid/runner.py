@@ -171,7 +171,7 @@ def _train(
     say(f"\n{summary(jobs, outcomes)}\n")
     unfinished = sum(outcome.status != "finished" for outcome in outcomes.values())
     if signals:
-        say(f"To go on, repeat the command, or: truestep resume {shortest(folder, quoted=True)}")
+        say(f"To resume, repeat the command, or: truestep resume {shortest(folder, quoted=True)}")
         raise Interrupted(signals[0])
     if unfinished:
         raise TruestepError(

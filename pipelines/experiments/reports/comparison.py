@@ -167,8 +167,8 @@ class Comparison:
             return []
         rows: list[list[Cell]] = [["Normalised IQM", *_with_best(list(self.iqm.values()))]]
         for other in self.methods:
-            chances = (self.improvement.get((method, other)) for method in self.methods)
-            rows.append([type(other)(f"P(beats {other})"), *chances])  # It may be a Formula.
+            probabilities = (self.improvement.get((method, other)) for method in self.methods)
+            rows.append([type(other)(f"P(beats {other})"), *probabilities])  # It may be a Formula.
         return rows
 
     def task_table(self) -> Table:

@@ -66,10 +66,10 @@ def bradley_terry(wins: Array) -> list[Estimate]:
     totals = (shares @ wins.sum(1).T) * games + len(wins) / 2
     logits = np.zeros_like(totals)
     for _ in range(50):  # Newton's method, where a constant term pins the mean to 0.
-        chances = 1 / (1 + np.exp(logits[:, None, :] - logits[:, :, None]))
-        spread = (games + 1) * chances * (1 - chances)
+        probabilities = 1 / (1 + np.exp(logits[:, None, :] - logits[:, :, None]))
+        spread = (games + 1) * probabilities * (1 - probabilities)
         curvature = np.eye(len(wins)) * spread.sum(2, keepdims=True) - spread + 1
-        slope = totals - (games + 1) * chances.sum(2)
+        slope = totals - (games + 1) * probabilities.sum(2)
         logits += np.linalg.solve(curvature, slope[..., None])[..., 0]
     value, low, high = _with_interval(logits * 400 / np.log(10), [np.zeros(games)])
     return [Estimate(*map(float, own)) for own in zip(value, low, high, strict=True)]

@@ -56,7 +56,7 @@ def trainable(
 
 
 def scored_rows(source: str, config: RunSettings, metric: str) -> Any:
-    """Train, or go on with what an interrupted sweep left, and yield the rows that have a score."""
+    """Train, or resume what an interrupted sweep left, and yield the rows that have a score."""
     from truestep.pipelines.saved_runs import resume
 
     assert config.run_dir is not None

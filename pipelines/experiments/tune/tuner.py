@@ -74,7 +74,7 @@ class Sweep:
             # Ray calls a trial terminated also if an interruption has ended it.
             ended = sum(bool(one.error or (one.metrics or {}).get("done")) for one in results)
             if ended < max(len(results), self._planned):
-                print(f"The sweep was interrupted. Repeat the command to go on with {folder}")
+                print(f"The sweep was interrupted. Repeat the command to resume {folder}")
                 raise KeyboardInterrupt
         return summarize(trials, folder, self.metric, self.minimize)
 
@@ -103,7 +103,7 @@ class Sweep:
                     if before.get(name) != value:
                         raise SetupError(
                             f"{folder} holds a sweep that differs in its {name}. Repeat the same "
-                            "command to go on with it, or choose another --sweep-dir."
+                            "command to resume it, or choose another --sweep-dir."
                         )
                 earlier = self.space.config_class.earlier_values
                 yield {k: v for k, v in earlier.items() if k not in before.get("known", ())}
@@ -129,7 +129,7 @@ class Sweep:
 
         function = tune.with_resources(train, {"cpu": 1, "gpu": gpus})
         if tune.Tuner.can_restore(str(folder / "trials")):
-            print(f"Going on with the sweep in {folder}", flush=True)
+            print(f"Resuming the sweep in {folder}", flush=True)
             return tune.Tuner.restore(str(folder / "trials"), function)
 
         # Searchers see a choice as an index, since they turn lists into tuples and reject dicts.
