@@ -86,7 +86,7 @@ def _particles(env: str, group: str) -> Experiment:
 
 
 def _compared(recipe: str, env: str, **own) -> Experiment:
-    """For docs/choosing.md. Each recipe runs for as long as its defaults or its preset say."""
+    """For the table of teams. Each recipe runs for as long as its defaults or its preset say."""
     every = 12_000 if recipe.endswith("ppo") else 6000
     settings = {"env": env, "eval_every": every, "checkpoint_every": 0, "compile": True}
     return Experiment(recipe, settings | own, metric="agents/eval/return")

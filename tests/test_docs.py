@@ -24,7 +24,7 @@ WITH_EXAMPLES = [page for page in PAGES if blocks(page, "python")]
 
 
 @pytest.mark.parametrize(
-    "page", quick_only(WITH_EXAMPLES, "accumulation", "auxiliary-losses", "curiosity", "memory")
+    "page", quick_only(WITH_EXAMPLES, "stepper", "auxiliary-losses", "curiosity", "memory")
 )
 def test_the_examples_run(page, request):
     run_examples(PAGES[page], request)

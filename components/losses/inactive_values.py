@@ -9,8 +9,8 @@ from truestep.components.networks.preprocessor import PADDING
 class InactiveValueLoss(nn.Module):
     """The critic's squared error on the elements that `("collector", "mask")` rules out.
 
-    Other losses skip those. But where an inactive agent is still rewarded, returns bootstrap from its
-    value, so that has to be learnt. Use it as `Term(loss, count=loss.count)`.
+    Other losses skip those. But where an inactive agent is still rewarded, returns bootstrap from
+    its value, so that has to be learnt. Use it as `Term(loss, count=loss.count)`.
     """
 
     def __init__(self, critic: nn.Module) -> None:

@@ -180,6 +180,13 @@ def mixed_together(run: Run, name: str, roster: Roster) -> list[str]:
         for group in config.team_of(name)
         if config.recipe_of(group) == config.recipe_of(name) and not config.for_group(group).frozen
     ]
+    learning = [group for group in roster.spaces if not config.for_group(group).frozen]
+    are_alone = all(roster.spaces[group].agents == 1 for group in learning)
+    if len(learning) > 1 and are_alone and not (config.teams or Run.resuming.get()):
+        raise SetupError(
+            f"each of the groups {learning} has one agent, so nothing would be mixed. If they "
+            f"cooperate, set teams: {{all: [{', '.join(learning)}]}}. Otherwise use iql."
+        )
     for group in groups[1:]:
         swaps, own = roster.swaps[group], config.for_group(group)
         if swaps["extra_losses"] is not None or own.inverse_dynamics_weight != 0:

@@ -174,6 +174,11 @@ def test_qmix_solves_the_two_step_game_with_its_agents_in_two_groups(seed, no_ex
     assert qmix.build(config, env=SplitTwoStepGame).run()["pair/eval/return"] == 8
 
 
+def test_a_mixer_that_would_mix_nothing_is_refused():
+    with pytest.raises(SetupError, match=r"set teams: {all: \[chooser, partner\]}"):
+        qmix.build(qmix.Config(**OFF), env=SplitTwoStepGame)
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

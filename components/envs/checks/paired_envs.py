@@ -157,7 +157,7 @@ def holdings(player: Worlds) -> Holdings:
 
 
 def drew_alike(player: Worlds, paired: Worlds) -> bool:
-    """If a step's draws depend on all worlds, paired envs differ in every world without any fault."""
+    """If a step's draws depend on all worlds, the pair differs in every world without any fault."""
     return player.envs.random_state() == paired.envs.random_state()
 
 
