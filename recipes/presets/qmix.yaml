@@ -12,3 +12,22 @@ balance: &longer
   total_frames: 300_000
   epsilon: {kind: linear, start: 1.0, end: 0.05, duration: 75_000}
 sampling: *longer
+
+# Random play is rewarded once in thousands of steps. Without priorities, nothing was learnt.
+Foraging-8x8-2p-2f-coop-v3:
+  total_frames: 1_200_000
+  num_envs: 32
+  agent_ids: true
+  hidden_sizes: [128, 128]
+  normalize_observations: true
+  gamma: 0.95
+  td_lambda: 0.6
+  sequence_length: 10
+  collection_steps: 10
+  minibatch_size: 640
+  updates_per_frame: 0.02
+  tau: 0.02
+  buffer_size: 400_000
+  prioritized_replay: true
+  epsilon: {kind: linear, start: 1.0, end: 0.1, duration: 300_000}
+  frames_per_iteration: 20_000

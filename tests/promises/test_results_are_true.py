@@ -24,12 +24,10 @@ from truestep.recipes.command import main
 
 import traps
 from helpers import (
-    ROOT,
     SMALL_PPO,
     SMALL_VMAS,
     TRUESTEP,
     MeanProduct,
-    code_blocks,
     quick_only,
     rows,
     start,
@@ -225,8 +223,7 @@ def test_a_state_is_stored_only_if_something_reads_it(recipe, is_stored):
 
 
 def the_manual_s_scenario():
-    pages = (block for page in ROOT.glob("docs/*.md") for block in code_blocks(page, "python"))
-    Path("meet.py").write_text(next(block for block in pages if "class Meet" in block))
+    main(["copy", "scenario", "meet.py"])
     return "meet.py:Meet"
 
 
