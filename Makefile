@@ -18,7 +18,7 @@ test-all: .venv/installed-dev
 
 docs: .venv/installed-dev
 	$(BIN)/python docs/write_settings.py
-	$(BIN)/mkdocs build --strict
+	$(BIN)/zensical build --strict
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

@@ -1,6 +1,5 @@
 site_name: Truestep
 use_directory_urls: false
-exclude_docs: "*.py"
 theme:
   name: material
   font: false # So that the site loads nothing from elsewhere.

@@ -157,7 +157,9 @@ EXPERIMENTS = {
     **{f"{r}-navigation": _compared(r, "navigation") for r in _TEAM_RECIPES},
     # The best off-policy recipe gets a third of MAPPO's frames.
     "isac-navigation": _compared("isac", "navigation", total_frames=100_000),
-    "vdn-foraging": _compared("vdn", "lbforaging:Foraging-8x8-2p-2f-coop-v3", eval_episodes=100),
+    "vdn-foraging": _compared(
+        "vdn", "lbforaging:Foraging-8x8-2p-2f-coop-v3", eval_episodes=100, eval_every=120_000
+    ),
     "mappo-dispersion-ids": _compared("mappo", "dispersion", agent_ids=True),
     "mappo-dispersion": _compared("mappo", "dispersion"),
     **_beside_benchmarl("maddpg", exploration_noise=_FADING),
