@@ -23,7 +23,12 @@ beats a preset, which beats the defaults."""
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, description: str | None, epilog: str | None = None) -> None:
+        self.positionals: list[str] = []
         super().__init__(prog, description=description, epilog=epilog, allow_abbrev=False)
+
+    def add_argument(self, *names: str, **options: Any) -> argparse.Action:
+        self.positionals += [f"{name.upper()} " for name in names if not name.startswith("-")]
+        return super().add_argument(*names, **options)
 
     def error(self, message: str) -> NoReturn:
         raise SetupError(message)
@@ -43,14 +48,10 @@ def parse_settings(
         config_class.model_fields,
         _with_negative_values([_with_dashes(word) for word in argv]),
     )
-    # Before the command's own groups, such as the one for several runs.
-    own_groups = parser._action_groups[2:]
-    del parser._action_groups[2:]
     for subject, names in by_subject(fields).items():
         group = parser.add_argument_group(subject)
         for name in names:
             _add_flag(group, name, fields[name])
-    parser._action_groups += own_groups
     for flag in dict.fromkeys(word.partition("=")[0] for word in argv if word.startswith("--")):
         head, dot, path = flag[2:].partition(".")
         if dot and (name := head.replace("-", "_")) in fields:
@@ -61,8 +62,8 @@ def parse_settings(
             hint = suggest(flag, parser._option_string_actions)
             raise SetupError(f"{parser.prog} has no setting {flag}{hint}")
 
-    words = (f" {x.dest.upper()}" for x in parser._actions if not x.option_strings)
-    parser.usage = f"%(prog)s{''.join(words)} [--SETTING VALUE ...]"
+    # Not every flag, which would fill a screen.
+    parser.usage = f"%(prog)s {''.join(parser.positionals)}[--SETTING VALUE ...]"
     options = parser.parse_args(argv)
     flags = {
         name: _value(name, words, config_class)

@@ -107,7 +107,6 @@ def export_policy(policy: Deployed) -> ExportedProgram:
     Weights that acting does not use are dropped.
     """
     program = _trace_for_any_team(policy, policy)
-    program.graph.eliminate_dead_code()
     if unused := _unused_weights(program):
         # From the graph, since the module itself would still compute what nothing reads.
         graph = program.module(check_guards=False)
@@ -144,8 +143,11 @@ def _trace(policy: nn.Module, inputs: Inputs, free: dict[int, Any]) -> ExportedP
 
 def _unused_weights(program: ExportedProgram) -> list[str]:
     names = program.graph_signature.inputs_to_parameters
-    inputs = [node for node in program.graph.nodes if node.name in names]
+    needed: set[torch.fx.Node] = set()
+    for node in reversed(program.graph.nodes):
+        if node in needed or (node.op != "placeholder" and node.is_impure()):
+            needed.update(node.all_input_nodes)
     weights = program.state_dict
     # Tied weights have several names, and only one of them is used.
-    used = {weights[names[node.name]].data_ptr() for node in inputs if node.users}
+    used = {weights[names[node.name]].data_ptr() for node in needed if node.name in names}
     return [name for name in names.values() if weights[name].data_ptr() not in used]

@@ -91,10 +91,20 @@ class RunFolder:
         self._lock: BaseFileLock | None = None
 
     def settings(self) -> dict[str, Any]:
-        """The run's settings, with its environment's file where that is now."""
+        """The run's settings, with its environment's file and its players where they are now."""
         record, settings = self._record(), self.stored_settings()
-        if reference := split_reference(str(settings.get("env"))):
-            settings["env"] = f"{self._relocated(reference[0], record)}:{reference[1]}"
+
+        def relocated(name: Any) -> Any:
+            if isinstance(name, list):
+                return list(map(relocated, name))
+            if reference := split_reference(str(name)):
+                return f"{self._relocated(reference[0], record)}:{reference[1]}"
+            return (
+                str(self._relocated(Path(name), record)) if Path(str(name)).is_absolute() else name
+            )
+
+        for own in (settings, *settings.get("groups", {}).values()):
+            own |= {key: relocated(own[key]) for key in own.keys() & {"env", "played_by"}}
         return settings
 
     def stored_settings(self) -> dict[str, Any]:
@@ -132,7 +142,7 @@ class RunFolder:
     def _relocated(self, file: Path, record: Mapping[str, Any]) -> Path:
         """Where a file is now, if it has been moved or copied together with the run."""
         moved = (self.path / os.path.relpath(file, record["folder"])).resolve()
-        return moved if moved.is_file() else file
+        return moved if moved.exists() else file
 
     def each_row(self) -> Iterator[Row]:
         """The log's whole rows. A killed run or a power cut may leave part of one."""

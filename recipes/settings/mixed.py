@@ -3,6 +3,7 @@
 from typing import Any, Self, cast
 
 from truestep.components.errors import SetupError, suggest
+from truestep.pipelines.runs.origin import bundled_module
 from truestep.pipelines.settings import usage
 from truestep.pipelines.settings.envs import TeamEnvSettings
 from truestep.pipelines.settings.groups import GroupSettings
@@ -29,10 +30,9 @@ class RecipePerGroup(GroupSettings):
         return any(map(self.recipe_of, self.groups))
 
     def _settings_class(self, group: str) -> type["RecipePerGroup"]:
-        from truestep.recipes.catalog import RECIPES  # Which is made of these settings.
-
+        recipes = bundled_module("catalog").RECIPES  # By name, since it is made of these settings.
         name = str(self.recipe_of(group))
-        for_teams = {key: own for key, own in RECIPES.items() if issubclass(own, RecipePerGroup)}
+        for_teams = {key: own for key, own in recipes.items() if issubclass(own, RecipePerGroup)}
         if name not in for_teams:
             hint = suggest(name, for_teams) or f"; there are {list(for_teams)}"
             raise SetupError(f"groups.{group}.recipe: {name!r} is no recipe for teams{hint}")

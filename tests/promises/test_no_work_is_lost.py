@@ -136,7 +136,7 @@ def test_a_run_whose_evaluation_cannot_have_an_env_fails_before_it_trains():
 
 
 def test_an_evaluation_that_fails_leaves_a_checkpoint():
-    faults = iter([None] * 4 + ["raise"])
+    faults = iter([None] * 5 + ["raise"])
     settings = SMALL_PPO | {"eval_episodes": 1, "eval_every": 192}
     with pytest.raises(EnvError, match="burnt out"):
         config = ppo.Config(**settings, run_dir="run")

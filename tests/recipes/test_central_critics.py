@@ -278,7 +278,7 @@ def test_a_loss_that_would_skip_the_rewards_of_inactive_agents_is_refused(monkey
 @pytest.mark.parametrize(
     ("recipe", "settings", "message"),
     [
-        (maddpg, {"memory": "gru"}, "memory: an off-policy recipe .* Use mappo"),
+        (maddpg, {"memory": "gru"}, "memory: this recipe .* Use mappo"),
         (maddpg, {"continuous_actions": False}, r"the action space is Discrete\(9\)"),
         (masac, {"continuous_actions": False, "multidiscrete_actions": True}, "is MultiDiscrete"),
         (masac, {"continuous_actions": False, "target_entropy": -2}, "between 0 and 2.197"),

@@ -229,7 +229,6 @@ def test_a_user_s_mixer_trains_on_the_normalised_state():
         (dqn, {}, {"env": "Pendulum-v1"}, "needs a Discrete action space"),
         (qmix, {}, {"continuous_actions": True}, "needs a Discrete action space"),
         (qmix, {}, {"multidiscrete_actions": True}, "needs a Discrete action space"),
-        (qmix, {}, {"memory": "gru"}, "cannot have memory"),
         (dqn, {}, {"epsilon": 1.5}, "epsilon: must be at most 1"),
         (dqn, {}, {"importance_exponent": 2}, "importance_exponent: must be at most 1"),
         (dqn, {"actor": nn.Linear(4, 4)}, {}, "Pass a plain network as encoder"),

@@ -87,7 +87,7 @@ def carry_out(
     if options.address is None and not has_ranks():  # A cluster may have envs that are not here.
         _rehearse(jobs, options.parallel or 1, warned)
     if options.dry_run:
-        say(f"{listing(jobs, options.only or 0)}\n{_count(jobs, folder)}")
+        say(f"{listing(jobs)}\n{_count(jobs, folder)}")
     elif has_ranks():
         _train_in_turn(jobs, prepare)
     else:

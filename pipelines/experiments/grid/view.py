@@ -93,11 +93,10 @@ def show_warnings(job: Job, outcome: Outcome, warned: set[str]) -> None:
             tqdm.write(f"{job.name}: {warning}", sys.stderr)
 
 
-def listing(jobs: Sequence[Job], first: int = 0) -> str:
-    """What would be done with each run, and its number for `--only`."""
+def listing(jobs: Sequence[Job]) -> str:
+    """What would be done with each run."""
     actions = {"new": "start", "begun": "resume", "finished": "skip"}
-    lines = (f"{actions[job.state]:6}  {printable(job.name)}" for job in jobs)
-    return "\n".join(f"{number:4}  {line}" for number, line in enumerate(lines, first))
+    return "\n".join(f"{actions[job.state]:6}  {printable(job.name)}" for job in jobs)
 
 
 def summary(jobs: Sequence[Job], outcomes: Mapping[str, Outcome]) -> str:

@@ -120,10 +120,10 @@ def test_a_group_may_be_named_like_an_entry_of_a_minibatch(name, groups):
             pettingzoo_envs.path("Doors"),
             {"continuous_actions": False, "multidiscrete_actions": True},
         ),
-        (scenarios.path("Gather"), {"action_masks": False, "env_state": False}),
+        (scenarios.path("Gather"), {"action_masks": False}),
         (scenarios.path("Gather"), {"env_workers": True, "replay_episodes": True}),
     ],
-    ids=["continuous", "multidiscrete", "masks and state", "workers and replays"],
+    ids=["continuous", "multidiscrete", "masks", "workers and replays"],
 )
 def test_settings_for_the_other_kind_of_environment_are_reported(name, env, settings, caplog):
     build(name, env=env, **settings).close()

@@ -195,7 +195,9 @@ def test_envs_are_always_closed(ending):
     else:
         with pytest.raises(SetupError):
             build(**settings, actor_observations=["x"])
-    assert len(made) == {"fail to build": 4, "finish": 6}.get(ending, 5)  # One for each evaluation.
+    assert (
+        len(made) == {"fail to build": 4, "fail": 5, "abandon": 6, "finish": 7}[ending]
+    )  # One for each evaluation.
     assert all(env.closed for env in made)
 
 

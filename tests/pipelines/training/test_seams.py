@@ -318,7 +318,7 @@ def test_evaluation_borrows_the_statistics_of_an_env_s_transforms(no_export):
 
     build(OnPolicyLoopSettings(**OWN_ENV, run_dir="run")).run()
     evaluate("run", 1, build=build, config_class=OnPolicyLoopSettings)
-    assert len(made) == 4
+    assert len(made) == 5
     assert all(torch.equal(transform.loc, made[0].loc) for transform in made)
 
 

@@ -41,10 +41,10 @@ def test_jobs_that_start_together_each_train_their_run_and_a_requeued_one_resume
     assert [row["iteration"] for row in read_rows(log.parent)] == list(range(1, 11))
 
 
-def test_the_listing_gives_each_run_s_number_and_one_beyond_it_is_refused(capsys):
+def test_runs_are_numbered_from_0(capsys):
     Path("study.yaml").write_text(GRID)
     main(["grid", "study.yaml", "--only", "1", "--dry-run"])
-    assert "   1  start   seed-1\n1 run in" in capsys.readouterr().out
+    assert "start   seed-1\n1 run in" in capsys.readouterr().out
     with pytest.raises(SystemExit):
         main(["grid", "study.yaml", "--only", "3"])
     assert "from 0 to 2, but got 3" in capsys.readouterr().err
