@@ -12,7 +12,7 @@ from gymnasium import spaces as gym_spaces
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.distributions import Categorical
-from torchrl.data import TensorSpec, Unbounded
+from torchrl.data import Composite, Unbounded
 
 from truestep.components.envs.actions import ActionLayout
 from truestep.components.envs.spaces import Spaces, Tree, leaves, lookup
@@ -171,9 +171,9 @@ class SquashedGaussianActor(_ContinuousActor):
         return SquashedGaussian(mean, log_std, self.layout, noise, active)
 
     @property
-    def spec(self) -> TensorSpec:
+    def spec(self) -> Composite:
         """One agent's actions, from which TorchRL's losses take their usual target entropy."""
-        return Unbounded(self.spaces.action.shape)
+        return Composite(action=Unbounded(self.spaces.action.shape))
 
     def _gaussian(self, inputs: Tree) -> tuple[Tensor, Tensor]:
         mean, log_std = self._outputs(inputs).chunk(2, -1)

@@ -136,7 +136,7 @@ class Slots:
         if isinstance(value, list | deque | dict):
             self.summaries.append(len(value))
         elif id(value) in self._numbers:
-            self.summaries.append(getattr(value, "__dict__", {}).get("_name"))
+            self.summaries.append((_own_dict(value) or {}).get("_name"))
         else:
             self.summaries.append(repr(value) if description == "runtime scalar" else description)
 
@@ -184,7 +184,7 @@ class Slots:
     def _of_object(self, owner: Any, cls: type) -> _Members:
         # What other libraries read of their own objects is not known.
         wanted = self._wanted if _is_known(cls) else _all
-        if isinstance(members := getattr(owner, "__dict__", None), dict):
+        if isinstance(members := _own_dict(owner), dict):
             names = wanted(members)
             if self._follows is not None and is_library(cls.__module__):
                 names = [name for name in names if self._follows(name, members[name])]
@@ -229,6 +229,14 @@ class Slots:
         return {
             _slot_id(*slot): i for i, slot in enumerate(zip(self.holders, self.keys, strict=True))
         }
+
+
+def _own_dict(value: Any) -> Any:
+    """Past any `__getattr__`, which may do anything."""
+    try:
+        return object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return None
 
 
 def _all(names: Iterable[str]) -> list[str]:

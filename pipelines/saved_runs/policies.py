@@ -112,10 +112,17 @@ def deployed_from_data(folder: RunFolder, file: Path | None) -> dict[str, Deploy
     if not has_bundled_actors(folder) or not (file or Checkpoints(folder.path).numbered()):
         return {}
     state, config = find_checkpoint(file or folder.path), saved_config(folder, None)
+    own = [
+        x
+        for x in state["learners"]
+        if not (isinstance(config, GroupSettings) and config.is_played(x))
+    ]
+    if not own:
+        raise SetupError(f"functions play every group of {folder.path}, so it has no policy")
     return {
         group: deploy(open_actor(folder, state, group, spaces), group, None, spaces, None)
         for group, spaces in stored_spaces(state).items()
-        if not (isinstance(config, GroupSettings) and config.is_played(group))
+        if group in own
     }
 
 

@@ -17,7 +17,7 @@ from truestep.components import EnvError
 from truestep.pipelines.runs.origin import load_recipe
 from truestep.pipelines.settings.fields import mentioned_types
 from truestep.pipelines.settings.files import read_settings
-from truestep.recipes.catalog import RECIPES, settings_of, source_to_copy
+from truestep.recipes.catalog import RECIPES, settings_of, varied_by
 
 import pettingzoo_envs
 import scenarios
@@ -36,10 +36,12 @@ NO_EFFECT_ON_RESULTS = {
     "threads": "how it is computed",
     "compile": "how it is computed",
     "env_workers": "where the environments run",
+    "check_scenario": "it only lifts an error",
+    "unread_entries": "the same",
     "micro_batch_size": "it changes memory alone",
 }
 # The other recipes only change the defaults of these.
-OWN_BUILDS = [name for name in RECIPES if source_to_copy(name).count("class BaseConfig") == 0]
+OWN_BUILDS = [name for name in RECIPES if varied_by(name) == name]
 NOTHING_TO_APPLY_TO = {
     # Continuous actions have no masks, and Atari lacks them.
     "td3": {"action_masks", "atari"},
@@ -52,7 +54,9 @@ NOTHING_TO_APPLY_TO = {
     },
     "dqn": {"critic_observations", "behavior_version"},
     "masac": {"memory", "multidiscrete_actions"},
-    "qmix": {"memory", "continuous_actions", "multidiscrete_actions", "behavior_version"},
+    "happo": {"share_parameters", "agent_ids", "actor_network", "critic_network"}
+    | {"attention_radius", "agent_positions"},
+    "qmix": {"continuous_actions", "multidiscrete_actions", "behavior_version"},
 }
 
 SMALL = {
@@ -75,11 +79,11 @@ SMALL = {
 }
 
 
-class RuntimeScalar(gymnasium.Env):
+class Adjustable(gymnasium.Env):
     """Observes a Dict, and has a use for each setting of a single agent."""
 
-    def __init__(self, choices=False, gain=1.0):
-        self.choices, self.gain = choices, gain
+    def __init__(self, choices=False, gain=1.0, length=None):
+        self.choices, self.gain, self.length = choices, gain, length
         self.action_space = spaces.Discrete(3) if choices else spaces.Box(-1, 1, (1,))
         self.observation_space = spaces.Dict(x=spaces.Box(-9, 9, (2,)), y=spaces.Box(-9, 9, (1,)))
 
@@ -90,21 +94,25 @@ class RuntimeScalar(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
+        self.steps = 0
         return self.show()
 
     def step(self, action):
         observation, info = self.show()
+        self.steps += 1
         return (
             observation,
             self.gain * float(np.sum(action) + observation["y"][0]),
-            False,
+            self.steps == self.length,
             False,
             info,
         )
 
 
-DIAL, GATHER = f"{__file__}:RuntimeScalar", scenarios.path("Gather")
+ADJUSTABLE, GATHER = f"{__file__}:Adjustable", scenarios.path("Gather")
 DOORS = {"env": pettingzoo_envs.path("Doors")}
+RACE = {"env": scenarios.path("Race"), "teams": {"first": ["blue"]}}
+SELF_PLAY = RACE | {"self_play": {"blue": "red"}, "total_frames": 48}
 ATTENDS = {"actor_network": "attention", "agent_positions": [0, 1]}
 
 
@@ -125,7 +133,18 @@ def special_cases(is_team):
         "total_episodes": ({"total_frames": 64}, 1),
         "eval_every": ({}, 8),
         "stop_at_return": ({"eval_every": 8}, -1e9),
-        "eval_max_steps": ({"max_episode_steps": None, "eval_max_steps": 3}, 4),
+        "eval_max_steps": (
+            {"max_episode_steps": None, "eval_max_steps": 3}
+            | (DOORS if is_team else {"env_kwargs": {"length": 4}}),
+            100,
+        ),
+        "scenario_state": ({"env": scenarios.path("Hidden")}, False),
+        "teams": ({"env_kwargs": {"unlike": True}}, {"all": ["agent_0", "agent_1"]}),
+        "self_play": (RACE, {"blue": "red"}),
+        "pool_size": (SELF_PLAY | {"pool_size": 1}, 3),
+        "pool_every": (SELF_PLAY, 1000),
+        "td_lambda": ({"sequence_length": 2, "td_lambda": 0.1}, 0.9),
+        "td_loss": ({"lr": 1.0}, "huber"),
         "max_grad_norm": ({"optimizer": "sgd"}, 1e-3),
         "accumulate": ({"accumulate": 1}, 2),
         "target_kl": ({}, 1e-9),
@@ -146,16 +165,16 @@ def special_cases(is_team):
         "action_masks": ({"env_kwargs": {"choices": True}}, False),
         "env_state": (DOORS, False),
         "curriculum": ({}, {"world.agents.0.mass": 3} if is_team else {"gain": 3}),
-        "memory": ({}, "gru"),
+        "memory": ({"sequence_length": 2}, "gru"),
         "curiosity": ({}, "e3b"),
         "curiosity_weight": ({"curiosity": "icm"}, 1.0),
         "curiosity_lr": ({"curiosity": "e3b"}, 0.1),
-        "memory_size": ({"memory": "gru", "memory_size": 3}, 4),
+        "memory_size": ({"memory": "gru", "memory_size": 3, "sequence_length": 2}, 4),
         "sequence_length": ({"memory": "gru", "memory_size": 3}, 2),
         "attention_radius": (ATTENDS, 0.01),
         "agent_positions": (ATTENDS | {"attention_radius": 0.5}, [2]),
         "multidiscrete_actions": ({"continuous_actions": False}, True),
-        "inactive_rewards": ({"env_kwargs": {"drop_at": 2, "late_reward": 1.0}}, "count"),
+        "inactive_rewards": ({"env_kwargs": {"drop_at": 2, "late_reward": 1.0}}, "ignore"),
         "behavior_version": ({"hidden_sizes": [1]}, 1),
         "atari": ({"env": "ALE/Pong-v5"}, {"screen_size": 42}),
     }
@@ -178,7 +197,7 @@ def outcome(recipe, settings_text):
     settings = {
         k: v for k, v in json.loads(settings_text).items() if k in module.Config.model_fields
     }
-    if recipe == "dqn" and settings["env"] == DIAL:
+    if recipe == "dqn" and settings["env"] == ADJUSTABLE:
         settings["env_kwargs"] = settings.get("env_kwargs", {}) | {"choices": True}
     elif recipe == "dqn" and settings["env"] == "Pendulum-v1":
         settings["env"] = "CartPole-v1"
@@ -206,7 +225,7 @@ def test_changing_a_setting_changes_the_run(recipe, name, no_export):
     config_class = load_recipe(recipe).Config
     fields = config_class.model_fields
     is_team = "groups" in fields
-    base = SMALL | {"env": GATHER if is_team else DIAL}
+    base = SMALL | {"env": GATHER if is_team else ADJUSTABLE}
     if name == "action_masks" and is_team:
         outcome(recipe, json.dumps(base | DOORS))
         with pytest.raises(EnvError, match="a locked door was tried"):

@@ -13,6 +13,7 @@ import gymnasium
 from gymnasium import Space, spaces, wrappers
 
 from truestep.components.envs.gymnasium.atari import check_options, preprocess, shows_raw_screen
+from truestep.components.envs.gymnasium.rng import seeding_new_envs
 from truestep.components.envs.spaces import readable_part, stacked_space, unreadable_entries
 from truestep.components.errors import SetupError, missing_extra, suggest
 from truestep.components.user_code import (
@@ -178,7 +179,8 @@ def call_factory(factory: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
     except TypeError as error:
         raise SetupError(f"env_kwargs do not fit {name}: {error}") from None
     try:
-        return factory(**kwargs)
+        with seeding_new_envs():
+            return factory(**kwargs)
     except Exception as error:
         raise user_code_failed(f"making {name}", error) from error
 

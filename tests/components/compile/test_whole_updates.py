@@ -266,7 +266,7 @@ def test_a_gradient_that_is_a_little_off_must_be_so_twice_in_a_row(caplog):
 @pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.slow
 def test_a_resume_remembers_that_the_last_gradient_was_a_little_off(accumulate, caplog):
-    factor = [1.0]
+    factor = InAFile(1.0)
 
     def stepper():
         loss = Regression(lambda x: x.detach() + factor[0] * (x - x.detach()))
@@ -296,7 +296,7 @@ def beside_another(loss, **options):
 @pytest.mark.slow
 @pytest.mark.parametrize(("every", "factor"), [(1, -1.0), (2, 10.0), (3, 3.0)])
 def test_a_stale_loss_is_found_although_it_is_small_or_rare(every, factor, caplog):
-    factors = [1.0]
+    factors = InAFile(1.0)
     loss = Regression(lambda x: x.detach() + factors[0] * (x - x.detach()))
     stepper = beside_another(loss, every=every)
     for rows in [8] * 4 + [7] + [8] * 2:  # The odd one shifts the calls against the updates.
@@ -311,13 +311,13 @@ def test_a_stale_loss_is_found_although_it_is_small_or_rare(every, factor, caplo
 @pytest.mark.slow
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_a_layer_that_a_global_lets_learn_later_does_learn(accumulate, caplog):
-    frozen, loss = [True], Regression()
+    frozen, loss = InAFile(1), Regression()
     loss.layers[1].register_forward_hook(lambda _, __, x: x.detach() if frozen[0] else x)
     _, stepper = both(loss=loss, accumulate=accumulate, audit=False)
     first = stepper.terms["main"].loss.layers[0].weight
     stepper.step_through(data(48), [8] * 6)
     assert torch.equal(first, loss.layers[0].weight)
-    frozen[0] = False
+    frozen[0] = 0
     stepper.step_through(data(48), [8] * 6)
     assert "depends on Python state" in caplog.text
     assert not torch.equal(first, loss.layers[0].weight)

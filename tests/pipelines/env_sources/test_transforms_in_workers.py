@@ -19,7 +19,7 @@ from truestep.recipes import ppo, sac
 from helpers import SMALL_OFF_POLICY, run_process, take, torchrun
 
 SMALL = {"num_envs": 2, "frames_per_batch": 8, "minibatch_size": 8, "epochs": 1}
-SMALL |= {"hidden_sizes": [4], "eval_episodes": 1}
+SMALL |= {"hidden_sizes": [4], "eval_episodes": 1, "unread_entries": "ignore"}
 
 
 @pytest.mark.parametrize("decay", [1.0, 0.9])
@@ -93,26 +93,19 @@ def test_worker_processes_share_the_run_s_statistics(kind):
 
 @pytest.mark.slow
 def test_asynchronous_workers_with_transforms_are_refused():
-    with pytest.raises(SetupError, match="MultiAsyncCollector keeps collecting"):
+    with pytest.raises(SetupError, match="MultiAsyncCollector (keeps collecting|gives batches)"):
         with_workers(ppo.Config(**SMALL), MultiAsyncCollector, 1)
 
 
 @pytest.mark.slow
-def test_workers_that_take_turns_train_with_a_warning_unless_steps_are_joined(caplog):
-    def start(n_step):
-        config = sac.Config(**SMALL_OFF_POLICY, n_step=n_step)
-        parts = sac.build(config)
-        parts.close()
-        members = [partial(envs.GymEnv, "Pendulum-v1")] * 2
-        collector = MultiAsyncCollector(members, parts.policy, frames_per_batch=4)
-        with Run(config) as run:
-            return OffPolicyPipeline(run, collector, parts.learner)
-
-    with closing(start(1)) as pipeline:
-        assert take(pipeline, 2)[-1]["updates"] > 0
-    assert "train/return, and whatever else follows an episode" in caplog.text
-    with pytest.raises(SetupError, match="n_step would join"):
-        start(3)
+def test_workers_that_take_turns_are_refused():
+    config = sac.Config(**SMALL_OFF_POLICY)
+    parts = sac.build(config)
+    parts.close()
+    members = [partial(envs.GymEnv, "Pendulum-v1")] * 2
+    collector = MultiAsyncCollector(members, parts.policy, frames_per_batch=4)
+    with Run(config) as run, pytest.raises(SetupError, match="would mix their episodes"):
+        OffPolicyPipeline(run, collector, parts.learner)
 
 
 @pytest.mark.slow

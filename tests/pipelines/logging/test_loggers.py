@@ -72,7 +72,7 @@ from mlflow import MlflowClient
 loggers._SECONDS_BETWEEN_UPLOADS = 0
 log_batch = MlflowClient.log_batch
 pipeline = start(loggers=["mlflow"], total_frames=256)
-pipeline.learner.stages.append(lambda batch: {"hits//shots": 0.5})
+pipeline.add_callback(lambda row: row.update({"hits//shots": 0.5}))
 for row in pipeline:
     MlflowClient.log_batch = None if row["iteration"] == 1 else log_batch
 shutil.copytree("run", "copy")

@@ -331,7 +331,7 @@ def test_another_process_knows_the_saved_paths_and_spare_starts(tmp_path):
     program = """
 import torch
 from truestep.components import VmasWorlds
-from test_compiled_simulator import end_a_world, play
+from test_step import end_a_world, play
 envs = VmasWorlds("balance", 3, compile=True, spare_starts=True)
 envs.restore_simulators(torch.load("state.pt", weights_only=False))
 torch.save((play(envs, range(4, 9), end_a_world), envs.compiled_step.state_dict()), "result.pt")
