@@ -15,7 +15,7 @@ sampling: *longer
 
 # Random play is rewarded once in thousands of steps. Without priorities, nothing was learnt.
 Foraging-8x8-2p-2f-coop-v3:
-  total_frames: 1_200_000
+  total_frames: 1_800_000
   num_envs: 32
   agent_ids: true
   hidden_sizes: [128, 128]

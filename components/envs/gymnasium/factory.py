@@ -4,16 +4,18 @@ import copy
 import importlib
 import importlib.util
 import os
+import sys
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from types import FrameType
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium import Space, spaces, wrappers
 
 from truestep.components.envs.gymnasium.atari import check_options, preprocess, shows_raw_screen
-from truestep.components.envs.gymnasium.rng import seeding_new_envs
 from truestep.components.envs.spaces import readable_part, stacked_space, unreadable_entries
 from truestep.components.errors import SetupError, missing_extra, suggest
 from truestep.components.user_code import (
@@ -179,10 +181,35 @@ def call_factory(factory: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
     except TypeError as error:
         raise SetupError(f"env_kwargs do not fit {name}: {error}") from None
     try:
-        with seeding_new_envs():
+        with _seeding_new_envs():
             return factory(**kwargs)
     except Exception as error:
         raise user_code_failed(f"making {name}", error) from error
+
+
+@contextmanager
+def _seeding_new_envs() -> Iterator[None]:
+    """A Gymnasium env that draws inside this block is seeded from NumPy's global generator.
+
+    A factory may play its env before anyone can seed it, as TorchRL's `init_stats` does. A profile
+    function sees only this thread, so Gymnasium itself stays as it is.
+    """
+    first_draws = {gymnasium.Env.reset.__code__, vars(gymnasium.Env)["np_random"].fget.__code__}
+
+    def seed(frame: FrameType, event: str, _: object) -> None:
+        if event == "call" and frame.f_code in first_draws:
+            env = frame.f_locals["self"]
+            if env._np_random is None and frame.f_locals.get("seed") is None:
+                env.np_random = np.random.default_rng(np.random.randint(2**31))
+
+    if sys.getprofile() is not None:  # A profiler's could not be put back.
+        yield
+        return
+    sys.setprofile(seed)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
 
 
 class NotOneGymEnv(SetupError):

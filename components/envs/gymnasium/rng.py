@@ -4,13 +4,10 @@ import copy
 import importlib
 import random
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from importlib.machinery import ModuleSpec, PathFinder
-from types import FrameType
 from typing import Any
 
-import gymnasium
 import numpy as np
 from gymnasium import Space, spaces
 
@@ -129,28 +126,3 @@ def _parts(space: Space[Any]) -> list[Space[Any]]:
     if isinstance(space, spaces.Tuple):
         return [part for inner in space for part in _parts(inner)]
     return [space]
-
-
-@contextmanager
-def seeding_new_envs() -> Iterator[None]:
-    """A Gymnasium env that draws inside this block is seeded from NumPy's global generator.
-
-    A factory may play its env before anyone can seed it, as TorchRL's `init_stats` does. A profile
-    function sees only this thread, so Gymnasium itself stays as it is.
-    """
-    first_draws = {gymnasium.Env.reset.__code__, vars(gymnasium.Env)["np_random"].fget.__code__}
-
-    def seed(frame: FrameType, event: str, _: object) -> None:
-        if event == "call" and frame.f_code in first_draws:
-            env = frame.f_locals["self"]
-            if env._np_random is None and frame.f_locals.get("seed") is None:
-                env.np_random = np.random.default_rng(np.random.randint(2**31))
-
-    if sys.getprofile() is not None:  # A profiler's could not be put back.
-        yield
-        return
-    sys.setprofile(seed)
-    try:
-        yield
-    finally:
-        sys.setprofile(None)

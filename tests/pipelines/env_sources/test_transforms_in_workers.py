@@ -93,7 +93,7 @@ def test_worker_processes_share_the_run_s_statistics(kind):
 
 @pytest.mark.slow
 def test_asynchronous_workers_with_transforms_are_refused():
-    with pytest.raises(SetupError, match="MultiAsyncCollector (keeps collecting|gives batches)"):
+    with pytest.raises(SetupError, match=r"MultiAsyncCollector (keeps collecting|gives batches)"):
         with_workers(ppo.Config(**SMALL), MultiAsyncCollector, 1)
 
 
