@@ -135,7 +135,7 @@ def special_cases(is_team):
         "stop_at_return": ({"eval_every": 8}, -1e9),
         "eval_max_steps": (
             {"max_episode_steps": None, "eval_max_steps": 3}
-            | (DOORS if is_team else {"env_kwargs": {"length": 4}}),
+            | {"env_kwargs": {"ends": [4] * 2} if is_team else {"length": 4}, "eval_episodes": 2},
             100,
         ),
         "scenario_state": ({"env": scenarios.path("Hidden")}, False),
