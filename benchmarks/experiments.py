@@ -106,6 +106,21 @@ def _beside_benchmarl(recipe: str, **own) -> dict[str, Experiment]:
 
 # BenchMARL's, over the first third of the run.
 _FADING = {"kind": "linear", "start": 0.8, "end": 0.01, "duration": 15_000}
+_DISPERSION = {
+    "agent_ids": True,
+    "continuous_actions": False,
+    "total_frames": 2_400_000,
+    "num_envs": 200,
+    "frames_per_batch": 20_000,
+    "minibatch_size": 1000,
+    "epochs": 8,
+    "activation": "relu",
+    "gamma": 0.95,
+    "gae_lambda": 0.8,
+    "entropy_coeff": 0.05,
+    "eval_episodes": 100,
+    "eval_every": 240_000,
+}
 _TEAM_RECIPES = ("mappo", "ippo", "maddpg", "iddpg", "masac", "qmix", "vdn", "iql")
 
 EXPERIMENTS = {
@@ -160,8 +175,7 @@ EXPERIMENTS = {
     "vdn-foraging": _compared(
         "vdn", "lbforaging:Foraging-8x8-2p-2f-coop-v3", eval_episodes=100, eval_every=120_000
     ),
-    "mappo-dispersion-ids": _compared("mappo", "dispersion", agent_ids=True),
-    "mappo-dispersion": _compared("mappo", "dispersion"),
+    "mappo-dispersion": _compared("mappo", "dispersion", **_DISPERSION),
     **_beside_benchmarl("maddpg", exploration_noise=_FADING),
     **_beside_benchmarl("masac"),
     **_beside_benchmarl("qmix", epsilon=_FADING),

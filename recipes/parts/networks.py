@@ -37,7 +37,7 @@ def with_preprocessor(
     run: Run, config: Settings, spaces: Spaces, network: Network | None, role: str
 ) -> tuple[Preprocessor, Network]:
     """The preprocessor that goes before the user's network or the usual one, and that network."""
-    if role == "actor":
+    if role == "actor" and not Run.resuming.get():
         _refuse_unread_entries(run)
     if isinstance(network, KeepStructure):
         return make_preprocessor(run, config, spaces, role, structured=True), network.network

@@ -340,7 +340,8 @@ def test_any_resumed_run_is_exact_or_has_said_why_not(seed, caplog, no_export):
     resumed = resume("broken", build=build)
     list(resumed)
     broken, whole = (
-        [row | {"info/timed/t": 0} for row in read_rows(name)] for name in ("broken", "whole")
+        [row | {"info/timed/t": 0, "train/final_info/timed/t": 0} for row in read_rows(name)]
+        for name in ("broken", "whole")
     )
     is_exact = broken == whole and torch.equal(weights(resumed), expected)
     assert is_exact or notices(caplog)

@@ -127,7 +127,7 @@ def test_an_existing_run_is_never_overwritten(no_export):
 @pytest.mark.slow
 def test_a_copy_is_the_real_recipe(recipe, small, no_export):
     main(["copy", recipe, "mine.py"])
-    assert "parts.make_stepper(" in Path("mine.py").read_text()
+    assert "stepper = Stepper(" in Path("mine.py").read_text()
     for name in (recipe, "mine.py"):
         main([name, *flags(small), "--total-frames=40", f"--run-dir=run-{name}"])
     assert_same_run(f"run-{recipe}", "run-mine.py")

@@ -258,6 +258,7 @@ def test_inverse_dynamics_ignores_inactive_agents(networks, float64):
 def test_one_pass_of_the_encoder_gives_the_gradient_of_separate_ones(case, compile):
     recipe, settings = CASES[case]
     settings = settings | {"curiosity": None, "inverse_dynamics_weight": 0.5, "max_grad_norm": None}
+    settings |= {"inactive_rewards": "ignore"} if recipe is mappo else {}
     with built(recipe, settings | {"accumulate": 1, "compile": compile}) as pipeline:
         rows, stepper = first_rows(pipeline), pipeline.learner.stepper
     stepper.step(rows)  # The audit has passes of its own.
@@ -269,7 +270,8 @@ def test_one_pass_of_the_encoder_gives_the_gradient_of_separate_ones(case, compi
     expected = torch.autograd.grad(plain, parameters)
 
     calls = []
-    inverse.encoder.register_forward_hook(lambda *_: calls.append(1))
+    if not compile:  # A hook that changes Python state keeps a loss eager.
+        inverse.encoder.register_forward_hook(lambda *_: calls.append(1))
     stepper.step(rows)
     if compile:
         (graph,) = stepper.graphs.values()
