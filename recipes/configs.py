@@ -92,9 +92,8 @@ class HAPPO(MAPPO, defaults={"share_parameters": False}):
 
     def require_trainable(self) -> None:
         super().require_trainable()
-        if self.share_parameters or any(
-            own.get("share_parameters") for own in self.groups.values()
-        ):
+        groups = self._own_groups().values()
+        if self.share_parameters or any(own.get("share_parameters") for own in groups):
             raise SetupError("share_parameters: happo moves one agent at a time, so use mappo")
 
     def _updates_in(self, iterations: int) -> int | None:

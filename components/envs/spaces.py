@@ -44,6 +44,9 @@ class Entry:
     dtype: torch.dtype
 
 
+_TO_FIT = ("observation", "action", "masked", "agents")
+
+
 @dataclass(frozen=True)
 class Spaces:
     """What one agent sees and does.
@@ -78,8 +81,13 @@ class Spaces:
 
     def fits(self, other: "Spaces") -> bool:
         """Whether a policy for one can act in the other."""
-        names = ("observation", "action", "masked", "agents")
-        return all(getattr(self, name) == getattr(other, name) for name in names)
+        return all(getattr(self, name) == getattr(other, name) for name in _TO_FIT)
+
+    def misfit(self, needed: "Spaces") -> str:
+        """Where it does not fit, as words that follow "it has"."""
+        name = next(x for x in _TO_FIT if getattr(self, x) != getattr(needed, x))
+        hint = " (is frame_stack the same?)" if name == "observation" else ""
+        return f"{name}={getattr(self, name)}, where {getattr(needed, name)} is needed{hint}"
 
 
 @dataclass(frozen=True)

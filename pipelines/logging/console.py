@@ -156,7 +156,7 @@ def _introduce(status: RunStatus) -> None:
         _describe_schedule(name, value, config)
     for group, changes in config.group_changes.items():
         own = config.for_group(group)
-        for name in changes:
+        for name in filter(changes.__contains__, type(own).model_fields):
             _describe_schedule(prefixed(group, name), getattr(own, name), own)
 
 

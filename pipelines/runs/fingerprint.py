@@ -129,14 +129,12 @@ class _Outliner:
 
 
 def code_digest(settings: Mapping[str, Any]) -> str | None:
-    """Of the files that `env` and `played_by` name, and of the files beside them that they import.
+    """Of the file that `env` names, and of the files beside it that it imports.
 
     Comments, docstrings and layout do not count.
     """
-    named = [own.get("played_by") for own in (settings, *settings.get("groups", {}).values())]
-    named += [player for players in named if isinstance(players, list) for player in players]
-    references = (split_reference(x) for x in [settings["env"], *named] if isinstance(x, str))
-    files, code = [reference[0] for reference in references if reference], []
+    reference = split_reference(str(settings["env"]))
+    files, code = [reference[0]] if reference else [], []
     for file in files:
         if file.is_file():
             tree = ast.parse(file.read_bytes())

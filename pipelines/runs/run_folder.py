@@ -120,7 +120,7 @@ class RunFolder:
         return status
 
     def env_code(self) -> str | None:
-        """A digest of the files that the environment and the fixed players are in, if any."""
+        """A digest of the environment's file, if it has one."""
         code: str | None = self._record()["env_code"]
         return code
 

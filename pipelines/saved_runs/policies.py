@@ -96,7 +96,7 @@ def _opponent(path: Path, group: str, spaces: Spaces) -> nn.Module:
         raise SetupError(f"it has only the groups {list(state['learners'])}")
     theirs = stored_spaces(state).get(group, spaces)
     if not theirs.fits(spaces):
-        raise SetupError(f"it has {theirs}, where {spaces} is needed")
+        raise SetupError(f"it has {theirs.misfit(spaces)}")
     if not is_bundled:
         exported = current_files(folder, path if is_file else None)
         if group not in exported:

@@ -67,7 +67,8 @@ class GroupSettings(RunSettings):
             allowed = self._allowed_for(group)
             for name in changes:
                 if name not in allowed:
-                    hint = suggest(name, allowed)
+                    is_known = name in type(self).model_fields
+                    hint = ", only for the whole run" if is_known else suggest(name, allowed)
                     raise SetupError(f"groups.{group}: {name!r} cannot be set for a group{hint}")
             try:
                 own = self.for_group(group)

@@ -58,8 +58,9 @@ def _saved_learner(
     theirs |= theirs.get("groups", {}).get(group, {})
     if theirs.get("played_by") is not None or group in theirs.get("self_play", {}).values():
         raise SetupError(f"a function played the group in {path}, so it has no weights.{remedy}")
-    ours = config.for_group(group).to_data()
-    for name in sorted(config.weight_settings):
+    own = config.for_group(group)  # With a recipe of its own, of another class.
+    ours, theirs = own.to_data(), own.earlier_values | theirs
+    for name in sorted(own.weight_settings):
         if theirs.get(name) != ours[name]:
             raise SetupError(
                 f"{path} was trained with {name}: {theirs.get(name)}, not {ours[name]}"

@@ -112,7 +112,8 @@ class Replay:
         row_bytes = transition_bytes(spaces.values(), with_state=bool(self._state_readers()))
         buffers.require_room(self._buffer.storage, self._config, row_bytes)
         if self._config.warmup_frames >= (self._config.total_frames or math.inf):
-            notice("Nothing will be learnt: the run ends within its warmup_frames.")
+            whose = f" by {self.name}" if self.name else ""
+            notice(f"Nothing will be learnt{whose}: the run ends within its warmup_frames.")
 
     def _usual_stages(self, group: str) -> list[Stage]:
         own, stepper = self._config.for_group(group), self.learners[group].stepper

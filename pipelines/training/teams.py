@@ -54,8 +54,8 @@ class SelfPlay:
                 raise SetupError("self_play: this recipe must call parts.make_player")
             if not spaces[group].fits(spaces[opponent]):
                 raise SetupError(
-                    f"self_play: {group!r} cannot play {opponent!r}: it has {spaces[group]}, where "
-                    f"{spaces[opponent]} is needed"
+                    f"self_play: {group!r} cannot play {opponent!r}: it has "
+                    f"{spaces[group].misfit(spaces[opponent])}"
                 )
             pool.make_room(actor, config.pool_size)
             self._pairs.append((actor, pool))

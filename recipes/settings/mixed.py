@@ -64,9 +64,13 @@ class RecipePerGroup(GroupSettings):
     def _resolved_changes(self, group: str) -> dict[str, Any]:
         if self.recipe_of(group) is None:
             return super()._resolved_changes(group)
-        # All of them, so that a stored run outlives changes to that recipe's defaults.
-        own, allowed = self.for_group(group).resolved().to_data(), self._allowed_for(group)
-        return {"recipe": self.recipe_of(group)} | {k: v for k, v in own.items() if k in allowed}
+        # All but those that it shares with the run, so that a stored run outlives changes to the
+        # recipe's defaults, and a change to a shared setting still reaches the group.
+        own = self.for_group(group).resolved().to_data()
+        of_the_run = self.replace(groups={}).resolved().to_data()
+        shared = {name for name, x in of_the_run.items() if x is not None and own.get(name) == x}
+        kept = (self._allowed_for(group) - shared) | self.groups[group].keys()
+        return {"recipe": self.recipe_of(group)} | {k: v for k, v in own.items() if k in kept}
 
     def _own_groups(self) -> dict[str, dict[str, Any]]:
         return {group: own for group, own in self.groups.items() if not self.recipe_of(group)}

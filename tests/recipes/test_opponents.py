@@ -8,7 +8,7 @@ import torch
 from team_games import SMALL_TEAMS
 
 from truestep.components import SetupError
-from truestep.pipelines import Pairings, crossplay, evaluate, load_policy, resume
+from truestep.pipelines import Pairings, compare_runs, crossplay, evaluate, load_policy, resume
 from truestep.recipes import maddpg, mappo
 from truestep.recipes.command import main as truestep
 
@@ -134,3 +134,9 @@ def test_a_rating_is_the_log_odds_on_the_elo_scale_whichever_side_is_favoured():
     assert first.value == pytest.approx(-second.value)
     assert first.value - second.value == pytest.approx(400 * np.log10(9.5 / 1.5))
     assert first.low < first.value < first.high
+
+
+def test_a_player_s_file_does_not_make_another_task(no_export):
+    race(run_dir="runs/learnt", total_frames=64).run()
+    race(run_dir="runs/fixed", total_frames=64, played_by=scenarios.path("weak")).run()
+    assert list(compare_runs("runs", "blue/train/return").tasks) == ["Race"]

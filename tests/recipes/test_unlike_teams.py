@@ -88,7 +88,11 @@ def test_it_resumes_bit_for_bit_evaluates_and_exports(feature, caplog):
         take(broken, 2)
     resume("broken").run()
     assert_same_run("whole", "broken")
-    assert not [x for x in caplog.messages if "restored" in x or "No part" in x or "written" in x]
+    assert not [
+        x
+        for x in caplog.messages
+        if "restored" in x or "raised" in x or "No part" in x or "written" in x
+    ]
     assert evaluate("whole", 2).keys() >= whole.learners.keys()
     assert load_policy("whole") is not None
 
@@ -264,3 +268,29 @@ def test_a_group_s_recipe_has_its_own_defaults_and_what_was_given_for_the_run():
     for settings in (config, mappo.Config(**config.resolved().to_data())):
         own = settings.for_group("adversary")
         assert (own.lr, own.tau, own.minibatch_size, own.total_frames) == (0.002, 0.5, 128, 300_000)
+
+
+def test_a_shared_setting_that_changes_later_reaches_a_group_with_its_own_recipe(no_export):
+    build("two off-policy", lr=0.01, run_dir="first").run()
+    row = resume("first", total_frames=60, lr=0.002).run()
+    assert row["red/lr"] == row["blue/lr"] == 0.002
+
+
+def test_groups_of_different_recipes_start_from_an_earlier_run(no_export):
+    first = build("qmix beside mappo", run_dir="first")
+    first.run()
+    second = build("qmix beside mappo", init_from="first")
+    assert torch.equal(weights(second), weights(first))
+
+
+def test_happo_s_own_limits_leave_other_recipes_groups_alone(no_export):
+    config = happo.Config(**ON | RACE, groups={"red": BY_MADDPG})
+    assert happo.build(config).run()["red/updates"] > 0
+
+
+def test_a_team_has_one_mixer_whoever_names_its_recipe(no_export):
+    row = build("team", groups={"agent_1": {"recipe": "qmix"}}).run()
+    assert [key for key in row if key.endswith("q/loss")] == ["agent_0/q/loss"]
+    for changes, setting in (({"recipe": "vdn"}, "mixing"), ({"gamma": 0.5}, "gamma")):
+        with pytest.raises(SetupError, match=f"one mixer, but differ in {setting}"):
+            build("team", groups={"agent_1": changes})

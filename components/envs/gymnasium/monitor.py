@@ -153,7 +153,10 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
             raise self._failed("step", error) from error
         if not isinstance(reward, float):
             if np.asarray(reward).size != 1 or np.asarray(reward).dtype.kind not in "biuf":
-                raise self._fault(f"the reward must be one number, but is {reward!r}")
+                hint = ". Several agents need mappo or another team recipe" * isinstance(
+                    reward, list
+                )
+                raise self._fault(f"the reward must be one number, but is {reward!r}{hint}")
             reward = float(np.asarray(reward).item())
         if not abs(reward) <= self._largest_reward:
             too_large = f", which is too large for the {self._reward_dtype} that it is stored in"

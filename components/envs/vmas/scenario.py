@@ -185,7 +185,7 @@ def load_scenario(source: str | Callable[[], Any], name: str) -> Any:
         elif source in BUNDLED_SCENARIOS:
             scenario = _scenario_files.load(f"{source}.py").Scenario()
         else:
-            hint = "; name any other environment as package.module:name or file.py:Name"
+            hint = "; name any other environment as package.module:name, package:ID or file.py:Name"
             if "." not in source:
                 hint = suggest(source, BUNDLED_SCENARIOS) or hint
             raise SetupError(f"env {source!r} is not a VMAS scenario{hint}")

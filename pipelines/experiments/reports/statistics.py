@@ -71,7 +71,7 @@ def bradley_terry(wins: Array) -> list[Estimate]:
         curvature = np.eye(len(wins)) * spread.sum(2, keepdims=True) - spread + 1
         slope = totals - (games + 1) * probabilities.sum(2)
         logits += np.linalg.solve(curvature, slope[..., None])[..., 0]
-    value, low, high = _with_interval(logits * 400 / np.log(10), [np.zeros(games)])
+    value, low, high = _with_interval((logits * 400 / np.log(10)).round(9) + 0.0, [np.zeros(games)])
     return [Estimate(*map(float, own)) for own in zip(value, low, high, strict=True)]
 
 
