@@ -175,16 +175,16 @@ def add_q_actor(run: Run, config: Any, name: str, roster: Roster) -> None:
 def mixed_together(run: Run, name: str, roster: Roster) -> list[str]:
     """The groups of this group's team that learn through a mixer."""
     config = cast(GroupNetworkSettings, run.config)
-    settings: dict[str, Any] = {group: config.for_group(group) for group in config.team_of(name)}
-    groups = [
+    settings: dict[str, Any] = {group: config.for_group(group) for group in roster.spaces}
+    learning = [
         group
         for group, own in settings.items()
         if getattr(own, "mixing", "independent") != "independent" and not own.frozen
     ]
+    groups = [group for group in config.team_of(name) if group in learning]
     for setting in ("mixing", "gamma", "n_step", "sequence_steps"):
         if len(values := {getattr(settings[group], setting) for group in groups}) > 1:
             raise SetupError(f"teams: {groups} have one mixer, but differ in {setting}: {values}")
-    learning = [group for group in roster.spaces if not config.for_group(group).frozen]
     are_alone = all(roster.spaces[group].agents == 1 for group in learning)
     if len(learning) > 1 and are_alone and not (config.teams or Run.resuming.get()):
         raise SetupError(

@@ -32,7 +32,9 @@ class RecipePerGroup(GroupSettings):
     def _settings_class(self, group: str) -> type["RecipePerGroup"]:
         recipes = bundled_module("catalog").RECIPES  # By name, since it is made of these settings.
         name = str(self.recipe_of(group))
-        for_teams = {key: own for key, own in recipes.items() if issubclass(own, RecipePerGroup)}
+        for_teams: dict[str, type[RecipePerGroup]] = {
+            key: own for key, own in recipes.items() if issubclass(own, RecipePerGroup)
+        }
         if name not in for_teams:
             hint = suggest(name, for_teams) or f"; there are {list(for_teams)}"
             raise SetupError(f"groups.{group}.recipe: {name!r} is no recipe for teams{hint}")
