@@ -179,6 +179,21 @@ def teams_with_replay() -> None:
             print(f"{label}, {agents} agents, {frames:,} frames: {costs}")
 
 
+def sequence_buffer() -> None:
+    """QMIX with memory, whose buffer is filled to the usual size and to ten times that."""
+    for frames in (1_000_000, 10_000_000):
+        sizes = {"num_envs": 10, "frames_per_iteration": 160, "buffer_size": frames}
+        config = qmix.Config(**QUIET, **sizes, memory="gru", env_kwargs=_navigation(3))
+        with contextlib.closing(qmix.build(config)) as pipeline:
+            take(pipeline, 1)
+            buffer, before = pipeline.learner.buffer, psutil.Process().memory_info().rss
+            rows = buffer[:].exclude("index").repeat(50)
+            while len(buffer) < buffer.storage.max_size:
+                buffer.extend(rows)
+            grown = (psutil.Process().memory_info().rss - before) / 2**20
+        print(f"{frames:,} frames: +{grown:,.0f} MiB")
+
+
 def _cost(action) -> str:
     """The time, and the growth of peak memory, in a child process that has no earlier peak."""
     read, write = os.pipe()
@@ -279,6 +294,7 @@ MEASUREMENTS = {
         envs_and_agents,
         auxiliary_costs,
         teams_with_replay,
+        sequence_buffer,
         long_log,
         many_envs,
         large_buffer,

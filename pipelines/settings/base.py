@@ -23,7 +23,13 @@ from truestep.components.errors import SetupError
 from truestep.components.optim.schedules import Clock, Schedule, schedule_to_dict
 from truestep.components.user_code import split_reference
 from truestep.pipelines.settings import usage
-from truestep.pipelines.settings.fields import explain, is_as_usual, recordable, require_at_most
+from truestep.pipelines.settings.fields import (
+    PathOrText,
+    explain,
+    is_as_usual,
+    recordable,
+    require_at_most,
+)
 from truestep.pipelines.settings.files import overlay, read_settings, require_shallow, with_path
 
 _LARGEST_COUNT = 10**18  # Counts must fit torch's integers.
@@ -84,7 +90,7 @@ class RunSettings(BaseModel):
     """Stop after the iteration that reaches this many episodes. Alone, it lifts total_frames."""
     stop_at_return: float | None = None
     """Stop sooner, at the first evaluation whose mean return reaches this."""
-    run_dir: Path | None = None
+    run_dir: PathOrText | None = None
     """Where the run is written. By default a new folder under runs/."""
     label: str | None = Field(default=None, coerce_numbers_to_str=True)
     """The run's name in plots, tables and loggers."""

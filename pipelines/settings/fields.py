@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
 from pydantic import Field, PlainSerializer, PlainValidator, TypeAdapter, ValidationError
 
@@ -114,3 +114,9 @@ def is_as_usual(value: Any, usual: Any) -> bool:
     if isinstance(value, Schedule) and isinstance(usual, Schedule) and usual.duration is None:
         value = dataclasses.replace(value, duration=None)
     return bool(value == usual)
+
+
+if TYPE_CHECKING:  # A checker takes a field's type for that of its argument, which may be text.
+    PathOrText = Any
+else:
+    PathOrText = Path
