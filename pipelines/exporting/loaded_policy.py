@@ -185,16 +185,11 @@ class ExportedPolicy(Policy):
     def __init__(self, path: Path, agent: Spaces) -> None:
         super().__init__()
         self._module = program = SavedProgram(path)
-        self.spaces, self._weights = agent, program.weights
+        self.spaces = agent
         (observation, *mask), self._keywords = program.example_inputs
         self._takes_mask = bool(mask)
         self._entries = list(observation) if isinstance(observation, dict) else None
         self.in_keys, self.out_keys = ["observation"], ["action"]
-
-    def has_weights(self, actor_state: Mapping[str, Any]) -> bool:
-        """Whether this was exported from an actor with that `state_dict`."""
-        own = {key.removeprefix("actor."): value for key, value in self._weights.items()}
-        return all(torch.equal(own[key], actor_state[key]) for key in own.keys() & actor_state)
 
     def initial_state(self, num_envs: int) -> dict[str, Any]:
         return dict(resized(self._keywords.get("state", {}), (num_envs, *self.spaces.agent_shape)))
@@ -222,6 +217,13 @@ class ExportedPolicy(Policy):
     def _as_entries(self, action: Any) -> dict[str, Any]:
         parts = leaves(self.spaces.action)
         return {"action": nest(parts, [lookup(action, leaf.path) for leaf in parts])}
+
+
+def has_weights(program: SavedProgram, actor_state: Mapping[str, Any]) -> bool:
+    """Whether the program was exported from an actor with that `state_dict`."""
+    own = {key.removeprefix("actor."): value for key, value in program.weights.items()}
+    shared = own.keys() & actor_state
+    return bool(shared or not own) and all(torch.equal(own[x], actor_state[x]) for x in shared)
 
 
 def loaded_policies(found: Mapping[str, Deployed | SavedProgram]) -> LoadedPolicy | LoadedGroups:

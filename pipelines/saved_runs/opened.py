@@ -18,7 +18,8 @@ from truestep.components.state.seeding import RandomStream
 from truestep.pipelines.evaluation.episodes import play_episodes
 from truestep.pipelines.evaluation.video import VideoWriter
 from truestep.pipelines.exporting.deployed import Deployed
-from truestep.pipelines.exporting.loaded_policy import ExportedPolicy, loaded_policies
+from truestep.pipelines.exporting.loaded_policy import ExportedPolicy, has_weights, loaded_policies
+from truestep.pipelines.exporting.saved_program import SavedProgram
 from truestep.pipelines.runs.checkpoints import Checkpoints, choose_checkpoint, find_checkpoint
 from truestep.pipelines.runs.run_folder import RunFolder, policy_file
 from truestep.pipelines.saved_runs.policies import has_own_actors, learner_of
@@ -76,9 +77,9 @@ class SavedRun:
             # The file has the transforms in it, and would apply them a second time.
             if not file.exists() or exports.has_transforms:
                 raise needs_python(self.folder, "evaluate")
-            actors[name] = actor = ExportedPolicy(file, self.pipeline.spaces[name])
+            actors[name] = ExportedPolicy(file, self.pipeline.spaces[name])
             # A run that was extended and then killed has trained on since it wrote the file.
-            if latest and not actor.has_weights(latest[1]["learners"][name]["actor"]):
+            if latest and not has_weights(SavedProgram(file), latest[1]["learners"][name]["actor"]):
                 raise needs_python(self.folder, "evaluate")
         return actors
 

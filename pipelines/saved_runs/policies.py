@@ -12,7 +12,8 @@ from truestep.components.errors import SetupError, TruestepError
 from truestep.components.state.parts import load_parts
 from truestep.pipelines import context
 from truestep.pipelines.exporting.deployed import Deployed, deploy
-from truestep.pipelines.exporting.loaded_policy import ExportedPolicy
+from truestep.pipelines.exporting.loaded_policy import ExportedPolicy, has_weights
+from truestep.pipelines.exporting.saved_program import SavedProgram
 from truestep.pipelines.runs.checkpoints import Checkpoints, find_checkpoint
 from truestep.pipelines.runs.origin import bundled_module
 from truestep.pipelines.runs.run_folder import RunFolder, policy_file
@@ -127,8 +128,18 @@ def deployed_from_data(folder: RunFolder, file: Path | None) -> dict[str, Deploy
 
 
 def current_files(folder: RunFolder, file: Path | None) -> dict[str, Path]:
-    """What the run exported at its end, unless that is incomplete or not what is asked for."""
-    if file is not None or folder.status() == "running":
+    """The exported policies of the latest checkpoint, if that is asked for and all are there."""
+    if file is not None:
         return {}
-    paths = {group: folder.path / policy_file(group) for group in folder.exported_groups()}
-    return paths if all(path.is_file() for path in paths.values()) else {}
+    if folder.status() != "running" and folder.exported_groups():
+        paths = {group: folder.path / policy_file(group) for group in folder.exported_groups()}
+        return paths if all(path.is_file() for path in paths.values()) else {}
+    # `export` may have written them since, or the run may have trained on.
+    latest = Checkpoints(folder.path).latest_good()
+    actors = {name: own["actor"] for name, own in latest[1]["learners"].items()} if latest else {}
+    paths = {group: folder.path / policy_file(group) for group in actors}
+    are_current = all(
+        path.is_file() and has_weights(SavedProgram(path), actors[group])
+        for group, path in paths.items()
+    )
+    return paths if are_current else {}
