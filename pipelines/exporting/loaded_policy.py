@@ -1,5 +1,6 @@
 """A trained policy outside training: in a loop of the user's own, or in Truestep's environments."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
@@ -221,9 +222,9 @@ class ExportedPolicy(Policy):
 
 def has_weights(program: SavedProgram, actor_state: Mapping[str, Any]) -> bool:
     """Whether the program was exported from an actor with that `state_dict`."""
-    own = {key.removeprefix("actor."): value for key, value in program.weights.items()}
-    shared = own.keys() & actor_state
-    return bool(shared or not own) and all(torch.equal(own[x], actor_state[x]) for x in shared)
+    # With transforms, the actor lies a level deeper.
+    own = {re.sub(r"^(actor\.)+", "", key): value for key, value in program.weights.items()}
+    return all(torch.equal(own[key], actor_state[key]) for key in own.keys() & actor_state)
 
 
 def loaded_policies(found: Mapping[str, Deployed | SavedProgram]) -> LoadedPolicy | LoadedGroups:

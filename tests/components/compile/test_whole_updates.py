@@ -4,6 +4,7 @@ import copy
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -397,11 +398,11 @@ def test_shared_work_is_in_the_graph_once_and_each_loss_keeps_its_weight():
 @pytest.mark.slow
 def test_a_compiled_run_acts_and_learns_like_an_eager_one(recipe, settings, caplog):
     eager, compiled = (recipe.build(recipe.Config(**settings, compile=on)) for on in (False, True))
-    calls, act = [], type(compiled.policy).act
+    kind = type(compiled.policy)
     take(eager, 3), take(compiled, 2)
-    vars(compiled.policy)["act"] = lambda *args: calls.append(1) or act(compiled.policy, *args)
-    take(compiled, 1)
-    assert len(calls) <= 1
+    with mock.patch.object(kind, "act", autospec=True, side_effect=kind.act) as act:
+        take(compiled, 1)
+    assert act.call_count <= 1
     assert (weights(eager) - weights(compiled)).abs().max() < 1e-5
     assert "acts without compilation" not in caplog.text
 
