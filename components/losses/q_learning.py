@@ -114,7 +114,7 @@ class TeamQLoss(LossModule):
 
     def _members(self, batch: TensorDictBase) -> list[tuple[GreedyActor, TensorDictBase]]:
         """The actor and the entries of each group that has a value."""
-        actors = [module for module in self.network if isinstance(module, GreedyActor)]
+        actors = [module for module in self.network.module if isinstance(module, GreedyActor)]
         return list(zip(actors, _groups_in(batch, self._valued), strict=True))
 
     def _mixed(self, values: list[Tensor], groups: list[TensorDictBase]) -> Tensor:
@@ -124,7 +124,9 @@ class TeamQLoss(LossModule):
             values = [
                 x.where(own.get("active"), 0.0) for x, own in zip(values, groups, strict=True)
             ]
-        mixed: Tensor = self.network[1].mix(torch.cat(values, -2), groups[0], inactive_too=True)
+        mixed: Tensor = self.network.module[1].mix(
+            _side_by_side(values), groups[0], inactive_too=True
+        )
         return mixed
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -151,14 +153,15 @@ class TeamQLoss(LossModule):
     @torch.no_grad()
     def _target(self, batch: TensorDictBase) -> Tensor:
         following = [own.get("next") for own in _groups_in(batch, self._rewarded)]
-        reward, has_ended, is_cut = (
-            self._of_all(following, key) for key in ("reward", "terminated", "done")
-        )
+        reward = _side_by_side([own.get("reward") for own in following])
+        has_ended = _side_by_side([own.get("terminated") for own in following])
         if self._is_mixed:
-            reward, has_ended, is_cut = reward.mean(-2), has_ended.all(-2), is_cut.any(-2)
+            reward, has_ended = reward.mean(-2), has_ended.all(-2)
         future = self._next_value(batch).where(~has_ended, 0.0)
         if self.td_lambda:
-            return lambda_returns(reward, future, is_cut | has_ended, self.gamma, self.td_lambda)
+            done = following[0].get("done")  # The same for all agents of all groups.
+            is_cut = has_ended | (done.any(-2) if self._is_mixed else done)
+            return lambda_returns(reward, future, is_cut, self.gamma, self.td_lambda)
         steps = batch.get("steps_to_next_obs", None)
         if steps is None:
             return reward + self.gamma * future
@@ -166,10 +169,6 @@ class TeamQLoss(LossModule):
             future.dtype
         )
         return reward + discount * future
-
-    def _of_all(self, groups: list[TensorDictBase], key: str) -> Tensor:
-        values: list[Tensor] = [own.get(key) for own in groups]
-        return torch.cat(values, -2) if self._is_mixed else values[0]
 
     def _next_value(self, batch: TensorDictBase) -> Tensor:
         members = self._members(batch)
@@ -205,6 +204,10 @@ def lambda_returns(
         later = reward[:, step] + gamma * value.where(is_cut[:, step], value.lerp(later, lmbda))
         returns.append(later)
     return torch.stack(returns[::-1], 1)
+
+
+def _side_by_side(groups: list[Tensor]) -> Tensor:
+    return groups[0] if len(groups) == 1 else torch.cat(groups, -2)
 
 
 def _groups_in(batch: TensorDictBase, others: Iterable[str]) -> list[TensorDictBase]:
