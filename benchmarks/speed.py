@@ -2,7 +2,8 @@
 
 Each contender is a process that trains briefly whenever its turn comes, so that a noisy machine
 slows them all alike. A ratio is the median of each round's. The peers are installed in environments
-of their own.
+of their own. JaxMARL's baseline is not in its package: clone github.com/FLAIROx/JaxMARL, and name
+the folder in the JAXMARL environment variable.
 """
 
 import argparse
@@ -30,19 +31,21 @@ PEERS = {
         "imageio",
     ],
     "benchmarl": ["benchmarl==1.5.2", "vmas==1.5.2"],
+    "jaxmarl": ["jaxmarl==0.2.0", "distrax", "optax", "hydra-core"],
 }
 # The label, the environment, and the script with its first arguments.
 CONTENDERS = {
-    "Truestep": (None, "run_truestep.py", "eager"),
-    "Truestep --compile": (None, "run_truestep.py", "compile"),
+    "Truestep": (None, "run_truestep.py", "default"),
+    "Truestep --no-compile": (None, "run_truestep.py", "eager"),
     "Stable-Baselines3": ("baselines", "run_baselines.py", "stable_baselines3"),
     "SB3-contrib": ("baselines", "run_baselines.py", "sb3_contrib"),
     "SBX": ("baselines", "run_baselines.py", "sbx"),
     "BenchMARL": ("benchmarl", "run_benchmarl.py", "-"),
+    "JaxMARL": ("jaxmarl", "run_jaxmarl.py", "-"),
     "plain TorchRL": (None, "run_torchrl.py", "-"),
     "simulator alone": (None, "run_simulator.py", "-"),
 }
-_TRUESTEP = ["Truestep", "Truestep --compile"]
+_TRUESTEP = ["Truestep", "Truestep --no-compile"]
 _GYMNASIUM = ["Stable-Baselines3", "SBX", *_TRUESTEP]
 _VMAS = ["BenchMARL", *_TRUESTEP, "simulator alone"]
 ENTRANTS = {
@@ -51,14 +54,16 @@ ENTRANTS = {
     "C": [*_GYMNASIUM, "simulator alone"],
     "D": _VMAS,
     "E": _VMAS,
-    "F1": ["simulator alone", "Truestep --compile"],
-    "F2": ["simulator alone", "Truestep --compile"],
+    "F1": ["simulator alone", *_TRUESTEP],
+    "F2": ["simulator alone", *_TRUESTEP],
+    "spread-16": ["JaxMARL", *_TRUESTEP],
+    "spread-512": ["JaxMARL", *_TRUESTEP],
     "ppo-vector": ["Stable-Baselines3", *_TRUESTEP],
     "ppo-lstm": ["SB3-contrib", *_TRUESTEP],
     "dqn": ["Stable-Baselines3", *_TRUESTEP],
     **{name: ["BenchMARL", *_TRUESTEP] for name in ("mappo-gru", "maddpg", "masac", "qmix")},
 }
-_SHORT_TURNS = ("A", "B", "C", "ppo-vector", "dqn")
+_SHORT_TURNS = ("A", "B", "C", "spread-16", "ppo-vector", "dqn")
 
 
 def python_of(environment: str | None) -> Path:
@@ -72,7 +77,8 @@ def python_of(environment: str | None) -> Path:
         torch = next(
             x for x in (HERE.parent / "constraints.txt").read_text().split() if "torch==" in x
         )
-        for packages in ([torch], [torch, *PEERS[environment]]):
+        steps = [[torch], [torch, *PEERS[environment]]]
+        for packages in [PEERS[environment]] if environment == "jaxmarl" else steps:
             subprocess.run([python, "-m", "pip", "install", "-q", *packages], check=True)
         installed.write_text(wanted)
     return python

@@ -25,6 +25,15 @@ _REPLAY = _NAVIGATION | {
     "tau": 0.02,
     "warm": 6000,
 }
+
+def _simple_spread(envs: int) -> dict:
+    """The settings of JaxMARL's IPPO baseline."""
+    batch = 128 * envs
+    sizes = {"envs": envs, "batch": batch, "minibatch": batch // 4, "epochs": 4, "warm": 2 * batch}
+    task = {"continuous_actions": False, "max_episode_steps": 25, "entropy_coeff": 0.01}
+    return sizes | {"algorithm": "ippo", "env": "simple_spread", "hidden": [64, 64], "own": task}
+
+
 WORKLOADS = {
     "A": _CARTPOLE,
     "B": _PPO | {"env": "HalfCheetah-v5", "hidden": [64, 64]},
@@ -46,6 +55,8 @@ WORKLOADS = {
     # All of mappo at its default settings, evaluation and checkpoints included.
     "F1": {"algorithm": "mappo", "env": "navigation", "envs": 60, "warm": 6000, "defaults": True},
     "F2": {"algorithm": "mappo", "env": "balance", "envs": 60, "warm": 6000, "defaults": True},
+    "spread-16": _simple_spread(16),
+    "spread-512": _simple_spread(512),
     # Workload A, where only Truestep gets Gymnasium's native vector env.
     "ppo-vector": _CARTPOLE | {"native_vector": True},
     "ppo-lstm": _CARTPOLE
@@ -89,6 +100,7 @@ def truestep_settings(workload: dict) -> dict:
         "minibatch_size": workload["minibatch"],
         "eval_episodes": 0,
         "preset": False,
+        **workload.get("own", {}),
     }
     if workload["algorithm"] == "sac":
         return settings | {"warmup_frames": 100, "frames_per_iteration": 50}

@@ -25,15 +25,13 @@ class TorchRLCollector:
     def __init__(self, collector: Any) -> None:
         self._collector = collector
         self._has_workers = isinstance(collector, MultiCollector)
-        self._is_ahead = isinstance(collector, MultiAsyncCollector)
         self._count = collector.num_workers if self._has_workers else 1
-        takes_turns = self._is_ahead and self._count > 1
-        if takes_turns or isinstance(collector, AsyncBatchedCollector):
+        if isinstance(collector, MultiAsyncCollector | AsyncBatchedCollector):
             collector.shutdown()
             raise SetupError(
-                f"{type(collector).__name__} gives batches from whichever environments are ready, "
-                "so returns, n_step and the scaling of rewards would mix their episodes. Use a "
-                "MultiSyncCollector, or the setting env_workers."
+                f"{type(collector).__name__} collects during updates and gives batches as they are "
+                "ready, so no run would repeat, and returns of several workers would mix their "
+                "episodes. Use a MultiSyncCollector, or the setting env_workers."
             )
         if self._has_workers:
             torchrl_internals.open_workers(collector)
@@ -69,7 +67,7 @@ class TorchRLCollector:
 
     def state_dict(self) -> dict[str, Any] | None:
         """None if the episodes cannot be saved."""
-        if self._is_ahead or not self._has_own_envs:
+        if not self._has_own_envs:
             return None
         return {"workers": self._in_each(_save)}
 

@@ -7,7 +7,6 @@ from typing import Any
 from tensordict import TensorDictBase
 from torch import Tensor
 from torch.utils import _pytree as pytree
-from torchrl.collectors import MultiAsyncCollector
 
 from truestep.components.data.collector import LeanCollector
 from truestep.components.data.torchrl_collectors import TorchRLCollector
@@ -76,12 +75,6 @@ class Collection:
         transforms = any_env.transforms_of(env)
         if not transforms:
             return None
-        if isinstance(self._collector, MultiAsyncCollector):
-            self._collector.shutdown()
-            raise SetupError(
-                f"{type(self._collector).__name__} keeps collecting during updates, so its "
-                "transforms cannot share the run's statistics. Use a MultiSyncCollector."
-            )
         if has_workers:
             transforms.share_with(self._collector)
         if self._run.ranks.size > 1:

@@ -107,11 +107,6 @@ def test_a_refused_part_is_named(part):
         build(part)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("part", having("Trains"))
-def test_a_part_that_cannot_repeat_still_trains(part):
-    assert build(part, run_dir="run").run()["updates"] > 0
-    assert_evaluates_and_exports("run")
 
 
 def test_v_trace_equals_its_recursion_by_hand(float64):

@@ -91,10 +91,6 @@ def test_worker_processes_share_the_run_s_statistics(kind):
     assert (mean - rows["raw"].mean((0, 1))).abs().max() < 3
 
 
-@pytest.mark.slow
-def test_asynchronous_workers_with_transforms_are_refused():
-    with pytest.raises(SetupError, match=r"MultiAsyncCollector (keeps collecting|gives batches)"):
-        with_workers(ppo.Config(**SMALL), MultiAsyncCollector, 1)
 
 
 @pytest.mark.slow
