@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 resuming = ContextVar("resuming", default=False)
 """A saved run is rebuilt. It needs nothing from its `init_from`, and is not refused afterwards."""
@@ -18,7 +19,7 @@ assigned_gpu: ContextVar[int | None] = ContextVar("assigned_gpu", default=None)
 
 
 @contextmanager
-def setting(variable: ContextVar[bool], value: bool = True) -> Iterator[None]:
+def setting(variable: ContextVar[Any], value: Any = True) -> Iterator[None]:
     token = variable.set(value)
     try:
         yield

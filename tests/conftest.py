@@ -38,7 +38,7 @@ def no_export(monkeypatch):
 @pytest.fixture
 def without_inductor(monkeypatch):
     """Run captured graphs as they are, which tests all but the code generator in no time."""
-    monkeypatch.setattr("truestep.components.compile.backend._compile", run_as_it_is)
+    monkeypatch.setattr("truestep.components.compile.inductor._compile", run_as_it_is)
 
 
 @pytest.fixture

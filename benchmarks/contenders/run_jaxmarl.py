@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import jax
 import yaml
+
 from turns import WORKLOAD, Turns
 
 if "JAXMARL" not in os.environ:

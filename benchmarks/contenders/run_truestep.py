@@ -11,7 +11,9 @@ def native_vector(num_envs: int) -> gymnasium.vector.VectorEnv:
 
 
 recipe, turns = importlib.import_module(f"truestep.recipes.{WORKLOAD['algorithm']}"), Turns()
-config = recipe.Config(**timed_settings(WORKLOAD), compile=VARIANT != "eager")
+config = recipe.Config(
+    **timed_settings(WORKLOAD), **({"compile": False} if VARIANT == "eager" else {})
+)
 for row in recipe.build(config, env=native_vector if WORKLOAD.get("native_vector") else None):
     # With evaluations, a turn ends only on one, so that each has its share of them.
     if "agents/eval/return" in row or not WORKLOAD.get("defaults"):

@@ -26,6 +26,7 @@ _REPLAY = _NAVIGATION | {
     "warm": 6000,
 }
 
+
 def _simple_spread(envs: int) -> dict:
     """The settings of JaxMARL's IPPO baseline."""
     batch = 128 * envs

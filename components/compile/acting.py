@@ -1,129 +1,79 @@
-"""A policy's `act` as one compiled call."""
+"""A collector whose policy acts in one compiled call, and whose VMAS rollouts are native."""
 
-import logging
-import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase
 
-from truestep.components.compile import backend, staleness, traced_loss
-from truestep.components.compile.capture import NotCapturable, capture
-from truestep.components.compile.staleness import ModuleWatch
-from truestep.components.data.collector import LeanCollector, eager_collector
+from truestep.components.compile.effort import Choice, Effort, effort_for
+from truestep.components.compile.function import CompiledFunction
+from truestep.components.compile.vmas.rollout import NativeRollout
+from truestep.components.data.collector import LeanCollector, eager_collector, initial_state
 from truestep.components.envs import trees
 from truestep.components.envs.batched import BatchedEnv
-from truestep.components.optim.term import without_effects
-
-_logger = logging.getLogger("truestep")
-
-_MOST_CHANGES = 3
-
-
-class CompiledActing:
-    """Stands in for `policy.act` where that gives the same result, and calls it elsewhere.
-
-    The weights and the noise are inputs of the graph. It is watched and checked like a loss's.
-    """
-
-    def __init__(self, policy: Any, num_envs: int) -> None:
-        self._policy, self._num_envs = policy, num_envs
-        self._run: Callable[..., Sequence[Tensor]] | None = None
-        self._watch: ModuleWatch | None = None
-        self._noise: Iterator[dict[str, Any]] | None = None
-        self._changes = self._calls = 0
-        self._declined = not hasattr(policy, "draw_noise")
-
-    def begin(self, steps: int) -> None:
-        """Call this before each batch, during which the policy must not be changed."""
-        self._noise = None
-        # Random actions are not worth a graph of their own.
-        if self._declined or getattr(self._policy, "warming_up", False):
-            return
-        if self._watch is not None and self._watch.has_changed():
-            self._run = self._watch = None
-            self._changes += 1
-            if self._changes > _MOST_CHANGES:
-                self._decline("its Python attributes keep changing")
-                return
-        # Step by step, so that the numbers are those that `act` would draw.
-        self._noise = iter([self._policy.draw_noise(self._num_envs) for _ in range(steps)])
-
-    def __call__(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        if self._noise is not None:
-            inputs = trees.merge(inputs, next(self._noise))
-            if self._run is None and not self._declined:
-                self._compile(inputs)
-        if self._noise is None or self._run is None:
-            return dict(self._policy.act(inputs, False))
-
-        self._calls += 1
-        expected = None
-        if staleness.is_check_due(self._calls - 1, self._calls):
-            with without_effects(self._policy):
-                expected = trees.leaves(self._policy.act(inputs, False))
-        tensors = [tensor.contiguous() for tensor in trees.leaves(inputs)]
-        *results, same_branches = self._run(*tensors, *self._state)
-        if self._branches and not same_branches:
-            return dict(self._policy.act(inputs, False))
-        if expected is not None and not all(map(staleness.is_close, expected, results)):
-            self._decline(staleness.STALE)
-            return dict(self._policy.act(inputs, False))
-        return trees.filled(self._form, iter(results))
-
-    def _compile(self, inputs: dict[str, Any]) -> None:
-        def act(*tensors: Tensor) -> list[Tensor]:
-            acted = self._policy.act(trees.filled(inputs, iter(tensors)), False)
-            self._form = trees.mapped(lambda _: None, acted)
-            return trees.leaves(acted)
-
-        examples = [x.clone(memory_format=torch.contiguous_format) for x in trees.leaves(inputs)]
-        watch = ModuleWatch(self._policy, (), ())
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                with without_effects(self._policy) as changed:
-                    captured = capture(act, examples)
-                if changed or watch.has_changed():
-                    raise NotCapturable("it changes itself when it acts")
-                self._state, self._branches = captured.state, captured.branches
-                self._run = backend.compile_graph(captured.graph, examples + self._state, "acting")
-        except Exception as error:  # Tracing a user's code may fail in any way.
-            self._decline(traced_loss.first_line(error))
-        self._watch = watch
-
-    def _decline(self, reason: str) -> None:
-        self._declined, self._run = True, None
-        _logger.warning(f"The policy acts without compilation: {reason}.")
-
-    def state_dict(self) -> dict[str, Any]:
-        """What decides whether acting is compiled, since that rounds differently."""
-        return {"changes": self._changes, "declined": self._declined}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._changes, self._declined = state["changes"], state["declined"]
 
 
 class CompiledCollector(LeanCollector):
-    """A `LeanCollector` whose policy explores in one compiled call per step."""
+    """A `LeanCollector` that explores by a compiled `act`, whose inputs include the noise.
 
-    def __init__(self, env: BatchedEnv, policy: Any, frames_per_batch: int) -> None:
+    Attributes:
+        acting: Stands in for the policy's `act`.
+        native_steps: How many steps were taken without any Python.
+    """
+
+    def __init__(
+        self, env: BatchedEnv, policy: Any, frames_per_batch: int, patient: bool = True
+    ) -> None:
         super().__init__(env, policy, frames_per_batch)
-        self._compiled = CompiledActing(policy, env.batch_size[0])
+        self.acting = CompiledFunction(self._explore, policy, "The policy acts", patient)
+        self.native_steps = 0
+        self._rollout = NativeRollout(env, self.acting) if NativeRollout.serves(env) else None
+        self._noise: list[dict[str, Any]] = []
+        self._stacked_noise: dict[str, Any] | None = None
+        self._step = 0
+
+    def _explore(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        return dict(self.policy.act(inputs, False))
 
     def _acting(self, steps: int) -> Callable[[dict[str, Any]], dict[str, Any]]:
-        self._compiled.begin(steps)
-        return self._compiled
+        self.acting.notice_changes()
+        self._noise, self._stacked_noise, self._step = [], None, 0
+        # Random actions are not worth a graph of their own.
+        if self.acting.declined or getattr(self.policy, "warming_up", False):
+            return self._explore
+        # Step by step, so that the numbers are those that `act` would draw.
+        self._noise = [self.policy.draw_noise(self._num_envs) for _ in range(steps)]
+        return self._act
+
+    def _act(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        self._step += 1
+        acted: dict[str, Any] = self.acting(trees.merge(inputs, self._noise[self._step - 1]))
+        return acted
+
+    def _take_several(
+        self, current: dict[str, Any], stored: dict[str, Any], step: int
+    ) -> tuple[int, dict[str, Any]] | None:
+        if self._rollout is None or not self._noise or self.acting.run is None:
+            return None
+        if self._stacked_noise is None:
+            columns = zip(*map(trees.leaves, self._noise), strict=True)
+            self._stacked_noise = trees.filled(self._noise[0], map(torch.stack, columns))
+            self._blank = initial_state(self.policy, self._num_envs)
+        taken = self._rollout(current, self._blank, self._stacked_noise, stored, step)
+        if taken is not None:
+            self._step += taken[0]
+            self.native_steps += taken[0]
+        return taken
 
     def state_dict(self) -> OrderedDict[str, Any]:
-        return OrderedDict(super().state_dict(), acting=self._compiled.state_dict())
+        return OrderedDict(super().state_dict(), acting=self.acting.state_dict())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if "acting" in state_dict:
-            self._compiled.load_state_dict(state_dict["acting"])
+            self.acting.load_state_dict(state_dict["acting"])
         super().load_state_dict(state_dict)
 
 
@@ -133,14 +83,16 @@ def make_collector(
     frames_per_batch: int,
     *,
     deterministic: bool = False,
-    compile: bool = False,
+    compile: Choice = False,
 ) -> BaseCollector:
     """A `LeanCollector` where it applies, and TorchRL's `Collector` for everything else.
 
-    With `compile`, a `Policy` explores in one compiled call per step.
+    With `compile`, a `Policy` explores in one compiled call per step. "auto" is what the run
+    that is being built has chosen.
     """
     collector = eager_collector(env, policy, frames_per_batch, deterministic=deterministic)
     acts_itself = isinstance(collector, LeanCollector) and collector.policy is policy
-    if compile and acts_itself and not deterministic:
-        return CompiledCollector(collector.env, policy, frames_per_batch)
+    effort = effort_for(compile)
+    if effort and acts_itself and hasattr(policy, "draw_noise") and not deterministic:
+        return CompiledCollector(collector.env, policy, frames_per_batch, effort is Effort.PATIENT)
     return collector

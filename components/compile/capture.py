@@ -1,63 +1,14 @@
-"""Recording a function as a graph of tensor operations, in forms that are fast on a CPU."""
+"""Recording a function as a graph of tensor operations."""
 
-import random
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
 from torch.overrides import TorchFunctionMode
-
-_MANY_ELEMENTS = 2**15
-_FEW_COLUMNS = 4
-
-# tanh(x) / x as a ratio of polynomials in x^2, highest power first. This fit is within 3e-8 of it
-# up to x = 9, where a float32 rounds tanh to 1.
-_NUMERATOR = (1.34196389e-08, 2.06611318e-05, 0.00349898817, 0.133839736, 1.0)
-_DENOMINATOR = (7.80465486e-07, 0.000329102542, 0.0258901763, 0.467172951, 1.0)
-
-
-def _tanh(x: Tensor) -> Any:
-    """Inductor's own calls a library for every eight numbers."""
-    if not _is_plain(x) or x.numel() < _MANY_ELEMENTS:
-        return NotImplemented
-    square = (x * x).clamp_max(81)
-    return (x * _polynomial(_NUMERATOR, square) / _polynomial(_DENOMINATOR, square)).clamp(-1, 1)
-
-
-def _polynomial(coefficients: tuple[float, ...], x: Tensor) -> Tensor:
-    value = coefficients[0] * x + coefficients[1]
-    for coefficient in coefficients[2:]:
-        value = value * x + coefficient
-    return value
-
-
-def _mm(left: Tensor, right: Tensor) -> Any:
-    """BLAS is slow on a thin product, such as a head's, and a loop fuses with its neighbours."""
-    is_long = len(left) * max(right.shape) >= _MANY_ELEMENTS
-    if not _is_plain(left) or not is_long or min(right.shape) > _FEW_COLUMNS:
-        return NotImplemented
-    return (left[:, None, :] * right.T).sum(-1)
-
-
-def _addmm(bias: Tensor, left: Tensor, right: Tensor, **factors: float) -> Any:
-    product = NotImplemented if factors else _mm(left, right)
-    return product if product is NotImplemented else product + bias
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.dtype == torch.float32
-
-
-CPU_FORMS: dict[Any, Callable[..., Any]] = {
-    torch.ops.aten.tanh.default: _tanh,
-    torch.ops.aten.mm.default: _mm,
-    torch.ops.aten.addmm.default: _addmm,
-}
-
 
 _LEAVE_THE_GRAPH = (Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__float__)
 
@@ -80,6 +31,12 @@ class Capture:
     graph: fx.GraphModule
     state: list[Tensor]
     branches: list[bool]
+    changes_its_state: bool
+
+    @property
+    def draws(self) -> bool:
+        targets = [node.target for node in self.graph.graph.nodes]
+        return any(torch.Tag.nondeterministic_seeded in getattr(x, "tags", ()) for x in targets)
 
 
 class _BranchRecorder(TorchFunctionMode):
@@ -110,12 +67,8 @@ def capture(function: Callable[..., list[Tensor]], arguments: Sequence[Tensor]) 
         always = torch.ones((), dtype=torch.bool, device=results[0].device)
         return [*results, torch.stack([always, *recorder.conditions]).all()]
 
-    before = _host_random_state()
-    graph = make_fx(with_branches, CPU_FORMS)(*arguments)
-    if _host_random_state() != before:
-        raise NotCapturable("it draws random numbers outside torch")
-
-    state = []
+    graph = make_fx(with_branches)(*arguments)
+    state, added = [], []
     last_input = [node for node in graph.graph.nodes if node.op == "placeholder"][-1]
     for node in [node for node in graph.graph.nodes if node.op == "get_attr"]:
         value = getattr(graph, node.target)
@@ -124,15 +77,29 @@ def capture(function: Callable[..., list[Tensor]], arguments: Sequence[Tensor]) 
         state.append(value.detach())
         with graph.graph.inserting_after(last_input):
             last_input = graph.graph.placeholder(f"state_{len(state)}")
+        added.append(last_input)
         node.replace_all_uses_with(last_input)
         graph.graph.erase_node(node)
+    return Capture(bare(graph), state, recorder.taken, any(map(_is_changed, added)))
+
+
+def bare(graph: fx.GraphModule) -> fx.GraphModule:
+    """The graph with plain arguments, and no example values to clash with a compiler's own."""
     for node in graph.graph.nodes:
-        node.meta.clear()  # Its example values would clash with the compiler's own.
+        node.meta.clear()
     graph.graph.set_codegen(fx.graph.CodeGen())
     graph.recompile()
-    return Capture(graph, state, recorder.taken)
+    return graph
 
 
-def _host_random_state() -> tuple[Any, ...]:
-    _, keys, position, *_ = np.random.get_state()
-    return random.getstate(), bytes(np.asarray(keys)), position
+def _is_changed(node: fx.Node) -> bool:
+    """Whether the graph writes into it, or into a view of it."""
+    for user in node.users:
+        if user.args[:1] != (node,):
+            continue
+        if getattr(getattr(user.target, "_schema", None), "is_mutable", False):
+            return True
+        is_view = getattr(user.target, "is_view", user.target is operator.getitem)
+        if is_view and _is_changed(user):
+            return True
+    return False

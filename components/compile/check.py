@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from truestep.components.compile.backend import has_compiler
+from truestep.components.compile.effort import obstacle
 from truestep.components.envs.checks.player import Finding, Player, note, ok
 from truestep.components.envs.checks.suites import kind_to_check, run_checks
 from truestep.components.envs.team_kinds import EnvKind
@@ -46,8 +46,8 @@ def check_env(
 
 
 def _check_compiling(make: Callable[[], Any], steps: int) -> Iterator[Finding]:
-    if not has_compiler():
-        yield note("Compiling was not tried, because there is no C++ compiler.")
+    if reason := obstacle():
+        yield note(f"Compiling was not tried, because {reason}.")
         return
     with _collecting_warnings() as warnings, Player(make) as player:
         player.play(steps)
@@ -55,7 +55,7 @@ def _check_compiling(make: Callable[[], Any], steps: int) -> Iterator[Finding]:
     assert step is not None
     yield from map(note, warnings)
     if step.compiled_steps and not step.given_up:
-        yield ok(f"With --compile, {step.compiled_steps} of {steps} steps ran as a program.")
+        yield ok(f"Compiled, {step.compiled_steps} of {steps} steps ran as a program.")
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """A loss's forward and backward pass as one compiled graph."""
 
-import logging
 import time
 import warnings
 from collections import Counter
@@ -21,8 +20,6 @@ from truestep.components.optim.passes import Pass, evaluate, keep_priorities, pr
 from truestep.components.optim.stepper import Stepper
 from truestep.components.optim.term import Term, without_effects
 from truestep.components.state.parts import save_parts
-
-_logger = logging.getLogger("truestep")
 
 # A shape is compiled when it comes up this often, so that one-off ragged batches stay eager.
 _SIGHTINGS = 3
@@ -48,8 +45,14 @@ class CompiledLoss:
     """
 
     def __init__(
-        self, name: str, term: Term, parameters: Sequence[nn.Parameter], hooks: Sequence[Any]
+        self,
+        name: str,
+        term: Term,
+        parameters: Sequence[nn.Parameter],
+        hooks: Sequence[Any],
+        patient: bool = True,
     ) -> None:
+        self._patient = patient
         self._name, self._term, self._hooks = name, term, hooks
         self._parameters = list(parameters)
         self._graphs: dict[Any, _Graph] = {}
@@ -78,29 +81,38 @@ class CompiledLoss:
         if graph is None:
             return None
 
-        traced, expected = graph.traced, None
-        if self._check.is_due_after(1):
-            with without_effects(self._term.loss):
-                losses = evaluate(self._name, self._term, batch.copy())[0]
-                expected = losses, staleness.eager_gradients(losses, self._parameters, scale)
+        traced, random_state = graph.traced, torch.get_rng_state()
+        # Buffers change in place, so a check must come first. A loss that has them has no branches.
+        is_due = self._check.is_due_after(1)
+        expected = self._eagerly(batch, scale) if is_due and not traced.branches else None
         with torch.no_grad():
             flat, *results, same_branches = graph.run(*inputs, *traced.state)
-        outputs = {key: x for (_, key), x in zip(traced.output_keys, results, strict=False)}
         if not same_branches:
+            torch.set_rng_state(random_state)
             return None
+        if is_due and traced.branches:  # Only now, since another branch may do anything.
+            with torch.random.fork_rng():
+                torch.set_rng_state(random_state)
+                expected = self._eagerly(batch, scale)
+        outputs = {key: x for (_, key), x in zip(traced.output_keys, results, strict=False)}
         gradients = unflattened(flat, traced.reached)
         if expected is not None:
-            losses, eager = expected
-            agrees = all(staleness.is_close(value, outputs[key]) for key, value in losses.items())
-            if not (agrees and self._check.passes(eager, gradients)):
+            agrees = staleness.outputs_agree(expected[0], outputs)
+            if not (agrees and self._check.passes(expected[1], gradients)):
                 self._decline(staleness.STALE)
                 return None
-
         for parameter, gradient in gradients.items():
             parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
         if traced.priority_writers:
             batch.set(priority_key(self._term), results[-1])
         return outputs
+
+    def _eagerly(
+        self, batch: TensorDictBase, scale: float
+    ) -> tuple[dict[str, Tensor], staleness.Gradients]:
+        with without_effects(self._term.loss):
+            losses, outputs = evaluate(self._name, self._term, batch.copy())
+            return outputs, staleness.eager_gradients(losses, self._parameters, scale)
 
     def _maybe_compile(
         self, signature: Any, batch: TensorDictBase, inputs: list[Tensor]
@@ -117,7 +129,7 @@ class CompiledLoss:
             with warnings.catch_warnings(action="ignore"):
                 graph = self._compile([key for key, _, _ in signature], batch, inputs)
         except Exception as error:  # Tracing a user's code may fail in any way.
-            self._decline(traced_loss.first_line(error))
+            self._decline(error)
             return None
         finally:
             self.seconds += time.perf_counter() - began
@@ -128,15 +140,18 @@ class CompiledLoss:
         return graph
 
     def _compile(self, keys: list[Any], batch: TensorDictBase, inputs: list[Tensor]) -> _Graph:
-        watch = self._watch = ModuleWatch(self._term.loss, self._parameters, self._hooks)
         entries = dict(zip(keys, inputs, strict=False))
         traced = traced_loss.trace_loss(
-            {self._name: self._term}, self._parameters, entries, batch.batch_size, watch
+            {self._name: self._term}, self._parameters, entries, batch.batch_size, self._hooks
         )
+        self._watch = traced.watch
         self._branches.add(f"{self._name!r} for {batch.batch_size[0]} rows", traced)
         examples = [*(tensor.clone() for tensor in inputs), *traced.state]
         return _Graph(
-            traced, backend.compile_graph(traced.graph, examples, f"the loss {self._name!r}")
+            traced,
+            backend.compile_graph(
+                traced.graph, examples, f"the loss {self._name!r}", range(len(keys)), self._patient
+            ),
         )
 
     def state_dict(self) -> dict[str, Any]:
@@ -158,9 +173,9 @@ class CompiledLoss:
         self._check = staleness.GradientCheck(calls, state.get("differed", False))
         self._branches = traced_loss.BranchRecord(state["branches"])
 
-    def _decline(self, reason: str) -> None:
+    def _decline(self, reason: Exception | str) -> None:
         self._declined = True
-        _logger.warning(f"The loss {self._name!r} runs without compilation: {reason}.")
+        backend.say_declined(f"The loss {self._name!r} runs", reason)
 
 
 class CompiledBackward(Backward):
@@ -170,9 +185,11 @@ class CompiledBackward(Backward):
         losses: By name. Each is made when it is first needed.
     """
 
-    def __init__(self, stepper: Stepper, new_audit: Callable[[], GradientAudit] | None) -> None:
+    def __init__(
+        self, stepper: Stepper, new_audit: Callable[[], GradientAudit] | None, patient: bool
+    ) -> None:
         super().__init__(stepper.terms, new_audit)
-        self._stepper = stepper
+        self._stepper, self._patient = stepper, patient
         self.losses: dict[str, CompiledLoss] = {}
 
     def __call__(
@@ -181,19 +198,21 @@ class CompiledBackward(Backward):
         return {name: self.alone(name, part, scales[name]) for name, part in parts.items()}
 
     def alone(self, name: str, part: Pass, scale: float) -> Outputs:
-        # Aside, since a resumed run audits passes that the first one had compiled.
-        self.audit_aside(name, part.batch)
         batch = part.batch()
         outputs = self._loss(name).backward(batch, scale)
         if outputs is None:
             return super().alone(name, part, scale)
+        # Aside, since a resumed run audits passes that the first one had compiled.
+        self.audit_aside(name, part.batch)
         keep_priorities(self.terms[name], part, batch)
         return outputs
 
     def _loss(self, name: str) -> CompiledLoss:
         if name not in self.losses:
             parameters, hooks = self._stepper.parameters(), self._stepper.before_update
-            self.losses[name] = CompiledLoss(name, self.terms[name], parameters, hooks)
+            self.losses[name] = CompiledLoss(
+                name, self.terms[name], parameters, hooks, self._patient
+            )
         return self.losses[name]
 
     def state_dict(self) -> dict[str, Any]:

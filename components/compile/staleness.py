@@ -1,7 +1,7 @@
 """Noticing that a graph no longer does what the code that it was traced from does.
 
-All Python state that the code can reach is watched. What it reads from elsewhere, such as a file,
-shows only when the two are compared, which is done now and then.
+All Python state that the code can reach is watched, and code that reaches further is not compiled.
+In case that misses something, the two are also compared now and then.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -43,7 +43,7 @@ class ModuleWatch:
         for hook in hooks:
             if isinstance(hook, ScheduleHook) and not isinstance(hook.target, Optimizer | Term):
                 self._add_scheduled(hook, modules, parameters[0])
-        self._watch = Watch(lambda: Slots(module, follows=_decides_a_result))
+        self._watch = Watch(lambda: slots_of(module))
         self._tensor_slots = [i for i, x in enumerate(self._watch.values) if isinstance(x, Tensor)]
         self._parameters = parameters
         self._facts = self._present_facts()
@@ -79,6 +79,10 @@ class ModuleWatch:
                 value.copy_(original)
 
 
+def slots_of(module: nn.Module) -> Slots:
+    return Slots(module, follows=_decides_a_result)
+
+
 def has_gradient_hooks(parameter: nn.Parameter) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
@@ -96,20 +100,30 @@ def _decides_a_result(name: str, value: Any) -> bool:
     return is_code_or_data or not is_library(type(value).__module__)
 
 
-_CHECK_EVERY = 128
+_CHECK_EVERY = 1024
 
 STALE = "it depends on Python state that has changed, and its latest calls may have missed that"
 
 Gradients = Mapping[nn.Parameter, Tensor]
 
 
-def is_check_due(before: int, now: int) -> bool:
-    """Whether a count of calls has passed a power of two, or a multiple of 128."""
-    return now.bit_length() > before.bit_length() or now // _CHECK_EVERY > before // _CHECK_EVERY
+def calls_before_check(calls: int, every: int = _CHECK_EVERY) -> int:
+    """How many more may pass unchecked. Checked are the powers of two, and multiples of `every`."""
+    return min(2 ** calls.bit_length(), (calls // every + 1) * every) - calls - 1
 
 
 def is_close(expected: Tensor, found: Tensor) -> bool:
     return torch.allclose(expected, found.to(expected), rtol=1e-3, atol=1e-5, equal_nan=True)
+
+
+def outputs_agree(expected: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> bool:
+    """Of a loss. Rounding may tip a row over a bound, so a metric that counts rows gets room."""
+    for key in expected.keys() & found.keys():
+        eager, compiled = (x[key].double().mean().cpu() for x in (expected, found))
+        is_loss = key.rpartition("/")[2].startswith("loss")
+        if not (is_close(eager, compiled) or (not is_loss and (eager - compiled).abs() < 0.05)):
+            return False
+    return True
 
 
 def eager_gradients(
@@ -136,7 +150,7 @@ class GradientCheck:
 
     def is_due_after(self, calls: int) -> bool:
         self.calls += calls
-        return is_check_due(self.calls - calls, self.calls)
+        return calls > calls_before_check(self.calls - calls)
 
     def passes(self, expected: Gradients, found: Gradients) -> bool:
         if not expected.keys() <= found.keys():

@@ -4,15 +4,14 @@ import logging
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
-from tensordict import NestedKey, TensorDictBase
+from tensordict import NestedKey, TensorDictBase, cat
 from torch import Tensor
 from torchrl.objectives import A2CLoss, ClipPPOLoss
 
 from truestep.components.compile import staleness, traced_loss
-from truestep.components.compile.backend import find_compiler
 from truestep.components.compile.losses import CompiledBackward
 from truestep.components.compile.staleness import ModuleWatch
 from truestep.components.compile.update import UpdateGraph, constants_of, is_plain_optimizer
@@ -30,16 +29,19 @@ from truestep.components.optim.term import valid_mask
 _logger = logging.getLogger("truestep")
 
 _MOST_CHANGES = 3
+# A window of up to this size is one pass. Accumulation still bounds the memory of larger ones.
+_SMALL_WINDOW_BYTES = 2**21
 
 
 class CompiledStepper(Stepper):
     """A `Stepper` that compiles each loss, and where it can, the whole update.
 
-    A whole update is one call if it is on one rank, from one minibatch of the usual size, by plain
+    A whole update is one call if it is on one rank, from a window of the usual size, by plain
     Adam, AdamW, RMSprop or SGD. Every other update goes the usual way, with compiled losses.
 
     Args:
-        whole_updates: False compiles only the losses. The other arguments are `Stepper`'s.
+        whole_updates: False compiles only the losses.
+        patient: False leaves eager what only Inductor could compile. The rest are `Stepper`'s.
 
     Attributes:
         graphs: The compiled updates.
@@ -47,8 +49,10 @@ class CompiledStepper(Stepper):
 
     backward: CompiledBackward
 
-    def __init__(self, *args: Any, whole_updates: bool = True, **options: Any) -> None:
-        find_compiler()
+    def __init__(
+        self, *args: Any, whole_updates: bool = True, patient: bool = True, **options: Any
+    ) -> None:
+        self._patient = patient
         super().__init__(*args, **options)
         self._can_be_whole = whole_updates and self.ranks.size == 1
         self.graphs: dict[Any, UpdateGraph] = {}
@@ -61,7 +65,7 @@ class CompiledStepper(Stepper):
         self._checks: dict[str, staleness.GradientCheck] = {}
 
     @classmethod
-    def like(cls, stepper: Stepper) -> Self:
+    def like(cls, stepper: Stepper, patient: bool = True) -> Self:
         """A compiled stepper in the place of one that has just been made."""
         return cls(
             stepper.terms,
@@ -76,10 +80,11 @@ class CompiledStepper(Stepper):
             audit=stepper.audit is not None,
             allow_unused=stepper.allow_unused,
             max_skipped=stepper.max_skipped,
+            patient=patient,
         )
 
     def _new_backward(self) -> Backward:
-        return CompiledBackward(self, self._new_audit)
+        return CompiledBackward(self, self._new_audit, self._patient)
 
     def _learn(
         self,
@@ -87,44 +92,70 @@ class CompiledStepper(Stepper):
         totals: Mapping[str, float],
         weights: dict[str, float],
     ) -> bool:
-        minibatch = self.window[0]
-        is_one_pass = self._window_size == 1 and all(len(passes[name]) == 1 for name in totals)
-        if not (is_one_pass and self._suits(minibatch, list(totals))):
+        is_unsplit = all(len(passes[name]) == len(self.window) for name in totals)
+        minibatch = self._whole_window() if is_unsplit else None
+        if minibatch is None or not self._suits(minibatch, list(totals)):
             return super()._learn(passes, totals, weights)
-        for name in totals:
-            self.backward.audit_aside(name, minibatch.copy)
         entries = traced_loss.entries_of(minibatch, list(self.terms.values()))
         graph = self._graph(list(totals), entries, minibatch, make=True)
         if graph is None or not self._still_agrees(graph, minibatch, entries, calls=1):
             return super()._learn(passes, totals, weights)
-
+        for name in totals:
+            self.backward.audit_aside(name, self.window[0].copy)
         graph.halted.fill_(False)
         outcome = graph(graph.settings(weights, self.max_grad_norm), list(entries.values()))
         numbers = outcome.numbers.tolist()
         if not numbers[0]:
             return super()._learn(passes, totals, weights)
         clear_gradients(self.parameters())
-        graph.show_gradients(outcome)
+        graph.show_gradients(outcome.gradients)
         writers = [name for loss in graph.losses for name in loss.priority_writers]
         for name, errors in zip(writers, outcome.errors, strict=True):
-            minibatch.set(priority_key(self.terms[name]), errors)
+            for held, own in zip(
+                self.window, errors.split(list(map(len, self.window))), strict=True
+            ):
+                held.set(priority_key(self.terms[name]), own)
         self.metrics = graph.metrics(numbers, weights) | self.scheduled
         return True
 
-    def step_through(self, rows: TensorDictBase, sizes: Sequence[int]) -> list[dict[str, float]]:
-        """Where nothing looks at single updates, their metrics are read back together."""
-        usual = next((n for n, size in enumerate(sizes) if size != self._usual_rows), len(sizes))
-        reports = self._in_one_go(rows, usual) if usual > 1 and self._nothing_looks() else []
-        if len(reports) == len(sizes):
-            return reports
-        rest = rows[sum(sizes[: len(reports)]) :] if reports else rows
-        return reports + super().step_through(rest, sizes[len(reports) :])
+    def _whole_window(self) -> TensorDictBase | None:
+        if self._window_size == 1:
+            return self.window[0]
+        is_small = sum(held.bytes() for held in self.window) <= _SMALL_WINDOW_BYTES
+        if self._declined or not (is_small and self._can_be_whole and self._can_join()):
+            return None
+        return cat(self.window)
 
-    def _in_one_go(self, rows: TensorDictBase, count: int) -> list[dict[str, float]]:
+    def _can_join(self) -> bool:
+        """Of a user's loss it is not known that several passes give what one would."""
+        modules = [type(term.loss).__module__ for term in self.terms.values()]
+        are_known = all(module.startswith(("torchrl.", "truestep.")) for module in modules)
+        return are_known and isinstance(self.accumulate, int)
+
+    def step_through(self, rows: TensorDictBase, sizes: Sequence[int]) -> list[dict[str, float]]:
+        """Where nothing looks at single updates, they are all one native call."""
+        if not self._nothing_looks(max(sizes, default=0)):
+            return super().step_through(rows, sizes)
+        width = cast(int, self.accumulate)
+        windows = [sum(sizes[n : n + width]) for n in range(0, len(sizes) - width + 1, width)]
+        usual = next(
+            (n for n, size in enumerate(windows) if size != self._usual_rows), len(windows)
+        )
+        reports = self._in_one_go(rows, usual, width) if usual > 1 else []
+        done = len(reports) * width
+        if done == len(sizes):
+            return reports
+        return reports + super().step_through(
+            rows[sum(sizes[:done]) :] if done else rows, sizes[done:]
+        )
+
+    def _in_one_go(self, rows: TensorDictBase, count: int, width: int) -> list[dict[str, float]]:
         """The same updates as `step` would make, up to the first that the graph cannot."""
         assert self._usual_rows is not None
         first, names = rows[: self._usual_rows], list(self.terms)
         if not self._suits(first, names) or not self._masks_suit(rows[: count * len(first)], names):
+            return []
+        if width > 1 and first.bytes() > _SMALL_WINDOW_BYTES:
             return []
         if "priority_weight" in rows:  # Their sum may be 0 in some minibatch.
             return []
@@ -140,25 +171,28 @@ class CompiledStepper(Stepper):
 
         weights = {name: self.clocks.evaluate(term.weight) for name, term in self.terms.items()}
         settings = graph.settings(weights, self.max_grad_norm)
-        columns = [rows.get(key).contiguous().split(self._usual_rows)[:count] for key in entries]
+        columns = [
+            rows.get(key).contiguous()[: count * len(first)].view(count, *entry.shape)
+            for key, entry in entries.items()
+        ]
         graph.halted.fill_(False)
-        outcomes = [graph(settings, minibatch) for minibatch in zip(*columns, strict=True)]
-        applied = [n for n in torch.stack([one.numbers for one in outcomes]).tolist() if n[0]]
+        numbers, gradients = graph.repeat(settings, columns)
+        applied = [own for own in numbers.tolist() if own[0]]
         if not applied:
             return []
         clear_gradients(self.parameters())
-        graph.show_gradients(outcomes[len(applied) - 1])
-        self.scheduled = settings_used(self, weights, minibatches=1)
+        graph.show_gradients(gradients[len(applied) - 1])
+        self.scheduled = settings_used(self, weights, minibatches=width)
         reports = [graph.metrics(numbers, weights) | self.scheduled for numbers in applied]
-        self.metrics, self._window_size, self._skipped_in_a_row = reports[-1], 1, 0
+        self.metrics, self._window_size, self._skipped_in_a_row = reports[-1], width, 0
         self.clocks.updates += len(reports)
         return reports
 
-    def _nothing_looks(self) -> bool:
+    def _nothing_looks(self, minibatch_size: int) -> bool:
         """Whether all that happens between updates would be the same for each of them."""
-        if self.window or self.after_update or self.accumulate != 1:
+        if self.window or self.after_update or not (self.accumulate == 1 or self._can_join()):
             return False
-        if (self.micro_batch_size or self._usual_rows or 0) < (self._usual_rows or 0):
+        if (self.micro_batch_size or minibatch_size) < minibatch_size:
             return False
         for term in self.terms.values():
             follows_updates = isinstance(term.weight, Schedule) and term.weight.clock == "updates"
@@ -214,7 +248,7 @@ class CompiledStepper(Stepper):
                 with warnings.catch_warnings(action="ignore"):
                     self.graphs[key] = self._compile(names, entries, minibatch.batch_size)
             except Exception as error:  # Tracing a user's code may fail in any way.
-                self._decline(traced_loss.first_line(error))
+                self._decline(str(error).strip().partition("\n")[0])
         return self.graphs.get(key)
 
     def _compile(
@@ -222,12 +256,13 @@ class CompiledStepper(Stepper):
     ) -> UpdateGraph:
         parameters, losses = self.parameters(), []
         for terms in join_terms({name: self.terms[name] for name in names}):
-            watch = ModuleWatch(traced_loss.losses_of(terms), parameters, self.before_update)
-            self._watches[tuple(terms)] = watch
-            losses.append(traced_loss.trace_loss(terms, parameters, entries, size, watch))
+            losses.append(
+                traced_loss.trace_loss(terms, parameters, entries, size, self.before_update)
+            )
+            self._watches[tuple(terms)] = losses[-1].watch
             self._branches.add(" and ".join(map(repr, terms)), losses[-1])
         with torch.no_grad(), torch.random.fork_rng():
-            return UpdateGraph(losses, self.optimizers, entries)
+            return UpdateGraph(losses, self.optimizers, entries, self._patient)
 
     def _still_agrees(
         self,
@@ -242,17 +277,22 @@ class CompiledStepper(Stepper):
         graph.halted.fill_(True)
         with torch.random.fork_rng():
             outcome = graph(graph.neutral_settings(), list(entries.values()))
+        if not outcome.took_same_branches:  # Another branch may do anything, and runs eagerly.
+            return True
         with torch.random.fork_rng():
-            expected = {
-                f"{name}/{key}": value
+            results = {
+                name: result
                 for traced in graph.losses
                 for name, result in evaluate_together(traced.terms, minibatch.copy()).items()
-                for key, value in result.losses.items()
             }
-            gradients = staleness.eager_gradients(expected, self.parameters())
+            losses = {
+                f"{n}/{key}": x for n, own in results.items() for key, x in own.losses.items()
+            }
+            gradients = staleness.eager_gradients(losses, self.parameters())
+        expected = {f"{n}/{key}": x for n, own in results.items() for key, x in own.outputs.items()}
         found = graph.outputs(outcome.numbers.tolist())
-        agrees = all(staleness.is_close(x, torch.tensor(found[k])) for k, x in expected.items())
-        if agrees and check.passes(gradients, graph.gradients(outcome)):
+        agrees = staleness.outputs_agree(expected, {k: torch.tensor(x) for k, x in found.items()})
+        if agrees and check.passes(gradients, graph.by_parameter(outcome.gradients)):
             return True
         self._decline(staleness.STALE, logging.WARNING)
         return False
@@ -261,7 +301,7 @@ class CompiledStepper(Stepper):
         self.graphs.clear()
         self._watches.clear()
 
-    def _decline(self, reason: str, level: int = logging.INFO) -> None:
+    def _decline(self, reason: str, level: int = logging.DEBUG) -> None:
         self._declined = True
         self._forget_graphs()
         _logger.log(level, f"An update is not compiled as a whole: {reason}.")

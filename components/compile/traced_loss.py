@@ -9,6 +9,7 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor, fx, nn
 
 from truestep.components.compile.capture import NotCapturable, capture
+from truestep.components.compile.purity import require_pure
 from truestep.components.compile.staleness import ModuleWatch, has_gradient_hooks
 from truestep.components.notices import notice
 from truestep.components.optim.loss_rules import runs_python
@@ -30,6 +31,7 @@ class TracedLoss:
         priority_writers: The names of the losses that give TD errors.
         changes_buffers: Whether running it changes a buffer, as BatchNorm does.
         branches: Which way each of its branches on a tensor went.
+        watch: Tells when the graph is out of date.
     """
 
     terms: Mapping[str, Term]
@@ -40,6 +42,7 @@ class TracedLoss:
     priority_writers: list[str]
     changes_buffers: bool
     branches: list[bool]
+    watch: ModuleWatch
 
 
 def entries_of(batch: TensorDictBase, terms: Sequence[Term]) -> dict[NestedKey, Tensor]:
@@ -59,7 +62,7 @@ def trace_loss(
     parameters: Sequence[nn.Parameter],
     entries: Mapping[NestedKey, Tensor],
     batch_size: torch.Size,
-    watch: ModuleWatch,
+    hooks: Sequence[Any],
 ) -> TracedLoss:
     """Trace one group of `join_terms`. Raises `NotCapturable`, or whatever a loss raises."""
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
@@ -99,6 +102,8 @@ def trace_loss(
         scales = [parameters[0].new_ones(()) for _ in terms]
         return [*(tensor.clone() for tensor in entries.values()), *scales]
 
+    require_pure(losses_of(terms), lambda: one_pass(*examples()))
+    watch = ModuleWatch(losses_of(terms), parameters, hooks)
     with without_effects(losses_of(terms)) as changed:
         captured = capture(one_pass, examples())
     if changed and captured.branches:
@@ -119,6 +124,7 @@ def trace_loss(
         priority_writers,
         bool(changed),
         captured.branches,
+        watch,
     )
 
 
@@ -143,7 +149,3 @@ class BranchRecord:
                 f"The graph of {name} was not restored as it was, because the loss branches on a "
                 "tensor. The run may round differently from here on."
             )
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]

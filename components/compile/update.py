@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer, RMSprop
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from truestep.components.compile import backend
+from truestep.components.compile import backend, native
 from truestep.components.compile.capture import NotCapturable, capture
 from truestep.components.compile.traced_loss import TracedLoss
 from truestep.components.optim.gradients import unflattened
@@ -118,6 +118,7 @@ class Outcome:
     numbers: Tensor
     gradients: Tensor
     errors: Sequence[Tensor]
+    took_same_branches: Tensor
 
 
 class UpdateGraph:
@@ -132,6 +133,7 @@ class UpdateGraph:
         losses: Sequence[TracedLoss],
         named_optimizers: Mapping[str, Optimizer],
         entries: Mapping[NestedKey, Tensor],
+        patient: bool,
     ) -> None:
         if any(loss.changes_buffers for loss in losses):
             raise NotCapturable("it updates buffers")
@@ -158,11 +160,12 @@ class UpdateGraph:
         captured = capture(self._update, [*examples, self.halted, *self._held.values()])
         self._state = [self.halted, *self._held.values(), *captured.state]
         what = f"the update from {' and '.join(self.names)}"
-        self._run = backend.compile_graph(captured.graph, [*examples, *self._state], what)
+        self._run = backend.compile_graph(
+            captured.graph, [*examples, *self._state], what, range(1, self._count), patient
+        )
 
     def _hold(self, tensor: Tensor) -> Tensor:
-        memory = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
-        return self._held.setdefault(memory, tensor.detach())
+        return self._held.setdefault(native.memory_of(tensor), tensor.detach())
 
     def _optimizer_memory(self) -> set[int]:
         return {x for one in self._optimizers.values() for x in memory_of(one)}
@@ -186,8 +189,14 @@ class UpdateGraph:
         return torch.float64 if self._like.device.type in ("cpu", "cuda") else torch.float32
 
     def __call__(self, settings: Tensor, entries: Sequence[Tensor]) -> Outcome:
-        numbers, gradients, *errors, _ = self._run(settings, *entries, *self._state)
-        return Outcome(numbers, gradients, errors)
+        numbers, gradients, *errors, same_branches, _ = self._run(settings, *entries, *self._state)
+        return Outcome(numbers, gradients, errors, same_branches)
+
+    def repeat(self, settings: Tensor, entries: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """Each update's numbers and gradients, from entries that have an item for each."""
+        tensors = [settings, *entries, *self._state]
+        numbers, gradients, *_ = backend.repeat(self._run, tensors, range(1, self._count))
+        return numbers, gradients
 
     def outputs(self, numbers: Sequence[float]) -> dict[str, float]:
         """The losses' outputs by their metric keys, from an outcome's numbers."""
@@ -197,12 +206,12 @@ class UpdateGraph:
         norms = dict(zip(self._optimizers, numbers[1:], strict=False))
         return with_totals(self.outputs(numbers), weights, norms)
 
-    def gradients(self, outcome: Outcome) -> dict[nn.Parameter, Tensor]:
-        return unflattened(outcome.gradients, list(self._stepped))
+    def by_parameter(self, gradients: Tensor) -> dict[nn.Parameter, Tensor]:
+        return unflattened(gradients, list(self._stepped))
 
-    def show_gradients(self, outcome: Outcome) -> None:
+    def show_gradients(self, gradients: Tensor) -> None:
         """Put them where hooks look for them."""
-        for parameter, gradient in self.gradients(outcome).items():
+        for parameter, gradient in self.by_parameter(gradients).items():
             parameter.grad = gradient
 
     def _update(self, settings: Tensor, *tensors: Tensor) -> list[Tensor]:
@@ -233,7 +242,12 @@ class UpdateGraph:
         self.halted.copy_(~applies)
         self._keys = list(outputs)
         report = torch.stack([x.to(limit.dtype) for x in (applies, *norms, *outputs.values())])
-        return [report, torch.cat([gradient.reshape(-1) for gradient in clipped]), *errors]
+        return [
+            report,
+            torch.cat([gradient.reshape(-1) for gradient in clipped]),
+            *errors,
+            is_valid,
+        ]
 
     def _backward(
         self, entries: Sequence[Tensor], weights: Mapping[str, Tensor]

@@ -146,30 +146,43 @@ class LeanCollector(BaseCollector):
             current = form.from_tensors(self._current)
         stored: dict[str, Any] = {}
         columns: list[Any] = []
-        for step in range(steps):
-            acted = form.from_tensors(act(form.to_tensors(current)))
-            state = acted.pop("next", {})
-            if state.keys() != blank.keys():
-                raise SetupError(
-                    f"the policy returns the state {list(state)} under 'next', but its "
-                    f"initial_state has {list(blank)}"
-                )
-            following = trees.merge(form.advance(acted), state)
-            frame = {**trees.merge(current, acted), "next": following}
-            if step == 0:
-                stored = trees.mapped(partial(form.allocate, steps=steps), frame)
-                columns = trees.leaves(stored)
-            form.write(columns, step, trees.leaves(frame))
+        step = 0
+        while step < steps:
+            taken = self._take_several(current, stored, step) if step else None
+            if taken is None:
+                acted = form.from_tensors(act(form.to_tensors(current)))
+                state = acted.pop("next", {})
+                if state.keys() != blank.keys():
+                    raise SetupError(
+                        f"the policy returns the state {list(state)} under 'next', but its "
+                        f"initial_state has {list(blank)}"
+                    )
+                taken = 1, trees.merge(form.advance(acted), state)
+                frame = {**trees.merge(current, acted), "next": taken[1]}
+                if step == 0:
+                    stored = trees.mapped(partial(form.allocate, steps=steps), frame)
+                    columns = trees.leaves(stored)
+                form.write(columns, step, trees.leaves(frame))
+            step, following = step + taken[0], taken[1]
             done = following["done"]
             if not done.any():
                 current = trees.like(current, following)
                 continue
             current = form.restart(done[:, 0])
             if blank:
-                kept = choose_rows(torch.as_tensor(done)[:, 0], blank, form.to_tensors(state))
+                state = form.to_tensors(trees.like(blank, following))
+                kept = choose_rows(torch.as_tensor(done)[:, 0], blank, state)
                 current = trees.merge(current, form.from_tensors(kept))
         self._current = form.to_tensors(current)
         return form.to_tensors(stored)
+
+    def _take_several(
+        self, current: dict[str, Any], stored: dict[str, Any], step: int
+    ) -> tuple[int, dict[str, Any]] | None:
+        """A subclass may take and store some steps at once. It gives their number, and the last
+        one's "next", whose finished environments it leaves to be reset.
+        """
+        return None
 
     def _acting(self, steps: int) -> Callable[[dict[str, Any]], dict[str, Any]]:
         """What acts in the next `steps` steps."""

@@ -1,5 +1,6 @@
 """Finding out what a step does besides computing on tensors."""
 
+import builtins
 import datetime
 import dis
 import functools
@@ -10,16 +11,30 @@ import traceback
 import weakref
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from truestep.components.state.places import Untraceable, current_place, is_library
 from truestep.components.state.slots import VALUES, Slots, names_in
 from truestep.components.state.watch import first_opaque
 
+# All that compiled code may use, beside the user's own modules. These compute, and keep no state.
+_ALLOWED = {
+    *("torch", "tensordict", "torchrl", "vmas", "truestep", "numpy", "builtins", "math", "cmath"),
+    *("abc", "bisect", "collections", "contextlib", "copy", "copyreg", "dataclasses", "enum"),
+    *("functools", "importlib", "itertools", "numbers", "operator", "re", "typing", "warnings"),
+    *("statistics", "fractions", "heapq", "string", "types", "weakref", "thread", "sre"),
+}
+_ALLOWED_BUILTINS = {
+    *("abs", "all", "any", "callable", "chr", "divmod", "format", "getattr", "globals", "hasattr"),
+    *("isinstance", "issubclass", "iter", "len", "locals", "max", "min", "next", "ord", "pow"),
+    *("repr", "round", "setattr", "sorted", "sum", "vars", "__build_class__", "dir", "id", "hash"),
+}
+# What even an allowed library must not do on the step's behalf.
 _OUTSIDE_WORLD = {"time", "posix", "nt", "io", "_io", "_socket"}
 _ANY_ATTRIBUTE = {"getattr", "hasattr", "vars", "__dict__", "attrgetter", "globals", "eval"}
 _ANY_ATTRIBUTE_IN_LIBRARIES = _ANY_ATTRIBUTE | {"__reduce_ex__"}  # As `copy` does.
+_DO_IT_OUTSIDE = "Do that outside the step"
 DRAW_WITH_TORCH = "Draw with torch.rand, torch.randn or torch.randint, without a generator"
 
 
@@ -27,7 +42,6 @@ class Calls:
     """The scenario's and VMAS's code that runs inside `watching()`.
 
     Attributes:
-        outside: The first call of something that reads or writes beyond the scenario.
         draw: The first draw from a generator of Python's `random`.
     """
 
@@ -35,7 +49,8 @@ class Calls:
         self._modules: dict[CodeType, str] = {}
         self._callers: set[FrameType] = set()
         self._library_looked_inside = False
-        self.outside: Untraceable | None = None
+        self._called: Untraceable | None = None
+        self._named: Untraceable | None = None
         self.draw: Untraceable | None = None
 
     @contextmanager
@@ -61,6 +76,9 @@ class Calls:
             code = frame.f_code
             if code not in self._modules:
                 self._modules[code] = frame.f_globals.get("__name__") or ""
+                self._named = self._named or _forbidden_module(frame)
+            if not (_is_allowed(self._modules[code]) or self._called or _is_for_a_library(frame)):
+                self._refuse_call(f"{self._modules[code]}.{code.co_qualname}", frame)
             if _looks_inside(code, self._modules[code]) and not self._library_looked_inside:
                 given = any(map(_is_of_the_scenario, frame.f_locals.values()))
                 self._library_looked_inside = given and not self._happens_once(frame)
@@ -69,9 +87,17 @@ class Calls:
                 if self.draw is None and not self._happens_once(frame):
                     reason = "draws Python's random numbers"
                     self.draw = Untraceable(reason, DRAW_WITH_TORCH, current_place())
-            elif not self.outside and _reaches_outside(function) and not self._happens_once(frame):
-                reason = f"calls {function.__name__}"
-                self.outside = Untraceable(reason, "Do that outside the step", current_place())
+            elif not self._called and (_reaches_outside(function) or _is_unknown(function, frame)):
+                self._refuse_call(function.__name__, frame)
+
+    def _refuse_call(self, name: str, frame: FrameType) -> None:
+        if not self._happens_once(frame):
+            self._called = Untraceable(f"calls {name}", _DO_IT_OUTSIDE, current_place())
+
+    @property
+    def outside(self) -> Untraceable | None:
+        """The first use of something that may read or write beyond the scenario."""
+        return self._called or self._named
 
     def _happens_once(self, innermost: FrameType) -> bool:
         """An import or a warning reads files, but only the first time that a process meets it."""
@@ -120,6 +146,49 @@ def _is_of_the_scenario(value: Any) -> bool:
     cls = type(value)
     is_ours = cls.__module__.startswith("vmas.") or not is_library(cls.__module__)
     return is_ours and not issubclass(cls, VALUES)
+
+
+@functools.cache
+def _is_allowed(module: str) -> bool:
+    package = module.partition(".")[0]
+    return not is_library(module) or package.lstrip("_").removesuffix("_abc") in _ALLOWED
+
+
+def _is_for_a_library(innermost: FrameType) -> bool:
+    """Whether it is torch or the like that uses the standard library here, and not a user."""
+    for frame, _ in traceback.walk_stack(innermost.f_back):
+        module = frame.f_globals.get("__name__") or ""
+        if module.partition(".")[0] not in sys.stdlib_module_names:
+            return is_library(module)
+    return True
+
+
+def _is_unknown(function: Any, caller: FrameType) -> bool:
+    """For a function written in C."""
+    if is_library(caller.f_globals.get("__name__")):
+        return False
+    owner = getattr(function, "__self__", None)
+    if owner is builtins:
+        return function.__name__ not in _ALLOWED_BUILTINS
+    if isinstance(owner, ModuleType) or owner is None:
+        module = getattr(owner, "__name__", None) or function.__module__ or "torch"
+        return not (is_library(module) and _is_allowed(module))
+    return False  # A method, whose object is watched.
+
+
+def _forbidden_module(frame: FrameType) -> Untraceable | None:
+    """A module can be read without any call, as `sys.argv` is."""
+    code = frame.f_code
+    if is_library(frame.f_globals.get("__name__")) or code.co_name == "<module>":
+        return None
+    for step in dis.get_instructions(code):
+        value = frame.f_globals.get(step.argval) if step.opname == "LOAD_GLOBAL" else None
+        name = value.__name__ if isinstance(value, ModuleType) else ""
+        name = step.argval if step.opname == "IMPORT_NAME" and step.argval in sys.modules else name
+        if name and not _is_allowed(name):
+            place = f"{code.co_filename}, line {step.positions and step.positions.lineno}"
+            return Untraceable(f"uses the module {name}", _DO_IT_OUTSIDE, place)
+    return None
 
 
 def _draws(function: Any) -> bool:

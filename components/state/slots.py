@@ -72,7 +72,7 @@ class Slots:
     Args:
         names: If given, the scenario's and VMAS's attributes with other names are left out.
         scalars: The owner and the name of each float that is an input of the program.
-        follows: Tells from its name and value whether an attribute of a library's object counts.
+        follows: Tells from its name and value whether an attribute of a library's module counts.
 
     Attributes:
         signature: For each slot, all that a step's Python code can depend on. It leaves out the
@@ -118,8 +118,8 @@ class Slots:
         for holder, keys, are_names in self._members(owner):
             self.containers.append(holder)
             for key in keys:
-                if _slot_id(holder, key) not in self._seen:
-                    self._seen.add(_slot_id(holder, key))
+                if slot_id(holder, key) not in self._seen:
+                    self._seen.add(slot_id(holder, key))
                     self._add(owner, holder, key, key if are_names else outer_label)
 
     def _add(self, owner: Any, holder: Any, key: Any, label: str) -> None:
@@ -186,7 +186,7 @@ class Slots:
         wanted = self._wanted if _is_known(cls) else _all
         if isinstance(members := _own_dict(owner), dict):
             names = wanted(members)
-            if self._follows is not None and is_library(cls.__module__):
+            if self._follows and is_library(cls.__module__) and issubclass(cls, torch.nn.Module):
                 names = [name for name in names if self._follows(name, members[name])]
             yield members, names, True
         for base in cls.__mro__:
@@ -202,7 +202,7 @@ class Slots:
             members = function.__globals__
             yield members, self._wanted(_operands(code, "_GLOBAL") & members.keys()), True
             self._spelled |= names_in(code)
-            for name in sorted(_operands(code, "IMPORT_NAME") & sys.modules.keys()):
+            for name in _imported_by(function):
                 self._describe(sys.modules[name], name)
 
     def _of_module(self, module: ModuleType) -> _Members:
@@ -227,8 +227,21 @@ class Slots:
 
     def positions(self) -> Mapping[tuple[int, Any], int]:
         return {
-            _slot_id(*slot): i for i, slot in enumerate(zip(self.holders, self.keys, strict=True))
+            slot_id(*slot): i for i, slot in enumerate(zip(self.holders, self.keys, strict=True))
         }
+
+
+def _imported_by(function: FunctionType) -> list[str]:
+    """The modules that its own `import` statements may reach, relative ones among them."""
+    imported = _operands(function.__code__, "IMPORT_NAME")
+    if not imported:
+        return []
+    package = (function.__globals__.get("__package__") or "").split(".")
+    parents = [package[:depth] for depth in range(len(package) + 1)]
+    found = {".".join(filter(None, [*parent, name])) for parent in parents for name in imported}
+    found |= {name.partition(".")[0] for name in found}
+    found |= {f"{name}.{x}" for name in found for x in _operands(function.__code__, "IMPORT_FROM")}
+    return sorted(found & sys.modules.keys())
 
 
 def _own_dict(value: Any) -> Any:
@@ -257,7 +270,7 @@ def layout(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.dtype, tensor.is_cpu
 
 
-def _slot_id(holder: Any, key: Any) -> tuple[int, Any]:
+def slot_id(holder: Any, key: Any) -> tuple[int, Any]:
     """Equal for the same slot in different walks."""
     return id(holder._owner if isinstance(holder, _Attributes) else holder), key
 

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truestep.components.state.slots import BUFFERS, PARTS, VALUES, Slots, content, layout
+from truestep.components.state.slots import BUFFERS, PARTS, VALUES, Slots, content, layout, slot_id
 
 
 class Watch:
@@ -46,6 +46,10 @@ class Watch:
 
     def set(self, slot: int, tensor: Tensor) -> None:
         self._holders[slot][self._keys[slot]] = self.values[slot] = tensor
+
+    def place(self, slot: int) -> tuple[int, Any]:
+        """Equal for the same slot of another watch."""
+        return slot_id(self._holders[slot], self._keys[slot])
 
     def holds(self) -> bool:
         if self._is_plainly_the_same():

@@ -9,6 +9,7 @@ import torch
 from gymnasium.spaces import Box
 from torchrl.envs import EnvBase
 
+from truestep.components.compile.effort import effort_for
 from truestep.components.envs.agent_groups import Members
 from truestep.components.envs.any_env import spaces_of
 from truestep.components.envs.batched import BatchedEnv
@@ -60,6 +61,7 @@ def vmas_source(
     config: TeamEnvSettings, scenario: Callable[[], Any] | None = None
 ) -> EnvSource[BatchedEnv]:
     """Worlds of the scenario `config.env`, or of the class `scenario`."""
+    compiles = bool(effort_for(config.compile))  # Here, since a worker's process has no run.
 
     def make(members: range, seed: int, device: torch.device, render: bool = False) -> BatchedEnv:
         from truestep.components.compile.vmas.worlds import VmasWorlds
@@ -81,8 +83,8 @@ def vmas_source(
             multidiscrete_actions=config.multidiscrete_actions,
             scenario_kwargs=config.env_kwargs,
             # Evaluation makes new worlds each time, and ends before tracing them would pay.
-            compile=config.compile and not evaluating.get(),
-            variable_attributes=config.curriculum if config.compile else (),
+            compile=compiles and not evaluating.get(),
+            variable_attributes=config.curriculum if compiles else (),
             spare_starts=True,
             state=config.scenario_state and config.env_state,
             members=_members(config),

@@ -6,7 +6,6 @@ from time import monotonic
 
 from tqdm import tqdm
 
-from truestep.components.compile.backend import has_compiler
 from truestep.components.optim.schedules import Schedule
 from truestep.pipelines.groups import prefixed
 from truestep.pipelines.logging.observers import Observer, RunStatus
@@ -16,9 +15,6 @@ from truestep.pipelines.runs.wording import describe_returns, duration, shortest
 from truestep.pipelines.settings.base import RunSettings
 
 _logger = logging.getLogger("truestep")
-
-# Compiling takes about a minute once, and then saves from a third of the time up.
-_LONG_RUN_SECONDS = 300
 
 
 class _ShowsInfo(logging.Handler):
@@ -43,7 +39,6 @@ class Console(Observer):
         self._returns: dict[str, float] = {}
         self._audits_shown: set[str] = set()
         self._first_row: tuple[float, int] | None = None
-        self._may_suggest_compiling = not config.compile and has_compiler()
         self._handler, self._level = _ShowsInfo(), _logger.level
         _logger.addHandler(self._handler)
         _logger.setLevel(self._level or logging.INFO)
@@ -59,7 +54,6 @@ class Console(Observer):
 
     def observe(self, row: Row) -> None:
         self._show_audits()
-        self._suggest_compiling()
         self._returns |= {k: v for k, v in row.items() if k.endswith("/return") and v is not None}
         before, self._position = self._position, min(row[self._unit], self._total)
         left = self._seconds_left()
@@ -88,14 +82,6 @@ class Console(Observer):
         if self._position == position:
             return None
         return (now - began) * (self._total - self._position) / (self._position - position)
-
-    def _suggest_compiling(self) -> None:
-        seconds = self._status.progress.seconds
-        if self._may_suggest_compiling and seconds > _LONG_RUN_SECONDS / 20 and self._position:
-            self._may_suggest_compiling = False
-            left = seconds * (self._total / self._position - 1)
-            if left > _LONG_RUN_SECONDS:
-                _say(f"With about {duration(left)} left, --compile would probably pay.")
 
     def _speed(self) -> str:
         progress = self._status.progress

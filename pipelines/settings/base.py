@@ -71,6 +71,7 @@ class RunSettings(BaseModel):
         "label": None,
         "loggers": (),
         "allow_unused": (),
+        "compile": False,
     }
     _loop_settings: ClassVar[tuple[str, ...]] = ()
 
@@ -104,8 +105,8 @@ class RunSettings(BaseModel):
     """A torch device. auto picks CUDA where there is one."""
     threads: PositiveInt | None = Field(default=None, le=1024)
     """Torch's threads per process. By default 1, or with images this rank's share of the cores."""
-    compile: bool = False
-    """Compile acting, updates and VMAS's step. Needs a C++ compiler."""
+    compile: bool | Literal["auto"] = "auto"
+    """Compile acting, updates and VMAS's step. auto does where the run is long enough to gain."""
     allow_unused: tuple[str, ...] = ()
     """Names or patterns of layers that the gradient audit lets go without a gradient."""
     behavior_version: Literal[1, 2] = 2
@@ -341,6 +342,10 @@ class RunSettings(BaseModel):
 
     def _updates_in(self, iterations: int) -> int | None:
         return None
+
+    def rows_learnt_from(self, frames: int) -> float:
+        """How many go through the losses while so many frames are collected."""
+        return 0
 
     def _whole_steps(self, frames: int) -> int:
         return math.ceil(frames / self.num_envs) * self.num_envs

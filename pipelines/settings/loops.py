@@ -56,6 +56,9 @@ class OnPolicyLoopSettings(LearningSettings):
     def _derived(self) -> dict[str, Any]:
         return super()._derived() | {"frames_per_batch": self.iteration_frames}
 
+    def rows_learnt_from(self, frames: int) -> float:
+        return frames * getattr(self, "epochs", 1)
+
     def _updates_per_epoch(self) -> int | None:
         if not isinstance(self.accumulate, int):
             return None
@@ -145,6 +148,9 @@ class OffPolicyLoopSettings(LearningSettings):
             "frames_per_iteration": self.iteration_frames,
             "buffer_dir": folder,
         }
+
+    def rows_learnt_from(self, frames: int) -> float:
+        return max(0, frames - self.warmup_frames) * self.updates_per_frame * self.minibatch_size
 
     def _updates_in(self, iterations: int) -> int | None:
         frames = iterations * self.iteration_frames - self.warmup_frames

@@ -16,6 +16,7 @@ import torch
 from torch import distributed as dist
 from torchrl.envs import EnvBase
 
+from truestep.components.compile.effort import effort_of_run
 from truestep.components.envs.any_env import own_env
 from truestep.components.errors import SetupError, TruestepError
 from truestep.components.notices import notice
@@ -28,6 +29,7 @@ from truestep.pipelines.env_sources import Envs, EnvSource
 from truestep.pipelines.env_sources.source import with_curriculum
 from truestep.pipelines.settings import usage
 from truestep.pipelines.settings.base import RunSettings
+from truestep.pipelines.training.compiling import choose_effort
 
 T = TypeVar("T")
 
@@ -65,6 +67,8 @@ class Run:
     def __enter__(self) -> Self:
         self._seeded.enter_context(RandomStream(self.seed("networks")).active())
         self._seeded.enter_context(self.own_threads())
+        effort = choose_effort(self.config, self.device)
+        self._seeded.enter_context(context.setting(effort_of_run, effort))
         keep_freed_memory()
         return self
 

@@ -10,6 +10,8 @@ from torch import nn
 from torchrl.objectives.value import GAE, ValueEstimatorBase
 
 from truestep.components import Critic, SetupError, Spaces
+from truestep.components.compile.advantages import CompiledAdvantages
+from truestep.components.compile.effort import effort_for
 from truestep.components.data.collector import initial_state
 from truestep.components.envs.actions import ActionLayout
 from truestep.components.networks.actor import Actor
@@ -294,7 +296,7 @@ def stages_around(
     count_masked: bool = False,
 ) -> list[Stage]:
     """`Advantages` by this estimator, and then rows: frames, or with memory sequences."""
-    advantages = Advantages(
+    advantages = (CompiledAdvantages if effort_for(config.compile) else Advantages)(
         critic,
         estimator,
         standardize=config.standardize_advantages,

@@ -16,6 +16,7 @@ from truestep.components import (
     Term,
     trainable_parameters,
 )
+from truestep.components.compile.effort import Effort, effort_for
 from truestep.components.optim.gradients import held_by
 from truestep.pipelines import Run
 from truestep.pipelines.settings.loops import CriticSettings, LearningSettings
@@ -90,15 +91,17 @@ def make_stepper(
         "process_group": run.ranks.group,
         **options,
     }
-    kind = CompiledStepper if options.pop("compile", config.compile) else Stepper
+    effort = effort_for(options.pop("compile", config.compile))
+    kind = partial(CompiledStepper, patient=effort is Effort.PATIENT) if effort else Stepper
     stepper = kind(losses, optimizer, **options)
     schedule_rates(stepper, config, critic)
     return stepper
 
 
 def compile_if_asked(stepper: Stepper, config: LearningSettings) -> Stepper:
-    """The stepper, or with the setting `compile` a compiled one in its place."""
-    return CompiledStepper.like(stepper) if config.compile else stepper
+    """The stepper, or where the setting `compile` says so, a compiled one in its place."""
+    effort = effort_for(config.compile)
+    return CompiledStepper.like(stepper, effort is Effort.PATIENT) if effort else stepper
 
 
 def schedule_rates(

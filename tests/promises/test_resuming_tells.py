@@ -205,7 +205,7 @@ def test_a_resumed_run_compiles_the_passes_that_the_unbroken_one_does(monkeypatc
 
         return torch.no_grad()(run)
 
-    monkeypatch.setattr("truestep.components.compile.backend._compile", rounds_differently)
+    monkeypatch.setattr("truestep.components.compile.inductor._compile", rounds_differently)
     settings = {"compile": True, "minibatch_size": 24, "optimizer": "sgd", "max_grad_norm": None}
     for name, iterations in (("whole", 6), ("broken", 3)):
         with closing(start(name, **settings)) as pipeline:

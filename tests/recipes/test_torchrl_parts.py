@@ -107,8 +107,6 @@ def test_a_refused_part_is_named(part):
         build(part)
 
 
-
-
 def test_v_trace_equals_its_recursion_by_hand(float64):
     pipeline = build("VTrace", normalize_rewards=False, gamma=0.9)
     actor, critic, batch = (

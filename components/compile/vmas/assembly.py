@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
-from truestep.components.compile.vmas.kernel import OPERATIONS, Program
-from truestep.components.compile.vmas.symbols import (
+from truestep.components.compile.symbols import (
     WORLD_BITS,
     WORLD_MASK,
     Builder,
@@ -14,6 +13,7 @@ from truestep.components.compile.vmas.symbols import (
     Symbols,
     constant_value,
 )
+from truestep.components.compile.vmas.kernel import OPERATIONS, Program
 
 # How many of an instruction's operands are values. The others are plain numbers.
 _VALUE_OPERANDS = {"load": 0, "pick": 1}

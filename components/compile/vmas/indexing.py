@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from truestep.components.compile.vmas.arithmetic import Operand, Rule
-from truestep.components.compile.vmas.symbols import WORLD_BITS, Builder, Symbols, constant
+from truestep.components.compile.arithmetic import Operand, Rule
+from truestep.components.compile.symbols import WORLD_BITS, Builder, Symbols, constant
 from truestep.components.state.places import Untraceable
 
 

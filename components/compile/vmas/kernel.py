@@ -4,50 +4,36 @@ import ctypes
 import functools
 import platform
 import re
-import subprocess
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from truestep.components.compile.backend import built_once, find_compiler
-from truestep.components.errors import SetupError
+from truestep.components.compile import native
 
 _SOURCE = Path(__file__).with_suffix(".cpp")
 
 
-def _enum(name: str) -> dict[str, int]:
-    body = _SOURCE.read_text().partition(f"enum {name} {{")[2].partition("}")[0]
-    return {word.lower(): number for number, word in enumerate(re.findall(r"\w+", body))}
+OPERATIONS = native.enum_in(_SOURCE, "Operation")
+TYPES: dict[torch.dtype, int] = {
+    getattr(torch, name): n for name, n in native.enum_in(_SOURCE, "Type").items()
+}
 
 
-OPERATIONS = _enum("Operation")
-TYPES: dict[torch.dtype, int] = {getattr(torch, name): n for name, n in _enum("Type").items()}
-
-
-@functools.cache
-def load_kernel() -> Callable[..., int]:
+def load_kernel() -> ctypes.CDLL:
     # Fusing a product with a sum would round differently from torch.
-    flags = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fopenmp-simd"]
+    flags = ["-O3", "-ffp-contract=off"]
     if platform.machine() == "x86_64" and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         flags += ["-mavx2", "-mfma"]
 
-    def build(folder: Path) -> None:
-        command = [find_compiler(), *flags, "-std=c++17", "-shared", "-fPIC", str(_SOURCE)]
-        done = subprocess.run(
-            [*command, "-o", folder / "kernel.so"], capture_output=True, text=True
-        )
-        if done.returncode != 0:
-            raise SetupError(f"{command[0]} cannot compile {_SOURCE}: {done.stderr.strip()}")
-
-    folder = built_once(repr((_SOURCE.read_text(), flags)), build)
-    kernel = ctypes.CDLL(str(folder / "kernel.so"))
+    kernel = native.load_library([_SOURCE, _SOURCE.with_name("rollout.cpp")], flags)
     _lend_torchs_functions(kernel)
-    run = kernel.run
     address, number = ctypes.c_void_p, ctypes.c_int64
-    run.argtypes, run.restype = [address, number, address, number, address, address], number
-    return run
+    kernel.run.argtypes = [address, number, address, number, address, address]
+    kernel.rollout.argtypes = [address]
+    kernel.run.restype = kernel.rollout.restype = number
+    return kernel
 
 
 def _lend_torchs_functions(kernel: ctypes.CDLL) -> None:
@@ -82,15 +68,15 @@ class Program:
         self._registers = torch.zeros(registers, (worlds + 7) // 8 * 8, dtype=torch.float32)
         for register, value in constants.items():
             self._registers[register] = value
-        self._start = functools.partial(
-            load_kernel(), self._code.ctypes.data, len(code), self._registers.data_ptr(), worlds
-        )
-        self._types_address = self._types.ctypes.data
+        self.types_address = self._types.ctypes.data
+        self.kernel = load_kernel()
+        self.arguments = self._code.ctypes.data, len(code), self._registers.data_ptr(), worlds
+        self._start = functools.partial(self.kernel.run, *self.arguments)
 
     def __len__(self) -> int:
         return len(self._code)
 
     def run(self, addresses: Sequence[int]) -> int | None:
         """Run on contiguous tensors. If a guard fails, store nothing and return its number."""
-        failed = self._start(np.array(addresses, np.uint64).tobytes(), self._types_address)
+        failed = self._start(np.array(addresses, np.uint64).tobytes(), self.types_address)
         return None if failed < 0 else failed

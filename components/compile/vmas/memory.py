@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from truestep.components.compile.symbols import Builder, Symbols, constant
 from truestep.components.compile.vmas.kernel import TYPES
-from truestep.components.compile.vmas.symbols import Builder, Symbols, constant
 from truestep.components.state.places import Untraceable
 
 # Up to here a float32 holds every whole number.

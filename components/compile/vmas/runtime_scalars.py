@@ -60,6 +60,18 @@ class RuntimeScalar:
     def __int__(self) -> Any:
         return self.decide(int, self)
 
+    def __hash__(self) -> Any:
+        return self.decide(hash, self)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return self._require(self._then(round, self, digits))
+
+    def __format__(self, spec: str) -> Any:
+        return self._require(self._then(format, self, spec))
+
+    def __repr__(self) -> Any:
+        return self.decide(repr, self)
+
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
         return np.array(float(self), *args, **kwargs)
 

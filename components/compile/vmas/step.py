@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.components.compile.vmas.backup import Backup, changed_labels
+from truestep.components.compile.backup import Backup, changed_labels
+from truestep.components.compile.native import CannotCompile
+from truestep.components.compile.staleness import calls_before_check
 from truestep.components.compile.vmas.kernel import load_kernel
 from truestep.components.compile.vmas.tracing import Subject, Tensors, trace
 from truestep.components.compile.vmas.variant import Variant
@@ -23,6 +25,8 @@ _MOST_PATHS = 12
 # A step that falls back is watched, which makes it a few times slower than an eager one. So
 # compiling is given up once more steps have fallen back than these plus a tenth of all steps.
 _FREE_EAGER_STEPS = 8
+# A check costs as much as a thousand native steps.
+_FIRST_CHECK, _CHECK_EVERY = 64, 8192
 
 
 class CompiledStep:
@@ -40,8 +44,9 @@ class CompiledStep:
     """
 
     def __init__(self, name: str, subject: Subject) -> None:
-        self._name, self._subject = name, subject
+        self._name, self.subject = name, subject
         self._variants: list[Variant] = []
+        self._latest: Variant | None = None
         self._said: set[str] = set()
         self._paths: list[str] = []
         self._steps = self._eager_steps = 0
@@ -51,25 +56,30 @@ class CompiledStep:
         if torch.device(world.device).type != "cpu":
             self._give_up(Untraceable(f"runs on {world.device}", "Only a CPU has a compiled step"))
             return
-        load_kernel()
+        try:
+            load_kernel()
+        except CannotCompile as reason:
+            self._give_up(_no_compiler(reason))
+            return
         for joint in world.joints:
             # A joint remembers its anchors when first asked, which would look like a change.
             joint.pos_point(joint.entity_a)
             joint.pos_point(joint.entity_b)
 
     def __call__(self, arguments: Tensors) -> Tensors:
-        subject = self._subject
+        subject, is_due = self.subject, not self.steps_before_check()
         self._steps += 1
+        latest, self._latest = self._latest, None
         # In the first step a scenario makes the attributes that later steps only replace.
         if self.given_up or self._steps == 1:
             return subject.step(arguments)
-        settings = subject.settings()
-        for position, variant in enumerate(self._variants):
-            results = variant.run(arguments, settings, subject.stream)
-            if results is not None:
-                self._variants.insert(0, self._variants.pop(position))
-                self.compiled_steps += 1
-                return results
+        if is_due:
+            return self._checked_step(arguments)
+        results = self._by_a_program(arguments)
+        if results is not None:
+            self._latest = self._variants[0]
+            self._latest.follows_itself |= latest is self._latest
+            return results
         began = time.perf_counter()
         try:
             with torch.inference_mode(False), torch.no_grad():
@@ -77,8 +87,55 @@ class CompiledStep:
         finally:
             self.seconds += time.perf_counter() - began
 
+    def _by_a_program(self, arguments: Tensors) -> Tensors | None:
+        settings = self.subject.settings()
+        for position, variant in enumerate(self._variants):
+            results = variant.run(arguments, settings, self.subject.stream)
+            if results is not None:
+                self._variants.insert(0, self._variants.pop(position))
+                self.compiled_steps += 1
+                return results
+        return None
+
+    def _checked_step(self, arguments: Tensors) -> Tensors:
+        """An eager step, beside which a program is tried. So no difference is ever learnt from."""
+        subject = self.subject
+        if not self._variants:
+            return subject.step(arguments)
+        with torch.inference_mode(False):
+            backup = Backup(subject.walk(), subject.stream)
+            results = self._by_a_program(arguments)
+            found = results and results | _tensors_in(subject.walk())
+            found_stream = subject.stream[0]
+            backup.undo()
+            expected = subject.step(arguments)
+        try:
+            if found:
+                same_draws = torch.equal(found_stream, subject.stream[0])
+                _compare(expected | _tensors_in(subject.walk()), found, same_draws)
+        except Untraceable as error:
+            self._give_up(error)
+        return expected
+
+    def steps_before_check(self) -> int:
+        if self._steps < _FIRST_CHECK:
+            return _FIRST_CHECK - self._steps - 1
+        return calls_before_check(self._steps, _CHECK_EVERY)
+
+    def steady_variant(self) -> Variant | None:
+        """The program that will take the next steps, for as long as its guards hold."""
+        for variant in self._variants[:1]:
+            if variant.follows_itself and variant.fits(self.subject.settings()):
+                return variant
+        return None
+
+    def count_steps(self, count: int) -> None:
+        """Those that `steady_variant` has taken elsewhere."""
+        self._steps += count
+        self.compiled_steps += count
+
     def _step_without_program(self, arguments: Tensors) -> Tensors:
-        subject, calls = self._subject, Calls()
+        subject, calls = self.subject, Calls()
         try:
             backup = Backup(subject.walk(), subject.stream)
         except Exception as error:  # A scenario may hold anything, such as a sparse tensor.
@@ -99,9 +156,7 @@ class CompiledStep:
             self._count_eager_step(refusal)
             return expected
 
-        expected |= {
-            slot: x.clone() for slot, x in enumerate(after.values) if isinstance(x, Tensor)
-        }
+        expected |= _tensors_in(after)
         expected_stream = subject.stream[0]
         backup.undo()
         if not self._variants:
@@ -113,9 +168,9 @@ class CompiledStep:
             if results is not None and is_new:
                 found = results | dict(enumerate(subject.walk().values))
                 _compare(expected, found, torch.equal(expected_stream, subject.stream[0]))
-        except Untraceable as error:
+        except (Untraceable, CannotCompile) as error:
             backup.undo()
-            self._give_up(error)
+            self._give_up(error if isinstance(error, Untraceable) else _no_compiler(error))
             return subject.step(arguments)
         if results is None:
             reason = "has a value at the edge of what the compiled step holds exactly"
@@ -126,7 +181,7 @@ class CompiledStep:
         return results
 
     def _worlds(self) -> int:
-        return int(self._subject.simulator.num_envs)
+        return int(self.subject.simulator.num_envs)
 
     def _admit(self, variant: Variant, calls: Calls) -> bool:
         """Whether the run has not been on this path before. Refuses one path too many."""
@@ -183,7 +238,7 @@ class CompiledStep:
         self._steps = self._eager_steps = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_variants": []}  # A copy traces its own worlds.
+        return vars(self) | {"_variants": [], "_latest": None}  # A copy traces its own worlds.
 
     def state_dict(self) -> dict[str, Any]:
         counts = {"steps": self._steps, "plain_steps": self._eager_steps}
@@ -194,10 +249,18 @@ class CompiledStep:
         self._paths = list(state["paths"])
         # A program that the saved run had yet to make must count as new when its turn comes.
         self._variants = [variant for variant in self._variants if variant.key in self._paths]
-        if torch.device(self._subject.simulator.device).type == "cpu":
+        if torch.device(self.subject.simulator.device).type == "cpu":
             self.given_up = state["given_up"]
         if state["given_up"]:
             _logger.warning(f"The scenario {self._name} runs without compilation: {self.given_up}.")
+
+
+def _tensors_in(slots: Slots) -> Tensors:
+    return {slot: x.clone() for slot, x in enumerate(slots.values) if isinstance(x, Tensor)}
+
+
+def _no_compiler(reason: CannotCompile) -> Untraceable:
+    return Untraceable("cannot be compiled on this machine", f"The cause is that {reason}")
 
 
 def _python_change(before: Slots, after: Slots, calls: Calls) -> Untraceable | None:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from truestep.components.compile.vmas.arithmetic import BOOLEAN_RULES, RULES
+from truestep.components.compile.arithmetic import BOOLEAN_RULES, RULES
+from truestep.components.compile.symbols import Symbols
 from truestep.components.compile.vmas.indexing import INDEXING_RULES
 from truestep.components.compile.vmas.memory import Memory, check_type
-from truestep.components.compile.vmas.symbols import Symbols
 from truestep.components.state.places import Untraceable
 
 # These only rearrange elements, so torch itself can apply them to symbols. The number is the
@@ -28,7 +28,7 @@ class Tracer(TorchDispatchMode):
     """Runs the operations as usual, and writes them down as well.
 
     Attributes:
-        draws: Whether some of the memory's sources draw random numbers. They are in that order.
+        draws: Those of the memory's sources that draw random numbers, in that order.
         outcomes: What each branch on a tensor came to.
         condition: Gives the tensor that changes in place now depend on, if there is one.
     """
@@ -36,7 +36,7 @@ class Tracer(TorchDispatchMode):
     def __init__(self, memory: Memory) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._memory, self._builder = memory, memory.builder
-        self.draws = False
+        self.draws: list[int] = []
         self.outcomes: list[Any] = []
         self.condition: Callable[[], Tensor | None] = lambda: None
 
@@ -188,7 +188,7 @@ class Tracer(TorchDispatchMode):
             blank = torch.empty_strided(layout[0], layout[1], dtype=layout[2])
             return func(blank, *others, **kwargs).contiguous()  # type: ignore[no-any-return]
 
-        self.draws = True
+        self.draws.append(len(self._memory.sources))
         result = self._memory.as_input(draw(), draw)
         if in_place:
             return self._change(torch.ops.aten.copy_.default, "copy", (like, result), {}, None)

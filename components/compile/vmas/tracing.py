@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from truestep.components.compile.backup import Backup, changed_labels
+from truestep.components.compile.symbols import Builder, Symbols
 from truestep.components.compile.vmas.assembly import assemble
-from truestep.components.compile.vmas.backup import Backup, changed_labels
 from truestep.components.compile.vmas.memory import Memory
 from truestep.components.compile.vmas.nearness import Nearness
 from truestep.components.compile.vmas.rewriting import Rewriter
-from truestep.components.compile.vmas.symbols import Builder, Symbols
 from truestep.components.compile.vmas.tracer import Tracer
 from truestep.components.compile.vmas.variant import (
     Layout,

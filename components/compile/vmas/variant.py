@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from truestep.components.compile.native import memory_of
 from truestep.components.compile.vmas.kernel import Program
 from truestep.components.compile.vmas.runtime_scalars import Formula
 from truestep.components.state.slots import layout
@@ -29,6 +30,7 @@ class Variant:
         arguments: The layout of each argument.
         sources: For each input a slot's number, an argument's name, or a function of the scalars.
         sizes: Of the inputs, in bytes.
+        draws: The inputs that are random numbers.
         written: The inputs that the step changes in place.
         aliases: Pairs of slots that were traced as one tensor.
         batches: The layout and the number of new tensors that are allocated together.
@@ -47,23 +49,33 @@ class Variant:
     batches: list[tuple[Layout, int]]
     assignments: list[tuple[int, int, View | None]]
     results: dict[Any, Layout]
-    draws: bool
+    draws: list[int]
     decisions: list[tuple[Formula, Any, str]]
     places: list[str]
     # The line of the branch that went the other way in the latest run, if one did.
     failed_at: str = field(default="", init=False)
+
+    # Whether it has been seen to hold right after a step of its own, as it then always does.
+    follows_itself: bool = field(default=False, init=False)
+
+    def fits(self, settings: Sequence[float]) -> bool:
+        """Whether the Python state is what it was traced with."""
+        self.failed_at = ""
+        if not self.watch.holds():
+            return False
+        for formula, result, place in self.decisions:
+            if formula(settings) != result:
+                self.failed_at = place
+                return False
+        return True
 
     def run(
         self, arguments: dict[Any, Tensor], settings: Sequence[float], stream: list[Any]
     ) -> dict[Any, Tensor] | None:
         """Take the step and give its results, or change nothing and give None."""
         self.failed_at = ""
-        if list(map(layout, arguments.values())) != self.arguments or not self.watch.holds():
+        if list(map(layout, arguments.values())) != self.arguments or not self.fits(settings):
             return None
-        for formula, result, place in self.decisions:
-            if formula(settings) != result:
-                self.failed_at = place
-                return None
         if not self.draws:
             return self._run(arguments, settings)
         outside = torch.get_rng_state()
@@ -79,42 +91,53 @@ class Variant:
     def _run(
         self, arguments: dict[Any, Tensor], settings: Sequence[float]
     ) -> dict[Any, Tensor] | None:
-        watch, values = self.watch, self.watch.values
+        values = self.watch.values
         originals = [
             values[x] if type(x) is int else x(settings) if callable(x) else arguments[x]
             for x in self.sources
         ]
+        if not self.accepts(originals):
+            return None
         tensors = [tensor.contiguous() for tensor in originals]
-        # The kernel trusts these sizes, and `resize_` could have changed one unseen.
-        if [tensor.nbytes for tensor in tensors] != self.sizes:
-            return None
-        if overlapping(originals, self.written):
-            return None
-        if not all(same_memory(values[i], values[j]) for i, j in self.aliases):
-            return None
-
         for (shape, dtype), count in self.batches:
             tensors += torch.empty((count, *shape), dtype=dtype).unbind()
         results = {key: torch.empty(size, dtype=kind) for key, (size, kind) in self.results.items()}
+
         failed = self.program.run([tensor.data_ptr() for tensor in (*tensors, *results.values())])
         if failed is not None:
             self.failed_at = self.places[failed]
             return None
-
         for number in self.written:
             if tensors[number] is not originals[number]:
                 originals[number].copy_(tensors[number])
-        for slot, number, view in self.assignments:
-            tensor = tensors[number]
-            if view is not None:
-                tensor = tensor.as_strided(view[0], view[1], tensor.storage_offset() + view[2])
-            watch.set(slot, tensor)
+        self.assign(tensors)
         return results
+
+    def accepts(self, inputs: Sequence[Tensor]) -> bool:
+        """Whether they have the sizes that the kernel trusts, and share memory only as traced."""
+        values = self.watch.values
+        if [tensor.nbytes for tensor in inputs] != self.sizes or overlapping(inputs, self.written):
+            return False
+        return all(same_memory(values[i], values[j]) for i, j in self.aliases)
+
+    def touched_slots(self) -> list[int]:
+        """Those whose tensors it reads or replaces."""
+        return [x for x in self.sources if type(x) is int] + [x for x, _, _ in self.assignments]
+
+    def assign(self, tensors: Sequence[Tensor]) -> None:
+        """Give the slots their new tensors, from all of the program's."""
+        for slot, number, view in self.assignments:
+            self.watch.set(slot, viewed(tensors[number], view))
+
+
+def viewed(tensor: Tensor, view: View | None) -> Tensor:
+    if view is None:
+        return tensor
+    return tensor.as_strided(view[0], view[1], tensor.storage_offset() + view[2])
 
 
 def same_memory(first: Tensor, second: Tensor) -> bool:
-    layouts = [(x.data_ptr(), x.shape, x.stride(), x.dtype) for x in (first, second)]
-    return layouts[0] == layouts[1]
+    return memory_of(first) == memory_of(second)
 
 
 def overlapping(tensors: Sequence[Tensor], written: list[int]) -> bool:

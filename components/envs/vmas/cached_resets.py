@@ -39,7 +39,7 @@ _OVERWRITING = {"zero_", "fill_", "copy_", "uniform_", "normal_"}
 
 
 @dataclass
-class _Batch:
+class Starts:
     """What one reset left. Tensors are known by their number among the watched slots."""
 
     made: dict[int, Tensor]
@@ -53,7 +53,7 @@ class CachedResets:
 
     def __init__(self, scenario: Any) -> None:
         self._scenario = scenario
-        self._batches: list[_Batch] = []
+        self._batches: list[Starts] = []
         self._names: frozenset[str] | None = None
         self._fingerprint = ""
         self._watch: Watch | None = None
@@ -97,6 +97,20 @@ class CachedResets:
         self._resets_since_use = 0
         return observations
 
+    def usable(self) -> tuple[Watch, list[Starts]] | None:
+        """All that is kept, if all of it is as good as new. Starts are used in this order."""
+        if not self._batches or (watch := self._unchanged_state()) is None:
+            return None
+        reads = [item for batch in self._batches for item in batch.read.items()]
+        is_as_read = all(torch.equal(watch.values[slot], old) for slot, old in reads)
+        return (watch, self._batches) if is_as_read else None
+
+    def mark_used(self, choices: Tensor) -> None:
+        """`[steps, worlds]` numbers among the `usable` ones, and -1 where none was used."""
+        for number, batch in enumerate(self._batches):
+            batch.unused = batch.unused & (choices != number).all(0)
+        self._resets_since_use = 0
+
     def _unchanged_state(self) -> Watch | None:
         if self._watch is not None and self._watch.holds():
             return self._watch
@@ -136,7 +150,7 @@ class CachedResets:
         if (names, fingerprint) != (self._names, self._fingerprint):
             self._batches = []
         self._names, self._fingerprint, self._watch = names, fingerprint, watch
-        batch = _Batch({}, {}, copy.deepcopy(observations), ~finished)
+        batch = Starts({}, {}, copy.deepcopy(observations), ~finished)
         if _fill(batch, before, after, watch.slots, uses):
             self._batches = [*self._batches, batch][-_MOST_BATCHES:]
         return observations
@@ -160,7 +174,7 @@ class CachedResets:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         device = self._scenario.world.device
-        self._batches = [_Batch(**copied_to(device, batch)) for batch in state["batches"]]
+        self._batches = [Starts(**copied_to(device, batch)) for batch in state["batches"]]
         self._names = None if state["names"] is None else frozenset(state["names"])
         self._fingerprint, self._watch = state["fingerprint"], None
         self._resets_since_use = state["resets_since_use"]
@@ -224,7 +238,7 @@ def _passed_on(before: Slots, after: Slots, watched: Slots) -> set[int]:
     return moved | {id(value) for value in watched.values if held[id(value)] > 1}
 
 
-def _fill(batch: _Batch, before: Slots, after: Slots, watched: Slots, uses: _TensorUses) -> bool:
+def _fill(batch: Starts, before: Slots, after: Slots, watched: Slots, uses: _TensorUses) -> bool:
     """Sort the tensors into what the reset made and read. False if it changed more than rows."""
     numbers = watched.positions()
     read = uses.read | (_passed_on(before, after, watched) - uses.overwritten)

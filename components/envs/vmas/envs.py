@@ -12,6 +12,7 @@ from gymnasium.spaces import Box
 from torch import Tensor
 from torchrl import data
 
+from truestep.components.envs import trees
 from truestep.components.envs.agent_groups import Members
 from truestep.components.envs.attributes import set_numbers
 from truestep.components.envs.batched import BatchedEnv, NotRestored
@@ -39,7 +40,12 @@ from truestep.components.state.checksums import checksum
 
 
 class EagerWorlds(BatchedEnv):
-    """A batch of worlds of one scenario, stepped by VMAS itself. `VmasWorlds` has the arguments."""
+    """A batch of worlds of one scenario, stepped by VMAS itself. `VmasWorlds` has the arguments.
+
+    Attributes:
+        seen: The present observations and state.
+        lengths: How many steps each world's episode has had.
+    """
 
     def __init__(
         self,
@@ -86,14 +92,14 @@ class EagerWorlds(BatchedEnv):
             self.observation_spec = specs
         self.scenario, self.classes = loaded, [type(loaded)]
         self._state = ScenarioState(loaded)
-        self._steps = torch.zeros(num_envs, dtype=torch.int64, device=device)
-        self._total_steps = 0
-        self._current: dict[str, Any] = {}
+        self.lengths = torch.zeros(num_envs, dtype=torch.int64, device=device)
+        self.total_steps = 0
+        self.seen: dict[str, Any] = {}
         self._info = WorldInfo(self._simulator, self._members)
         self._grouped = GroupedSimulator(
             self._simulator, self._members, self._marks_active, self._has_state
         )
-        self._cached_resets = CachedResets(loaded) if spare_starts else None
+        self.cached_resets = CachedResets(loaded) if spare_starts else None
 
     def _state_space(self, scenario: Any) -> Box | None:
         if not callable(getattr(scenario, "state", None)):
@@ -130,35 +136,40 @@ class EagerWorlds(BatchedEnv):
             raise self._fault(explain(error, self.scenario)) from error
 
     def _fault(self, cause: str) -> EnvError:
-        return EnvError(f"{self._name}, step {self._total_steps}: {cause}")
+        return EnvError(f"{self._name}, step {self.total_steps}: {cause}")
 
     def advance(self, actions: Tree) -> dict[str, Any]:
         arguments = {(group, "action"): actions[group]["action"] for group in self._members}
         if self._marks_active:
-            arguments |= {
-                (group, "active"): self._current[group]["active"] for group in self._members
-            }
-        self._total_steps += 1
+            arguments |= {(group, "active"): self.seen[group]["active"] for group in self._members}
+        self.total_steps += 1
         results = nest(self._step_worlds(arguments))
-        self._steps += 1
-        self._info.add(results.get("info", {}), self._current)
-        self._current = results["seen"]
-        following = self._given() | {
-            group: {**self._current[group], "reward": results["reward"][group]}
-            for group in self._members
-        }
-        terminated = results["terminated"]
-        truncated = self._steps[:, None] >= (self.time_limit or torch.inf)
+        terminated, lengths = results["terminated"], self.lengths + 1
+        truncated = lengths[:, None] >= (self.time_limit or torch.inf)
         flags = {"done": terminated | truncated, "terminated": terminated, "truncated": truncated}
-        if "info" in results and flags["done"].any():
-            add_last_steps(self._final_info, results["info"], flags["done"])
-        return following | flags
+        if "info" in results:
+            active = {g: x[None] for (g, name), x in arguments.items() if name == "active"}
+            infos = trees.mapped(lambda value: value[None], results["info"])
+            self.add_infos(infos, active, flags["done"].T)
+        self.lengths, self.seen = lengths, results["seen"]
+        return self.following(results) | flags
 
-    def _given(self) -> dict[str, Any]:
-        """The present observations, and the state if anything reads it."""
+    def add_infos(self, infos: Tree, active: Mapping[str, Tensor], done: Tensor) -> None:
+        """Of some steps, along the first dimension of each tensor."""
+        self._info.add(infos, active, len(done))
+        if done.any():
+            add_last_steps(self._final_info, infos, done)
+
+    def following(self, results: Mapping[str, Any]) -> dict[str, Any]:
+        """A step's observations and rewards, as `advance` gives them."""
+        seen, rewards = results["seen"], results["reward"]
+        return self._given(seen) | {g: {**seen[g], "reward": rewards[g]} for g in self._members}
+
+    def _given(self, seen: dict[str, Any]) -> dict[str, Any]:
+        """The observations, and the state if anything reads it."""
         if self._has_state and not self._gives_state:
-            return {group: self._current[group] for group in self._members}
-        return self._current
+            return {group: seen[group] for group in self._members}
+        return seen
 
     def _step_worlds(self, arguments: dict[Key, Tensor]) -> dict[Key, Tensor]:
         with self._running_scenario():
@@ -166,20 +177,18 @@ class EagerWorlds(BatchedEnv):
 
     def restart(self, finished: Tensor | None = None) -> dict[str, Any]:
         if finished is None or finished.all():
-            self._current = self._reset_all()
-            self._steps.zero_()
-            return self._given()
+            self.seen = self._reset_all()
+            self.lengths.zero_()
+            return self._given(self.seen)
         observations = (
-            None
-            if self._cached_resets is None
-            else self._cached_resets.start(finished, self._current)
+            None if self.cached_resets is None else self.cached_resets.start(finished, self.seen)
         )
         if observations is None:
             reset = self._reset_together if self.batched_reset else self._reset_one_by_one
-            observations = choose_rows(finished, reset(finished), self._current)
-        self._steps.masked_fill_(finished, 0)
-        self._current = dict(observations)
-        return self._given()
+            observations = choose_rows(finished, reset(finished), self.seen)
+        self.lengths.masked_fill_(finished, 0)
+        self.seen = dict(observations)
+        return self._given(self.seen)
 
     def _reset_all(self) -> dict[str, Any]:
         with self._running_scenario():
@@ -195,10 +204,10 @@ class EagerWorlds(BatchedEnv):
     def _reset_together(self, finished: Tensor) -> Tree:
         # Resetting one world costs VMAS as much as resetting all.
         before = WorldRows(state_roots(self.scenario), len(finished))
-        if self._cached_resets is None:
+        if self.cached_resets is None:
             fresh = self._reset_all()
         else:
-            fresh = self._cached_resets.keep_from(self._reset_for_cache, finished)
+            fresh = self.cached_resets.keep_from(self._reset_for_cache, finished)
         before.put_back(~finished)
         return fresh
 
@@ -235,39 +244,39 @@ class EagerWorlds(BatchedEnv):
     def save_simulators(self) -> Any:
         own: dict[str, Any] = {
             "random": self._random,
-            "steps": self._steps,
-            "observations": self._current,
+            "steps": self.lengths,
+            "observations": self.seen,
         }
-        own["total_steps"] = self._total_steps
-        if self._cached_resets is not None:
-            own["spares"] = self._cached_resets.state_dict()
+        own["total_steps"] = self.total_steps
+        if self.cached_resets is not None:
+            own["spares"] = self.cached_resets.state_dict()
         with self._running_scenario():
             scenario = self._state.save()
         return {"scenario": scenario, **copy.deepcopy(own)}
 
     def restore_simulators(self, state: Any) -> dict[str, Any]:
         self.unrestored = []
-        if len(state["steps"]) != len(self._steps):
+        if len(state["steps"]) != len(self.lengths):
             raise NotRestored("their number has changed")
         try:
             self.unrestored = self._state.restore(state["scenario"])
         except SystemExit as error:
             raise self._fault(explain(error, self.scenario)) from error
         self._random[:] = state["random"]
-        self._steps.copy_(state["steps"])
-        self._total_steps = state["total_steps"]
-        self._current = copied_to(self.device, state["observations"])
-        if self._cached_resets is not None:
-            self._cached_resets.clear()
+        self.lengths.copy_(state["steps"])
+        self.total_steps = state["total_steps"]
+        self.seen = copied_to(self.device, state["observations"])
+        if self.cached_resets is not None:
+            self.cached_resets.clear()
             if "spares" in state:
-                self._cached_resets.load_state_dict(state["spares"])
-        return self._given()
+                self.cached_resets.load_state_dict(state["spares"])
+        return self._given(self.seen)
 
     def _set_seed(self, seed: int | None) -> None:
         with self._own_random_stream():
             self._simulator.seed(seed)
-        if self._cached_resets is not None:
-            self._cached_resets.clear()  # They were drawn before the seed.
+        if self.cached_resets is not None:
+            self.cached_resets.clear()  # They were drawn before the seed.
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         if self._simulator.viewer is not None:

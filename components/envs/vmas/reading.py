@@ -164,21 +164,34 @@ class WorldInfo:
         self._waiting: dict[tuple[str, int], list[Tensor]] = defaultdict(list)
         self._sums, self._steps = InfoSums(), 0
 
-    def add(self, infos: Mapping[str, Any], seen: Mapping[str, Any]) -> None:
+    def add(self, infos: Mapping[str, Any], active: Mapping[str, Tensor], steps: int) -> None:
         """
         Args:
-            infos: One step's, by group, position and name, as `[worlds, size]` tensors.
-            seen: The observations before that step, which say who acted.
+            infos: By group, position and name, as `[steps, worlds, size]` tensors.
+            active: For the groups that mark it, who acted, as `[steps, worlds, agents, 1]`.
         """
-        for group, by_position in infos.items():
-            active = seen[group].get("active")
-            for position, info in by_position.items():
-                for name, value in info.items():
-                    kept = value if active is None else value[active[:, position, 0]]
-                    self._waiting[f"{group}/info/{name}", value.shape[1]].append(kept)
-        self._steps += 1
-        if self._steps % _STEPS_PER_SUM == 0:
-            self._sum()
+        start = 0
+        while start < steps:
+            span = slice(start, min(steps, start + _STEPS_PER_SUM - self._steps % _STEPS_PER_SUM))
+            for group, by_position in infos.items():
+                self._add_group(group, by_position, active.get(group), span)
+            self._steps, start = self._steps + span.stop - start, span.stop
+            if self._steps % _STEPS_PER_SUM == 0:
+                self._sum()
+
+    def _add_group(
+        self, group: str, infos: Mapping[int, Any], active: Tensor | None, span: slice
+    ) -> None:
+        entries: dict[tuple[str, int], dict[int, Tensor]] = defaultdict(dict)
+        for position, info in infos.items():
+            for name, value in info.items():
+                entries[f"{group}/info/{name}", value.shape[-1]][position] = value
+        for key, by_position in entries.items():
+            # In the order of steps, so that sums do not depend on how many are added at a time.
+            values = torch.stack(list(by_position.values()), 1)[span]
+            if active is not None:
+                values = values[active[span, :, list(by_position), 0].transpose(1, 2)]
+            self._waiting[key].append(values.reshape(-1, key[1]))
 
     def _sum(self) -> None:
         for (key, _), pieces in self._waiting.items():
@@ -193,18 +206,15 @@ class WorldInfo:
 
 
 def add_last_steps(final: FinalInfo, infos: Mapping[str, Any], done: Tensor) -> None:
-    """Add the worlds that are `done`, with the infos of all agents, active or not."""
-    worlds = done.nonzero()[:, 0]
-    sums: list[dict[str, Any]] = [{} for _ in worlds]
+    """Add the `[steps, worlds]` that are `done`, with the infos of all agents, active or not."""
+    steps, worlds = done.nonzero(as_tuple=True)
     by_key: dict[str, list[Tensor]] = defaultdict(list)
     for group, by_position in infos.items():
         for info in by_position.values():
             for name, value in info.items():
-                for index, column in enumerate(value[worlds].unbind(1)):
-                    element = f"/{index}" if value.shape[1] > 1 else ""
+                for index, column in enumerate(value[steps, worlds].unbind(1)):
+                    element = f"/{index}" if value.shape[-1] > 1 else ""
                     by_key[f"{group}/info/{name}{element}"].append(column.cpu().double())
-    for key, agents in by_key.items():
-        for own, total in zip(sums, torch.stack(agents).sum(0).tolist(), strict=True):
-            own[key] = total, len(agents)
-    for world, own in zip(worlds.tolist(), sums, strict=True):
-        final.add(world, own)
+    totals = {key: torch.stack(agents).sum(0).tolist() for key, agents in by_key.items()}
+    for episode, world in enumerate(worlds.tolist()):
+        final.add(world, {key: (totals[key][episode], len(by_key[key])) for key in totals})

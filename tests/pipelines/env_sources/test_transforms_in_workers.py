@@ -91,8 +91,6 @@ def test_worker_processes_share_the_run_s_statistics(kind):
     assert (mean - rows["raw"].mean((0, 1))).abs().max() < 3
 
 
-
-
 @pytest.mark.slow
 def test_workers_that_take_turns_are_refused():
     config = sac.Config(**SMALL_OFF_POLICY)

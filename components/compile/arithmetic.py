@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from torch.backends.cpu import get_cpu_capability
 
-from truestep.components.compile.vmas.symbols import Builder, Symbols, constant
+from truestep.components.compile.symbols import Builder, Symbols, constant
 
 Operand = Symbols | float
 Rule = Callable[..., Any]

@@ -1,5 +1,6 @@
 """Taking a step back, and finding what it changed."""
 
+import random
 from collections import deque
 from typing import Any
 
@@ -7,19 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from truestep.components.state import packing
 from truestep.components.state.calls import DRAW_WITH_TORCH, Calls
 from truestep.components.state.places import Untraceable
-from truestep.components.state.slots import Slots
+from truestep.components.state.slots import VALUES, Slots
 
-
-def _generator_state(value: Any) -> Any:
-    if isinstance(value, np.random.Generator):
-        return repr(value.bit_generator.state)
-    if isinstance(value, np.random.RandomState):
-        return numpy_state(value.get_state())
-    if isinstance(value, torch.Generator):
-        return value.get_state().numpy().tobytes()
-    return None
+_GENERATORS = (np.random.Generator, np.random.RandomState, torch.Generator, random.Random)
 
 
 def numpy_state(state: Any) -> tuple[Any, ...]:
@@ -39,12 +33,24 @@ class Backup:
         tensors = [value for value in slots.values if isinstance(value, Tensor)]
         blocks = {tensor.untyped_storage() for tensor in tensors}
         self._memory = [(block, block.clone()) for block in blocks]
-        self._generators = [_generator_state(value) for value in slots.values]
+        self._arrays = [(x, x.copy()) for x in slots.values if isinstance(x, np.ndarray | set)]
+        self._generators = [
+            (label, value, packing.generator_state(value))
+            for label, value in zip(slots.labels, slots.values, strict=True)
+            if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
+        ]
 
     def undo(self) -> None:
         self._stream[:] = self._stream_before
         for block, saved in self._memory:
             block.copy_(saved)
+        for array, saved in self._arrays:
+            if isinstance(array, set):
+                array ^= array ^ saved
+            elif array.flags.writeable:
+                array[...] = saved
+        for _, generator, state in self._generators:
+            packing.set_generator_state(generator, state)
         for holder, saved in self._contents:
             if isinstance(holder, dict):
                 for key in holder.keys() - saved.keys():
@@ -55,14 +61,14 @@ class Backup:
                 holder.extend(saved)
         slots = self.slots
         for holder, key, value in zip(slots.holders, slots.keys, slots.values, strict=True):
-            if isinstance(value, Tensor | float | int) and holder[key] is not value:
+            if isinstance(value, (Tensor, *VALUES)) and holder[key] is not value:
                 holder[key] = value
 
     def foreign_draws(self, calls: Calls) -> Untraceable | None:
         """Whether numbers were drawn that a program could not draw."""
-        slots = self.slots
-        for label, value, state in zip(slots.labels, slots.values, self._generators, strict=True):
-            if state is not None and _generator_state(value) != state:
+        for label, generator, state in self._generators:
+            is_pythons = isinstance(generator, random.Random)  # `Calls` has the line of that draw.
+            if not is_pythons and repr(packing.generator_state(generator)) != repr(state):
                 reason = f"draws from the generator {label!r}"
                 return Untraceable(reason, DRAW_WITH_TORCH, calls.place_of([label]))
         if numpy_state(self._stream[1]) != numpy_state(self._stream_before[1]):
