@@ -144,7 +144,11 @@ def _sort(do: Builder, x: Symbols, dim: int = -1, descending: bool = False, **_:
 
 
 def _top(do: Builder, x: Symbols, k: int, dim: int = -1, largest: bool = True, *_: Any) -> Any:
-    return tuple(np.take(part, range(k), dim) for part in _sort(do, x, dim, largest))
+    values, positions = (np.moveaxis(part, dim, -1) for part in _sort(do, x, dim, largest))
+    # Which of equals torch picks, and in which order, is an accident of its algorithm.
+    first = values[..., : k + 1]
+    do.guard_if_used(positions[..., :k], do("ne", first[..., :-1], first[..., 1:]))
+    return tuple(np.moveaxis(part[..., :k], -1, dim) for part in (values, positions))
 
 
 def _running_sum(do: Builder, x: Symbols, dim: int, **_: Any) -> Symbols:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from truestep.components.state import packing
 from truestep.components.state.calls import DRAW_WITH_TORCH, Calls
-from truestep.components.state.places import Untraceable
+from truestep.components.state.places import Untraceable, is_library
 from truestep.components.state.slots import VALUES, Slots
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, torch.Generator, random.Random)
@@ -33,6 +33,9 @@ class Backup:
         tensors = [value for value in slots.values if isinstance(value, Tensor)]
         blocks = {tensor.untyped_storage() for tensor in tensors}
         self._memory = [(block, block.clone()) for block in blocks]
+        classes = [value for value in slots.entered if isinstance(value, type)]
+        classes = [cls for cls in classes if not is_library(cls.__module__)]
+        self._classes = [(cls, set(vars(cls))) for cls in classes]
         self._arrays = [(x, x.copy()) for x in slots.values if isinstance(x, np.ndarray | set)]
         self._generators = [
             (label, value, packing.generator_state(value))
@@ -44,6 +47,9 @@ class Backup:
         self._stream[:] = self._stream_before
         for block, saved in self._memory:
             block.copy_(saved)
+        for cls, names in self._classes:
+            for name in vars(cls).keys() - names:
+                delattr(cls, name)
         for array, saved in self._arrays:
             if isinstance(array, set):
                 array ^= array ^ saved
@@ -63,6 +69,19 @@ class Backup:
         for holder, key, value in zip(slots.holders, slots.keys, slots.values, strict=True):
             if isinstance(value, (Tensor, *VALUES)) and holder[key] is not value:
                 holder[key] = value
+
+    def changed_memory(self) -> set[int]:
+        """The addresses of the blocks whose numbers have changed."""
+        return {
+            block.data_ptr()
+            for block, saved in self._memory
+            if not torch.equal(
+                *(
+                    torch.empty(0, dtype=torch.uint8, device=x.device).set_(x)
+                    for x in (block, saved)
+                )
+            )
+        }
 
     def foreign_draws(self, calls: Calls) -> Untraceable | None:
         """Whether numbers were drawn that a program could not draw."""

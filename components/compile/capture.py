@@ -26,12 +26,13 @@ class Capture:
         state: The other tensors that the function read, such as buffers. They are inputs, so
             that changing one in place changes the result.
         branches: Which way the function went each time that it branched on a tensor.
+        changed: Those of `state` that it writes into.
     """
 
     graph: fx.GraphModule
     state: list[Tensor]
     branches: list[bool]
-    changes_its_state: bool
+    changed: list[Tensor]
 
     @property
     def draws(self) -> bool:
@@ -80,7 +81,8 @@ def capture(function: Callable[..., list[Tensor]], arguments: Sequence[Tensor]) 
         added.append(last_input)
         node.replace_all_uses_with(last_input)
         graph.graph.erase_node(node)
-    return Capture(bare(graph), state, recorder.taken, any(map(_is_changed, added)))
+    changed = [tensor for tensor, node in zip(state, added, strict=True) if _is_changed(node)]
+    return Capture(bare(graph), state, recorder.taken, changed)
 
 
 def bare(graph: fx.GraphModule) -> fx.GraphModule:

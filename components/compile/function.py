@@ -104,7 +104,7 @@ class CompiledFunction:
                 self._watch = staleness.ModuleWatch(self._owner, (), ())
                 with without_effects(self._owner):
                     captured = capture(flat, given := examples())
-                if captured.changes_its_state:
+                if captured.changed:
                     raise NotCapturable("it changes a tensor of its own")
                 self.state, self._branches = captured.state, captured.branches
                 self.layouts = [(tensor.shape, tensor.dtype) for tensor in given]

@@ -108,7 +108,7 @@ def _compile(
     def build(folder: Path) -> None:
         native.find_compiler()
         _logger.info(f"Compiling {what}. Later runs will find it in {folder.parent}.")
-        _build_library(_in_cpu_forms(graph, examples), examples, folder)
+        _build_library(in_cpu_forms(graph, examples), examples, folder)
 
     blocks = [tensor.untyped_storage().data_ptr() for tensor in examples]
     layouts = [
@@ -122,7 +122,7 @@ def _compile(
     return native.loaded(recipe, build, lambda folder: load(str(folder / "graph.so"), 1)).run
 
 
-def _in_cpu_forms(graph: fx.GraphModule, examples: list[Tensor]) -> fx.GraphModule:
+def in_cpu_forms(graph: fx.GraphModule, examples: list[Tensor]) -> fx.GraphModule:
     with torch.no_grad(), torch.random.fork_rng([]):
         traced = make_fx(graph, CPU_FORMS)(*[tensor.clone() for tensor in examples])
     return bare(traced)

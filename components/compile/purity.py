@@ -11,13 +11,17 @@ from torch import Tensor, nn
 from truestep.components.compile.backup import Backup, changed_labels
 from truestep.components.compile.capture import NotCapturable
 from truestep.components.compile.staleness import slots_of
+from truestep.components.envs.vmas.state import storage_of
+from truestep.components.optim.term import all_modules
 from truestep.components.state.calls import Calls, unwatchable
 from truestep.components.state.slots import Slots
+
+CHANGES_A_LOOSE_TENSOR = "it changes a tensor in place that is not a registered buffer"
 
 
 def require_pure(module: nn.Module, call: Callable[[], object]) -> None:
     """Make the call once, put back all that it has changed, and raise `NotCapturable` if a graph
-    could not stand in for it. It may change the numbers in tensors, and draw from torch.
+    could not stand in for it. It may change the numbers in buffers, and draw from torch.
     """
     before, calls = slots_of(module), Calls()
     if refusal := unwatchable(before, calls):  # Nor could it be put back.
@@ -30,6 +34,7 @@ def require_pure(module: nn.Module, call: Callable[[], object]) -> None:
         streams[1] = np.random.get_state()
         refusal = backup.foreign_draws(calls) or calls.draw or calls.outside
         changed = _changed(before, slots_of(module))
+        loose = backup.changed_memory() - memory_of_members(module)
     finally:
         backup.undo()
         np.random.set_state(streams[1])
@@ -38,6 +43,16 @@ def require_pure(module: nn.Module, call: Callable[[], object]) -> None:
         raise NotCapturable(f"it {refusal.reason}" + (refusal.place and f" ({refusal.place})"))
     if changed is not None:
         raise NotCapturable(f"it changes {changed}")
+    if loose:
+        raise NotCapturable(CHANGES_A_LOOSE_TENSOR)
+
+
+def memory_of_members(module: nn.Module) -> set[int]:
+    """That of its buffers and parameters, which tracing and checking know how to put back."""
+    members = (
+        x for one in all_modules(module) for x in (*one.buffers(False), *one.parameters(False))
+    )
+    return set(map(storage_of, members))
 
 
 def _changed(before: Slots, after: Slots) -> str | None:

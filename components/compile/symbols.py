@@ -41,12 +41,14 @@ class Builder:
         instructions: Each is an operation's name and its operands. Its position names its result.
         guards: Values that must be true in all worlds for the program to apply, each with the
             scenario's line that needs it.
+        pending_guards: Conditions that become guards if any of some symbols is used.
     """
 
     def __init__(self, worlds: int) -> None:
         self.worlds = worlds
         self.instructions: list[Instruction] = []
         self.guards: dict[int, str] = {}
+        self.pending_guards: list[tuple[Symbols, Symbols, str]] = []
         self._known: dict[Instruction, int] = {}
         self._numbers = np.arange(1, worlds + 1)
 
@@ -129,7 +131,7 @@ class Builder:
             total = self(operation, total, part)
         return np.asarray(total)
 
-    def guard(self, conditions: Symbols) -> None:
+    def guard(self, conditions: Symbols, place: str = "") -> None:
         """Let the program apply only while all `conditions` hold."""
         if not self.has_row_per_world(conditions):
             # A guard looks at all worlds, so a condition about one world is copied to all.
@@ -140,4 +142,8 @@ class Builder:
             values = np.ravel(conditions[0] >> WORLD_BITS).tolist()
         for value in values:
             if value not in self.guards:
-                self.guards[value] = current_place()
+                self.guards[value] = place or current_place()
+
+    def guard_if_used(self, symbols: Symbols, conditions: Symbols) -> None:
+        if conditions.size:
+            self.pending_guards.append((symbols, conditions, current_place()))

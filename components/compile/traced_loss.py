@@ -9,8 +9,13 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor, fx, nn
 
 from truestep.components.compile.capture import NotCapturable, capture
-from truestep.components.compile.purity import require_pure
+from truestep.components.compile.purity import (
+    CHANGES_A_LOOSE_TENSOR,
+    memory_of_members,
+    require_pure,
+)
 from truestep.components.compile.staleness import ModuleWatch, has_gradient_hooks
+from truestep.components.envs.vmas.state import storage_of
 from truestep.components.notices import notice
 from truestep.components.optim.loss_rules import runs_python
 from truestep.components.optim.metrics import NOT_COMBINABLE
@@ -106,7 +111,11 @@ def trace_loss(
     watch = ModuleWatch(losses_of(terms), parameters, hooks)
     with without_effects(losses_of(terms)) as changed:
         captured = capture(one_pass, examples())
-    if changed and captured.branches:
+    written = set(map(storage_of, captured.changed))
+    if not written <= memory_of_members(losses_of(terms)):
+        raise NotCapturable(CHANGES_A_LOOSE_TENSOR)
+    changes_buffers = bool(changed or written - set(map(storage_of, parameters)))
+    if changes_buffers and captured.branches:
         raise NotCapturable("it both updates buffers and branches on a tensor")
     if watch.has_changed():
         raise NotCapturable("it changes its own attributes")
@@ -122,7 +131,7 @@ def trace_loss(
         reached,
         output_keys,
         priority_writers,
-        bool(changed),
+        changes_buffers,
         captured.branches,
         watch,
     )

@@ -5,6 +5,7 @@ import datetime
 import dis
 import functools
 import gc
+import itertools
 import random
 import sys
 import traceback
@@ -181,13 +182,16 @@ def _forbidden_module(frame: FrameType) -> Untraceable | None:
     code = frame.f_code
     if is_library(frame.f_globals.get("__name__")) or code.co_name == "<module>":
         return None
-    for step in dis.get_instructions(code):
-        value = frame.f_globals.get(step.argval) if step.opname == "LOAD_GLOBAL" else None
-        name = value.__name__ if isinstance(value, ModuleType) else ""
-        name = step.argval if step.opname == "IMPORT_NAME" and step.argval in sys.modules else name
+    for step, following in itertools.pairwise(dis.get_instructions(code)):
+        module = frame.f_globals.get(step.argval) if step.opname == "LOAD_GLOBAL" else None
+        name = step.argval if step.opname == "IMPORT_NAME" and step.argval in sys.modules else ""
+        if isinstance(module, ModuleType) and not _is_allowed(module.__name__):
+            member = vars(module).get(following.argval) if following.arg is not None else None
+            # A call is judged when it is made.
+            name = "" if callable(member) or isinstance(member, ModuleType) else module.__name__
         if name and not _is_allowed(name):
             place = f"{code.co_filename}, line {step.positions and step.positions.lineno}"
-            return Untraceable(f"uses the module {name}", _DO_IT_OUTSIDE, place)
+            return Untraceable(f"reads from the module {name}", _DO_IT_OUTSIDE, place)
     return None
 
 

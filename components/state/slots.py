@@ -80,6 +80,7 @@ class Slots:
         labels: For each slot, the name of the attribute that it is, or lies in.
         summaries: For each slot, its value, size or entity's name, to tell a user what changed.
         containers: The holders, including empty ones.
+        entered: The objects that the walk has gone into.
         ordered: The dictionaries whose order the code can depend on.
     """
 
@@ -102,7 +103,7 @@ class Slots:
         self._scalars = {(id(vars(owner)), name) for owner, name in scalars}
         self._numbers: dict[int, int] = {}
         self._pending: deque[tuple[Any, str]] = deque()
-        self._visited: list[Any] = []  # Kept alive, so that no id is used twice.
+        self.entered: list[Any] = []  # Kept alive, so that no id is used twice.
         self._modules: dict[int, ModuleType] = {}
         self._spelled: set[str] = set()
         self._describe(root, "")
@@ -115,7 +116,7 @@ class Slots:
                 self._enter(module, module.__name__)
 
     def _enter(self, owner: Any, outer_label: str) -> None:
-        for holder, keys, are_names in self._members(owner):
+        for holder, keys, are_names in self._members(owner, outer_label):
             self.containers.append(holder)
             for key in keys:
                 if slot_id(holder, key) not in self._seen:
@@ -150,8 +151,8 @@ class Slots:
         if isinstance(value, tuple) and all(isinstance(item, _PLAIN) for item in value):
             return repr(value)  # Whether two such tuples are one object is an accident.
         if id(value) not in self._numbers:
-            self._numbers[id(value)] = len(self._visited)
-            self._visited.append(value)
+            self._numbers[id(value)] = len(self.entered)
+            self.entered.append(value)
             self._pending.append((value, label))
             if isinstance(value, ModuleType):
                 self._modules[id(value)] = value
@@ -162,9 +163,11 @@ class Slots:
         has_name = isinstance(value, type | ModuleType | BuiltinMethodType)
         return self._numbers[id(value)], (value if has_name else type(value)).__name__
 
-    def _members(self, owner: Any) -> _Members:
+    def _members(self, owner: Any, label: str) -> _Members:
         if isinstance(owner, list | tuple | deque):
             yield owner, range(len(owner)), False
+        elif isinstance(owner, dict) and label in ("_parameters", "_buffers"):
+            yield owner, sorted(owner, key=str), False  # TorchRL's losses reorder them.
         elif isinstance(owner, dict):
             self.ordered.append(owner)
             yield owner, list(owner), False
@@ -215,7 +218,7 @@ class Slots:
 
     def outer_label(self, slot: int) -> str:
         """The slot's label, or for one inside a library's object, that of the object."""
-        owner = self._visited[self.signature[slot][0]]
+        owner = self.entered[self.signature[slot][0]]
         cls: type = type(owner)
         if _is_known(cls) or issubclass(cls, type | ModuleType | FunctionType):
             return self.labels[slot]

@@ -35,6 +35,7 @@ PYTHONPATH = os.pathsep.join(filter(None, [str(SUPPORT), os.environ.get("PYTHONP
 ENVIRONMENT = os.environ | {"PYTHONPATH": PYTHONPATH, "GLOO_SOCKET_IFNAME": "lo"}
 
 SMALL = {"hidden_sizes": (8,), "eval_episodes": 0, "checkpoint_every": 0, "preset": False}
+SMALL |= {"compile": False}  # Most runs are cut short, which `auto` cannot know.
 SMALL_ON_POLICY = SMALL | {"num_envs": 4, "frames_per_batch": 64, "minibatch_size": 32}
 SMALL_PPO = SMALL_ON_POLICY | {"epochs": 2}
 SMALL_OFF_POLICY = SMALL | {"warmup_frames": 20, "frames_per_iteration": 20, "minibatch_size": 16}

@@ -117,7 +117,7 @@ def a_sampler_on_the_global_generator_draws_alike_everywhere(ranks):
 
 def compiled_ranks_equal_eager_ones(ranks):
     with mock.patch("truestep.components.compile.inductor._compile", lambda g, *_: lambda x: g(*x)):
-        pipelines = [ppo.build(ppo.Config(**SMALL_PPO, compile=on)) for on in (False, True)]
+        pipelines = [ppo.build(ppo.Config(**SMALL_PPO | {"compile": on})) for on in (False, True)]
         for pipeline in pipelines:
             take(pipeline, 2)
     assert pipelines[1].learner.stepper.backward.losses["ppo"].graphs_made

@@ -23,29 +23,22 @@ def assemble(
     builder: Builder, stored: Mapping[int, Symbols], types: Sequence[torch.dtype]
 ) -> Program:
     """A program that checks the builder's guards, then fills the tensors numbered in `stored`."""
-    ending: list[Instruction] = [
-        ("guard", value, number, 0, 0) for number, value in enumerate(builder.guards)
-    ]
-    for tensor, symbols in stored.items():
-        ending += _stores(builder, tensor, symbols)
-
-    # Going backwards, a value is first met where it is last used.
-    instructions = builder.instructions
-    last_use = {value: len(instructions) for _, value, *_ in ending}
-    needed = []
-    for position in reversed(range(len(instructions))):
-        if position in last_use:
-            needed.append(position)
-            instruction = instructions[position]
-            for value in instruction[1 : 1 + _VALUE_OPERANDS.get(instruction[0], 3)]:
-                last_use.setdefault(value, position)
+    stores = [x for tensor, symbols in stored.items() for x in _stores(builder, tensor, symbols)]
+    if builder.pending_guards:
+        used = _last_uses(builder, [*builder.guards, *(store[1] for store in stores)])
+        for symbols, conditions, place in builder.pending_guards:
+            if not used.keys().isdisjoint(np.ravel(symbols >> WORLD_BITS).tolist()):
+                builder.guard(conditions, place)
+    guards = [("guard", value, number, 0, 0) for number, value in enumerate(builder.guards)]
+    ending: list[Instruction] = [*guards, *stores]
+    instructions, last_use = builder.instructions, _last_uses(builder, [x[1] for x in ending])
 
     register_of = {value: n for n, value in enumerate(value for value in last_use if value < 0)}
     constants = {register: constant_value(value) for value, register in register_of.items()}
     count = len(register_of)
     free: list[int] = []
     code = []
-    for position in reversed(needed):
+    for position in sorted(value for value in last_use if value >= 0):
         name, *operands = instructions[position]
         for index, value in enumerate(operands[: _VALUE_OPERANDS.get(name, 3)]):
             operands[index] = register_of[value]
@@ -60,6 +53,19 @@ def assemble(
         code.append((OPERATIONS[name], register_of[position], *operands, 0, 0)[:5])
     code += [(OPERATIONS[name], register_of[value], *rest) for name, value, *rest in ending]
     return Program(code, constants, count, builder.worlds, types)
+
+
+def _last_uses(builder: Builder, results: Sequence[int]) -> dict[int, int]:
+    """For each value that the results need, the last instruction that reads it."""
+    instructions = builder.instructions
+    last_use = dict.fromkeys(results, len(instructions))
+    # Going backwards, a value is first met where it is last used.
+    for position in reversed(range(len(instructions))):
+        if position in last_use:
+            instruction = instructions[position]
+            for value in instruction[1 : 1 + _VALUE_OPERANDS.get(instruction[0], 3)]:
+                last_use.setdefault(value, position)
+    return last_use
 
 
 def _stores(builder: Builder, tensor: int, symbols: Symbols) -> list[Instruction]:

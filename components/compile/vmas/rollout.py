@@ -17,6 +17,7 @@ from truestep.components.compile.tiles.program import TileProgram
 from truestep.components.compile.vmas.rollout_plan import FROM, TO, NotNative, Plan, by_world
 from truestep.components.compile.vmas.variant import Variant
 from truestep.components.envs import trees
+from truestep.components.envs.vmas.state import storage_of
 from truestep.components.state.watch import Watch
 
 # Numbers are drawn ahead, and those of steps that are then not taken were drawn in vain.
@@ -98,8 +99,15 @@ class NativeRollout:
             torch.empty(size, dtype=torch.uint8) if source is None else source
             for source, size in zip(sources, variant.sizes, strict=True)
         ]
-        changes_an_argument = any(sources[number] is None for number in variant.written)
-        return sources if variant.accepts(stand_ins) and not changes_an_argument else None
+        if not variant.accepts(stand_ins) or any(sources[n] is None for n in variant.written):
+            return None
+        # Writes into a tensor that the step then replaces are lost here, so nothing may keep it.
+        assigned = {slot for slot, _, _ in variant.assignments}
+        dropped = {
+            storage_of(sources[n]) for n in variant.written if variant.sources[n] in assigned
+        }
+        kept = (x for n, x in enumerate(values) if isinstance(x, Tensor) and n not in assigned)
+        return None if dropped and not dropped.isdisjoint(map(storage_of, kept)) else sources
 
     def _resets(self, variant: Variant) -> "_Resets":
         cache = self._env.cached_resets
@@ -222,7 +230,8 @@ class NativeRollout:
                     if own in plan.number_of:
                         tensors[plan.number_of[own]] = new[id(old)]
         for number in variant.written:
-            tensors[number].copy_(side.inputs[number])
+            if variant.sources[number] not in plan.assigned:
+                tensors[number].copy_(side.inputs[number])
         for _, number, _ in variant.assignments:
             if number < len(sources) and tensors[number] is sources[number]:
                 is_gone = sources[number] is None or variant.sources[number] in plan.assigned

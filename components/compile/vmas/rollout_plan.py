@@ -128,8 +128,6 @@ class Plan:
     ) -> None:
         self.number_of = {slot: n for n, slot in enumerate(variant.sources) if type(slot) is int}
         self.assigned = {slot: (number, view) for slot, number, view in variant.assignments}
-        if any(variant.sources[number] in self.assigned for number in variant.written):
-            raise NotNative
         values, made_slots = variant.watch.values, [x for x in made if isinstance(x, int)]
         changing = {*self.assigned, *made_slots} & self.number_of.keys()
         self.carried = sorted({*variant.written, *(self.number_of[slot] for slot in changing)})

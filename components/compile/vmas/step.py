@@ -80,6 +80,9 @@ class CompiledStep:
             self._latest = self._variants[0]
             self._latest.follows_itself |= latest is self._latest
             return results
+        for variant in self._variants:
+            if variant.was_inexact:  # Tracing again would give the same program.
+                return self._inexact_step(variant, arguments)
         began = time.perf_counter()
         try:
             with torch.inference_mode(False), torch.no_grad():
@@ -172,13 +175,17 @@ class CompiledStep:
             backup.undo()
             self._give_up(error if isinstance(error, Untraceable) else _no_compiler(error))
             return subject.step(arguments)
-        if results is None:
-            reason = "has a value at the edge of what the compiled step holds exactly"
-            self._count_eager_step(Untraceable(reason, "Keep it smaller", variant.failed_at))
-            return subject.step(arguments)
         self._variants = [variant, *self._variants[: 2 * _MOST_PATHS]]
+        if results is None:
+            return self._inexact_step(variant, arguments)
         self.compiled_steps += 1
         return results
+
+    def _inexact_step(self, variant: Variant, arguments: Tensors) -> Tensors:
+        reason = "has a value at the edge of what the compiled step holds exactly, or a tie in topk"
+        advice = "Keep it smaller, or use sort"
+        self._count_eager_step(Untraceable(reason, advice, variant.failed_at))
+        return self.subject.step(arguments)
 
     def _worlds(self) -> int:
         return int(self.subject.simulator.num_envs)

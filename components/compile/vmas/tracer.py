@@ -29,6 +29,7 @@ class Tracer(TorchDispatchMode):
 
     Attributes:
         draws: Those of the memory's sources that draw random numbers, in that order.
+        branches: The numbers of the guards that stand for a branch.
         outcomes: What each branch on a tensor came to.
         condition: Gives the tensor that changes in place now depend on, if there is one.
     """
@@ -37,6 +38,7 @@ class Tracer(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._memory, self._builder = memory, memory.builder
         self.draws: list[int] = []
+        self.branches: set[int] = set()
         self.outcomes: list[Any] = []
         self.condition: Callable[[], Tensor | None] = lambda: None
 
@@ -161,7 +163,9 @@ class Tracer(TorchDispatchMode):
     def _leave_the_graph(self, tensor: Tensor) -> Any:
         """Python gets the number, and the program holds for as long as it would get the same."""
         value = tensor.item()
+        known = len(self._builder.guards)
         self._builder.guard(self._builder("eq", self._memory.symbols(tensor), value))
+        self.branches.update(range(known, len(self._builder.guards)))
         self.outcomes.append(value)
         return value
 

@@ -194,6 +194,7 @@ class _Recording:
             results={key: (tuple(x.shape), x.dtype) for key, x in self._results.items()},
             draws=self._tracer.draws,
             decisions=decisions,
+            branches=self._tracer.branches,
             places=list(memory.builder.guards.values()),
         )
 

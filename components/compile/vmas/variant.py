@@ -35,6 +35,7 @@ class Variant:
         aliases: Pairs of slots that were traced as one tensor.
         batches: The layout and the number of new tensors that are allocated together.
         assignments: A slot, the number of the tensor that it gets, and which view of that.
+        branches: The guards that stand for a branch. The others say where the kernel is exact.
         places: The scenario's line for each of the program's guards.
     """
 
@@ -51,10 +52,12 @@ class Variant:
     results: dict[Any, Layout]
     draws: list[int]
     decisions: list[tuple[Formula, Any, str]]
+    branches: set[int]
     places: list[str]
     # The line of the branch that went the other way in the latest run, if one did.
     failed_at: str = field(default="", init=False)
 
+    was_inexact: bool = field(default=False, init=False)
     # Whether it has been seen to hold right after a step of its own, as it then always does.
     follows_itself: bool = field(default=False, init=False)
 
@@ -73,7 +76,7 @@ class Variant:
         self, arguments: dict[Any, Tensor], settings: Sequence[float], stream: list[Any]
     ) -> dict[Any, Tensor] | None:
         """Take the step and give its results, or change nothing and give None."""
-        self.failed_at = ""
+        self.failed_at, self.was_inexact = "", False
         if list(map(layout, arguments.values())) != self.arguments or not self.fits(settings):
             return None
         if not self.draws:
@@ -105,7 +108,7 @@ class Variant:
 
         failed = self.program.run([tensor.data_ptr() for tensor in (*tensors, *results.values())])
         if failed is not None:
-            self.failed_at = self.places[failed]
+            self.failed_at, self.was_inexact = self.places[failed], failed not in self.branches
             return None
         for number in self.written:
             if tensors[number] is not originals[number]:

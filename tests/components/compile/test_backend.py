@@ -3,9 +3,9 @@ import logging
 import pytest
 import torch
 
-from truestep.components import SetupError
-from truestep.components.compile.backend import built_once, compile_graph
 from truestep.components.compile.capture import capture
+from truestep.components.compile.inductor import compile_graph
+from truestep.components.compile.native import CannotCompile, built_once
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +25,7 @@ def test_a_recipe_is_built_once_and_a_failed_build_leaves_nothing(tmp_path):
 
 def test_a_cache_that_cannot_be_written_is_named(tmp_path):
     (tmp_path / "cache").write_text("This is a file.")
-    with pytest.raises(SetupError, match="TRUESTEP_CACHE"):
+    with pytest.raises(CannotCompile, match="TRUESTEP_CACHE"):
         built_once("a", print)
 
 

@@ -1,14 +1,15 @@
-"""The forms that a captured graph has for speed give torch's own results."""
+"""The forms that Inductor gets for speed give torch's own results."""
 
 import pytest
 import torch
 from torch import nn
 
 from truestep.components.compile.capture import capture
+from truestep.components.compile.inductor import in_cpu_forms
 
 
 def captured(function, *arguments):
-    graph = capture(function, arguments).graph
+    graph = in_cpu_forms(capture(function, arguments).graph, [x.detach() for x in arguments])
     return graph(*arguments)[:-1], graph.code
 
 

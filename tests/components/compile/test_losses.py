@@ -4,7 +4,7 @@ import pytest
 import torch
 from tensordict import TensorDict
 
-from truestep.components import Linear, SetupError
+from truestep.components import Linear
 from truestep.components.compile.stepper import CompiledStepper
 from truestep.pipelines import resume
 from truestep.recipes import ppo_inverse_dynamics, sac, td3
@@ -118,13 +118,6 @@ def test_a_loss_that_cannot_be_captured_stays_eager_and_says_so(without_inductor
     assert caplog.text.count("'main' runs without compilation") == 1
 
 
-def test_without_a_compiler_it_says_so(monkeypatch):
-    loss = MeanProduct()
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    with pytest.raises(SetupError, match=r"needs a C\+\+ compiler"):
-        CompiledStepper({"main": loss}, torch.optim.SGD([loss.w]), whole_updates=False)
-
-
 def test_a_scheduled_value_that_torch_takes_as_a_plain_number_is_not_frozen(without_inductor):
     def schedule(stepper, loss):
         stepper.schedule(loss, "beta", float, clock="updates")
@@ -133,14 +126,14 @@ def test_a_scheduled_value_that_torch_takes_as_a_plain_number_is_not_frozen(with
     assert found == list(range(1, 10))
 
 
-def test_state_that_cannot_be_watched_is_found_by_comparison(without_inductor, caplog):
+def test_a_loss_that_reads_a_file_is_never_compiled(without_inductor, caplog):
     def count(stepper, loss):
         Path("passes").write_text("0")
         stepper.after_update.append(lambda: Path("passes").write_text(str(stepper.updates)))
 
     found = gradients(lambda m, x: int(Path("passes").read_text()) * x, [1] * 9, count)[0]
     assert found == list(range(9))
-    assert "depends on Python state" in caplog.text
+    assert "it calls pathlib" in caplog.text
 
 
 def test_a_variable_that_a_loss_closes_over_is_followed_at_once(without_inductor):

@@ -2,7 +2,6 @@
 
 import copy
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -23,7 +22,8 @@ from truestep.components import (
     Term,
     trainable_parameters,
 )
-from truestep.recipes import a2c, mappo, ppo
+from truestep.components.compile.tiles.program import TileProgram
+from truestep.recipes import a2c, mappo, ppo, ppo_inverse_dynamics
 
 from helpers import (
     SMALL_ON_POLICY,
@@ -233,48 +233,37 @@ def test_an_edit_takes_effect_at_the_next_update(edit, accumulate):
     assert_alike(steppers, [data(), data()])
 
 
-class InAFile:
-    """A list of one number, which no watch can follow."""
-
-    def __init__(self, value):
-        self[0] = value
-
-    def __getitem__(self, index):
-        return float(Path("number").read_text())
-
-    def __setitem__(self, index, value):
-        Path("number").write_text(str(value))
+@pytest.fixture
+def hidden(monkeypatch):
+    """A number inside a library, where no watch looks."""
+    monkeypatch.setattr(torch, "factor", 1.0, raising=False)
 
 
-def test_a_global_that_changes_only_the_gradient_is_found(caplog):
-    factor = InAFile(1.0)
-    steppers = both(loss=Regression(lambda x: x.detach() + factor[0] * (x - x.detach())))
+def test_a_global_that_changes_only_the_gradient_is_found(hidden, caplog):
+    steppers = both(loss=Regression(lambda x: x.detach() + torch.factor * (x - x.detach())))
     assert_alike(steppers, [data()])
-    factor[0] = -1.0
+    torch.factor = -1.0
     assert_alike(steppers, [data(), data()])
     assert "depends on Python state" in caplog.text
 
 
-def test_a_gradient_that_is_a_little_off_must_be_so_twice_in_a_row(caplog):
-    factor = InAFile(1.0)
-    _, stepper = both(loss=Regression(lambda x: x.detach() + factor[0] * (x - x.detach())))
+def test_a_gradient_that_is_a_little_off_must_be_so_twice_in_a_row(hidden, caplog):
+    _, stepper = both(loss=Regression(lambda x: x.detach() + torch.factor * (x - x.detach())))
     for update in range(1, 17):  # Those that are powers of two are checked.
-        factor[0] = 1.05 if update == 2 or update >= 8 else 1.0
+        torch.factor = 1.05 if update == 2 or update >= 8 else 1.0
         stepper.step(data())
         assert ("depends on Python state" in caplog.text) == (update == 16)
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.slow
-def test_a_resume_remembers_that_the_last_gradient_was_a_little_off(accumulate, caplog):
-    factor = InAFile(1.0)
-
+def test_a_resume_remembers_that_the_last_gradient_was_a_little_off(accumulate, hidden, caplog):
     def stepper():
-        loss = Regression(lambda x: x.detach() + factor[0] * (x - x.detach()))
+        loss = Regression(lambda x: x.detach() + torch.factor * (x - x.detach()))
         return both(loss=loss, accumulate=accumulate)[1]
 
     def step(stepper, passes, scale):
-        factor[0] = scale
+        torch.factor = scale
         for _ in range(passes):
             stepper.step(data())
 
@@ -296,14 +285,13 @@ def beside_another(loss, **options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("every", "factor"), [(1, -1.0), (2, 10.0), (3, 3.0)])
-def test_a_stale_loss_is_found_although_it_is_small_or_rare(every, factor, caplog):
-    factors = InAFile(1.0)
-    loss = Regression(lambda x: x.detach() + factors[0] * (x - x.detach()))
+def test_a_stale_loss_is_found_although_it_is_small_or_rare(every, factor, hidden, caplog):
+    loss = Regression(lambda x: x.detach() + torch.factor * (x - x.detach()))
     stepper = beside_another(loss, every=every)
     for rows in [8] * 4 + [7] + [8] * 2:  # The odd one shifts the calls against the updates.
         stepper.step(data(rows))
     assert "depends on Python state" not in caplog.text
-    factors[0] = factor
+    torch.factor = factor
     for _ in range(20):
         stepper.step(data(8))
     assert "depends on Python state" in caplog.text
@@ -311,14 +299,14 @@ def test_a_stale_loss_is_found_although_it_is_small_or_rare(every, factor, caplo
 
 @pytest.mark.slow
 @pytest.mark.parametrize("accumulate", [1, 2])
-def test_a_layer_that_a_global_lets_learn_later_does_learn(accumulate, caplog):
-    frozen, loss = InAFile(1), Regression()
-    loss.layers[1].register_forward_hook(lambda _, __, x: x.detach() if frozen[0] else x)
+def test_a_layer_that_a_global_lets_learn_later_does_learn(accumulate, hidden, caplog):
+    loss = Regression()
+    loss.layers[1].register_forward_hook(lambda _, __, x: x.detach() if torch.factor else x)
     _, stepper = both(loss=loss, accumulate=accumulate, audit=False)
     first = stepper.terms["main"].loss.layers[0].weight
     stepper.step_through(data(48), [8] * 6)
     assert torch.equal(first, loss.layers[0].weight)
-    frozen[0] = 0
+    torch.factor = 0
     stepper.step_through(data(48), [8] * 6)
     assert "depends on Python state" in caplog.text
     assert not torch.equal(first, loss.layers[0].weight)
@@ -334,11 +322,10 @@ def test_a_resume_that_traces_the_other_branch_says_so(caplog):
     assert "may round differently" in caplog.text
 
 
-def test_python_state_that_cannot_be_watched_is_found():
-    scale = InAFile(1.0)
-    steppers = both(loss=Regression(lambda loss: scale[0] * loss))
+def test_python_state_that_cannot_be_watched_is_found(hidden):
+    steppers = both(loss=Regression(lambda loss: torch.factor * loss))
     assert_alike(steppers, [data()])
-    scale[0] = 2.0
+    torch.factor = 2.0
     assert_alike(steppers, [data(), data()])
     assert not steppers[1].graphs
 
@@ -413,10 +400,35 @@ def test_acting_that_cannot_be_captured_stays_eager_and_says_so(caplog):
             return super().forward(inputs) + 0 * inputs.sum().item()
 
     runs = [
-        ppo.build(ppo.Config(**SMALL_PPO, compile=on), encoder=lambda _: Peeks(4, 3))
+        ppo.build(ppo.Config(**SMALL_PPO | {"compile": on}), encoder=lambda _: Peeks(4, 3))
         for on in (False, True)
     ]
     for run in runs:
         take(run, 2)
     assert torch.equal(*map(weights, runs))
     assert caplog.text.count("The policy acts without compilation") == 1
+
+
+@pytest.mark.parametrize("accumulate", [2, 3])
+def test_an_epoch_with_accumulation_and_inverse_dynamics_is_one_call(accumulate):
+    torch.set_default_dtype(torch.float32)
+    settings = SMALL_PPO | {"minibatch_size": 10, "accumulate": accumulate, "total_frames": 192}
+    eager, compiled = (
+        ppo_inverse_dynamics.build(ppo_inverse_dynamics.Config(**settings | {"compile": on}))
+        for on in (False, True)
+    )
+    expected = eager.run()
+    with mock.patch.object(
+        TileProgram, "repeat", autospec=True, side_effect=TileProgram.repeat
+    ) as spy:
+        found = compiled.run()
+    assert (
+        sum(
+            call.args[0].multiplications > 0 and call.args[3] == 6 // accumulate
+            for call in spy.mock_calls
+        )
+        == 5
+    )
+    torch.testing.assert_close(weights(compiled), weights(eager), rtol=0, atol=1e-5)
+    for key in ("updates", "accumulate", "loss", "inverse_dynamics/accuracy"):
+        assert found[key] == pytest.approx(expected[key], abs=1e-5)

@@ -16,7 +16,6 @@ import vmas
 from torchrl.envs.utils import check_env_specs
 
 from truestep.components import EnvError, SetupError, VmasWorlds
-from truestep.components.compile.vmas.kernel import load_kernel
 
 import hazards
 import scenarios
@@ -367,10 +366,6 @@ def test_a_copy_steps_its_own_worlds():
     torch.testing.assert_close(*runs, rtol=0, atol=0)
 
 
-def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
-    monkeypatch.setenv("TRUESTEP_CACHE", str(tmp_path / "cache"))
+def test_without_a_compiler_the_steps_are_eager(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    load_kernel.cache_clear()
-    with pytest.raises(SetupError, match=r"needs a C\+\+ compiler"):
-        VmasWorlds(hazards.Pair, 2, compile=True)
-    assert list((tmp_path / "cache").iterdir()) == []
+    assert "cannot be compiled" in compiled_like_plain(hazards.Pair, steps=3).given_up
