@@ -1,11 +1,13 @@
-"""The critic's values for a collected batch as one compiled call."""
+"""Advantages with the critic as one compiled call, and GAE's loop over time in NumPy."""
 
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
+from torchrl.objectives.value import GAE
 
 from truestep.components.compile.function import CompiledFunction
 from truestep.components.envs import trees
@@ -50,6 +52,27 @@ class CompiledAdvantages(Advantages):
             return super()._values(rows)
         return self._compiled.on_each(chunks)[0].flatten(0, 1)[: len(rows)]
 
+    def _estimate(
+        self, batch: TensorDictBase, value: Tensor, outcome: dict[str, Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """The sums of TorchRL's `GAE`, whose calls of torch cost several times those of NumPy."""
+        gae = self.estimator
+        if not (_is_plain_gae(gae) and value.is_cpu and value.dtype == torch.float32):
+            return super()._estimate(batch, value, outcome)
+        gamma, lmbda = gae.gamma.fill_(self.gamma), gae.lmbda.fill_(self.gae_lambda)
+        errors: Tensor = (
+            outcome["reward"] + gamma * ~outcome["terminated"] * outcome["state_value"] - value
+        )
+        sums, discounts = (
+            x.transpose(0, 1).contiguous().numpy()
+            for x in (errors, lmbda * gamma * ~outcome["done"])
+        )
+        with np.errstate(all="ignore"):  # The stepper reports what is not finite.
+            for step in reversed(range(len(sums) - 1)):
+                sums[step] += sums[step + 1] * discounts[step]
+        advantage = torch.from_numpy(sums).transpose(0, 1).contiguous()
+        return advantage, advantage + value
+
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"compiled": self._compiled.state_dict()}
 
@@ -57,3 +80,10 @@ class CompiledAdvantages(Advantages):
         if "compiled" in state:
             self._compiled.load_state_dict(state["compiled"])
         super().load_state_dict(state)
+
+
+def _is_plain_gae(estimator: Any) -> bool:
+    if type(estimator) is not GAE or estimator.tensor_keys != GAE.default_keys():
+        return False
+    has_hooks = estimator._forward_hooks or estimator._forward_pre_hooks
+    return not (has_hooks or estimator.auto_reset_env or estimator.time_dim is not None)

@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -38,7 +38,7 @@ def load_library(sources: Sequence[Path], flags: Sequence[str]) -> ctypes.CDLL:
     compiler = find_compiler()
 
     def build(folder: Path) -> None:
-        command = [compiler, *_FLAGS, *flags, *sources, "-o", folder / "library.so"]
+        command: list[Any] = [compiler, *_FLAGS, *flags, *sources, "-o", folder / "library.so"]
         try:
             done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         except OSError as error:

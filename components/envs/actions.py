@@ -1,6 +1,6 @@
 """Any supported action space as some continuous values and some categorical choices."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -88,13 +88,12 @@ class ActionLayout(Constants):
         return torch.cat(parts, -1) - self._starts
 
     def draw_noise(self, batch: Sequence[int]) -> dict[str, Tensor]:
-        """Standard Gaussian noise for the values, and standard Gumbel noise for the choices."""
+        """Standard Gaussian noise for the values, and what `gumbel` takes for the choices."""
         noise = {}
         if self.continuous:
             noise["gaussian"] = self.center.new_empty(*batch, self.continuous).normal_()
         if self.choices:
-            waits = self.center.new_empty(*batch, *self._padding.shape).exponential_()
-            noise["gumbel"] = waits.clamp_min_(1e-30).log_().neg_()
+            noise["waits"] = self.center.new_empty(*batch, *self._padding.shape).exponential_()
         return noise
 
     def logits_by_choice(self, logits: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -104,6 +103,11 @@ class ActionLayout(Constants):
         if self._equal_choices:
             return torch.unflatten(logits, -1, (len(self.choices), self.choices[0]))
         return logits[..., self._columns].masked_fill(self._padding, 2 * _FORBIDDEN)
+
+
+def gumbel(noise: Mapping[str, Tensor]) -> Tensor:
+    """Standard Gumbel noise. It is worked out where it is used, so that this part compiles."""
+    return -noise["waits"].clamp_min(1e-30).log()
 
 
 def _flat(action: Tree, leaf: Leaf) -> Tensor:

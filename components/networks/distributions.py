@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributions import Distribution, register_kl
 from torch.nn import functional
 
-from truestep.components.envs.actions import ActionLayout
+from truestep.components.envs.actions import ActionLayout, gumbel
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
@@ -62,7 +62,7 @@ class ActionDistribution(Distribution):
             if values is not None:
                 values = torch.addcmul(values, self.log_scale.exp(), noise["gaussian"])
             if scores is not None:  # The Gumbel-max trick.
-                scores = scores + noise["gumbel"]
+                scores = scores + gumbel(noise)
         return values, None if scores is None else scores.argmax(-1)
 
     def join(self, values: Tensor | None, indices: Tensor | None) -> Tensor:

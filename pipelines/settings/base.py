@@ -71,7 +71,6 @@ class RunSettings(BaseModel):
         "label": None,
         "loggers": (),
         "allow_unused": (),
-        "compile": False,
     }
     _loop_settings: ClassVar[tuple[str, ...]] = ()
 

@@ -98,22 +98,26 @@ def test_a_cache_that_is_deleted_or_damaged_changes_nothing(monkeypatch, tmp_pat
     assert torch.equal(run("new", lambda: shutil.rmtree("new", ignore_errors=True)), expected)
 
 
+COUNTING = """
+import torch
+
+calls = 0
+
+def play(observation):
+    global calls
+    calls += 1
+    return torch.full((len(observation), 2), 0.5 if calls > 20 else 0.0)
+"""
+
+
 def test_a_player_s_counter_goes_on(caplog):
-    Path("counting.py").write_text(
-        "import torch\ncalls = 0\n\n"
-        "def play(observation):\n"
-        "    global calls\n"
-        "    calls += 1\n"
-        "    return torch.full((len(observation), 2), 0.5 if calls > 20 else 0.0)\n"
-    )
-    settings = SMALL_VMAS | {"env": "simple_tag", "frames_per_batch": 128, "compile": True}
-    groups = {"agents": {"played_by": "counting.py:play"}}
     batches = []
     for compile in (False, True):
-        pipeline = mappo.build(mappo.Config(**settings | {"compile": compile}, groups=groups))
-        batches.append(next(iter(pipeline.collector))["agents", "action"])
-        Path("counting.py").rename(f"counting_{compile}.py")
-        groups = {"agents": {"played_by": f"counting_{compile}.py:play"}}
+        Path(f"counting_{compile}.py").write_text(COUNTING)
+        groups = {"agent": {"played_by": f"counting_{compile}.py:play"}}
+        own = {"env": "simple_tag", "frames_per_batch": 128, "compile": compile, "groups": groups}
+        pipeline = mappo.build(mappo.Config(**SMALL_VMAS | own))
+        batches.append(next(iter(pipeline.collector))["agent", "action"])
     assert batches[0].unique().tolist() == [0, 0.5]
     assert torch.equal(*batches)
     assert "it changes 'calls'" in caplog.text

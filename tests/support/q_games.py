@@ -6,6 +6,7 @@ from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
 SMALL_Q = {
+    "compile": False,
     "hidden_sizes": (8,),
     "eval_episodes": 0,
     "checkpoint_every": 0,

@@ -131,7 +131,7 @@ class Forms:
         if numbers.size > FEW:
             memory = tensor.clone(memory_format=torch.contiguous_format)
             return Stored(positions(memory.shape), self.do.add_buffer(memory))
-        symbols = np.reshape([self.do.number(x) for x in numbers.flat], numbers.shape)
+        symbols = np.reshape([self.do.number(float(x)) for x in numbers.flat], numbers.shape)
         return Single(np.broadcast_to(symbols.astype(np.int64), tensor.shape))
 
     def zeros(self, shape: Shape) -> Form:
@@ -204,7 +204,7 @@ class Forms:
         if isinstance(form, Single):
             symbols = rows.first(form.array.reshape(own))
             if (symbols == symbols[0]).all():
-                return symbols[0].reshape(rows.of_one(own))
+                return np.reshape(symbols[0], rows.of_one(own))
         stored = self.stored(form)
         places = rows.first(stored.array.reshape(own))
         return self._load(stored.buffer, places, rows.count).reshape(rows.of_one(own))

@@ -45,7 +45,7 @@ class Lowering(TorchDispatchMode):
         self.draws: list[tuple[int, Callable[[], Tensor]]] = []
         self.changed: dict[int, Tensor] = {}
         # A constant has no entry. A view of something that has changed since has None.
-        self._forms: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._forms: Any = WeakIdKeyDictionary()
         self._arguments: dict[int, tuple[int, Tensor]] = {}
 
     @classmethod
@@ -196,7 +196,7 @@ def _rounded(number: float) -> float:
 
 
 def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
 
 
 def _is_same(first: Tensor, second: Tensor) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from truestep.components.compile.arithmetic import BOOLEAN_RULES, RULES, Rule
 from truestep.components.compile.symbols import Symbols
-from truestep.components.compile.tiles.forms import Form, Shape
+from truestep.components.compile.tiles.forms import FEW, Form, Shape
 from truestep.components.compile.tiles.instructions import Instructions, Unsupported
 from truestep.components.compile.tiles.operations import Operations
 
@@ -276,6 +276,14 @@ def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return moved.gather(-1, index.expand(*moved.shape[:-1], -1)).movedim(-1, dim)
 
 
+def _flip(x: Tensor, dims: list[int]) -> Any:
+    for dim in dims:
+        if x.shape[dim] > FEW:
+            return NotImplemented
+        x = torch.cat(x.split(1, dim)[::-1], dim)
+    return x
+
+
 def _index(x: Tensor, indices: list[Tensor | None]) -> Any:
     *slices, index = indices
     if any(one is not None for one in slices) or index is None or index.dim() != 1:
@@ -313,6 +321,7 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "repeat": _repeat,
     "index_select": _index_select,
     "index": _index,
+    "flip": _flip,
     "linalg_vector_norm": _norm,
     "native_layer_norm": _layer_norm,
 }

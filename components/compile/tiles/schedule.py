@@ -102,7 +102,7 @@ class Schedule:
         # The forward pass waits for the backward one, or its activations would have to be stored.
         levels = self._earliest(needed, 0)
         levels = self._earliest(needed, min([levels[x] for x in outer], default=0))
-        together = defaultdict(int)
+        together: dict[int, int] = defaultdict(int)
         for position in outer:  # The parts of one sum. Later readers have waited for them all.
             buffer = instructions[position][2][0]
             together[buffer] = max(together[buffer], levels[position])
@@ -223,7 +223,7 @@ class Schedule:
 
     def _fetch(self, value: int, registers: "_Registers") -> int:
         if value not in registers.of:
-            name, _, details = ("", (), None) if value < 0 else self._do.all[value]
+            name, _, details = ("", (), ()) if value < 0 else self._do.all[value]
             if name in ("load", "gather"):
                 self._emit(name, registers.take(value), *details)
             elif value in self._spilled:

@@ -67,7 +67,7 @@ class NativeRollout:
         targets = [*(first.inputs[n] for n in given), *trees.leaves(first.current)]
         torch._foreach_copy_(targets, [*(sources[n] for n in given), *trees.leaves(current)])
         for place, slot in zip(plan.made[0], resets.slots, strict=True):
-            if any(place is other for other in first.others):
+            if place is not None and any(place is other for other in first.others):
                 place.copy_(resets.watch.values[slot])
         plan.lengths[0] = env.lengths
         streams = self._draw(plan, variant, steps)
@@ -91,7 +91,7 @@ class NativeRollout:
         """The step's present inputs, with None for its arguments."""
         values, settings = variant.watch.values, self._env.compiled_step.subject.settings()
         with torch.random.fork_rng([], enabled=bool(variant.draws)):
-            sources = [
+            sources: list[Any] = [
                 values[x] if type(x) is int else x(settings) if callable(x) else None
                 for x in variant.sources
             ]
@@ -131,8 +131,16 @@ class NativeRollout:
                 return _Resets(variant.watch, [], [])
         return _Resets(watch, batches, in_variant)
 
-    def _plan(self, variant: Variant, resets: "_Resets", *parts: Any) -> Plan | None:
-        key = id(variant), id(self._acting.run), resets.in_variant, resets.slots, *parts[0]
+    def _plan(
+        self,
+        variant: Variant,
+        resets: "_Resets",
+        current: dict[str, Any],
+        noise: dict[str, Any],
+        stored: dict[str, Any],
+        sources: list[Any],
+    ) -> Plan | None:
+        key = id(variant), id(self._acting.run), resets.in_variant, resets.slots, *current
         for known, plan in self._plans:
             if known[0] == key:
                 return plan
@@ -141,7 +149,7 @@ class NativeRollout:
             for slot, own in zip(resets.slots, resets.in_variant, strict=True)
         ]
         try:
-            plan = Plan(self._env, variant, self._acting, *parts, made)
+            plan = Plan(self._env, variant, self._acting, current, noise, stored, sources, made)
             sizes = [tensor.nbytes for tensor in plan.sides[0].inputs]
             plan = plan if sizes == variant.sizes else None
         except NotNative:

@@ -158,9 +158,8 @@ class Plan:
         self.before = np.array(
             [self._before(side, variant, noise) for side in self.sides], np.int64
         )
-        self.after = np.array(
-            [self._after(*pair, variant, stored) for pair in (self.sides, self.sides[::-1])]
-        )
+        pairs = zip(self.sides, reversed(self.sides), strict=True)
+        self.after = np.array([self._after(side, other, variant, stored) for side, other in pairs])
 
     def _places(self, side: Side, made: Sequence[int | Tensor]) -> list[Tensor | None]:
         others = iter(side.others)

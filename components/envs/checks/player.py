@@ -9,7 +9,7 @@ from typing import Any, Generic, Self, TypeVar
 import torch
 from torch import Tensor
 
-from truestep.components.envs.actions import ActionLayout
+from truestep.components.envs.actions import ActionLayout, gumbel
 from truestep.components.envs.batched import BatchedEnv
 from truestep.components.envs.spaces import Spaces, Tree
 from truestep.components.envs.trees import choose_rows
@@ -125,7 +125,7 @@ def _random_action(agent: Spaces, count: int, mask: Tensor | None) -> Tree:
     noise, indices = layout.draw_noise((count, *agent.agent_shape)), None
     if layout.choices:
         logits = torch.zeros(count, *agent.agent_shape, sum(layout.choices))
-        indices = (layout.logits_by_choice(logits, mask) + noise["gumbel"]).argmax(-1)
+        indices = (layout.logits_by_choice(logits, mask) + gumbel(noise)).argmax(-1)
     return layout.to_action(noise.get("gaussian"), indices)
 
 

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("no_export")
 
 
 def eager_and_compiled(recipe, iterations, **settings):
-    pipelines = [recipe.build(recipe.Config(**settings, compile=on)) for on in (False, True)]
+    pipelines = [recipe.build(recipe.Config(**settings | {"compile": on})) for on in (False, True)]
     eager, compiled = (take(pipeline, iterations)[-1] | {"seconds": 0} for pipeline in pipelines)
     assert compiled.keys() == eager.keys()
     for key in (key for key in eager if eager[key] is not None):

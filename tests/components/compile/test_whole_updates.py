@@ -384,7 +384,9 @@ def test_shared_work_is_in_the_graph_once_and_each_loss_keeps_its_weight():
 )
 @pytest.mark.slow
 def test_a_compiled_run_acts_and_learns_like_an_eager_one(recipe, settings, caplog):
-    eager, compiled = (recipe.build(recipe.Config(**settings, compile=on)) for on in (False, True))
+    eager, compiled = (
+        recipe.build(recipe.Config(**settings | {"compile": on})) for on in (False, True)
+    )
     kind = type(compiled.policy)
     take(eager, 3), take(compiled, 2)
     with mock.patch.object(kind, "act", autospec=True, side_effect=kind.act) as act:
