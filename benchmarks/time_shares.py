@@ -1,4 +1,4 @@
-"""Where Truestep's time goes: python benchmarks/time_shares.py WORKLOAD [--compile]
+"""Where Truestep's time goes: python benchmarks/time_shares.py WORKLOAD [--no-compile]
 
 The stack is sampled, since a tracing profiler would inflate the Python overhead that it looks for.
 """
@@ -6,7 +6,6 @@ The stack is sampled, since a tracing profiler would inflate the Python overhead
 import argparse
 import importlib
 import signal
-import sys
 import tempfile
 import time
 from collections import Counter
@@ -16,16 +15,12 @@ from contenders.workloads import WORKLOADS, timed_settings
 
 # A sample goes to the first part that has one of its functions on the stack.
 PARTS = {
-    "simulator": {
-        "TimeLimit.step",
-        "Environment.step",
-        "Environment.reset",
-        "VmasWorlds.advance",
-        "VmasWorlds.restart",
-    },
-    "acting": {"Actor.act", "Explorer.act", "CompiledActing.__call__"},
+    "evaluation": {"Evaluator.__call__"},
+    "native rollout": {"NativeRollout._run"},
+    "simulator": {"TimeLimit.step", "EagerWorlds.advance", "EagerWorlds.restart"},
+    "acting": {"Actor.act", "Explorer.act", "CompiledCollector._act"},
     "other collection": {"LeanCollector.rollout"},
-    "losses": {"Stepper._backward", "UpdateGraph.__call__"},
+    "losses": {"Backward.__call__", "UpdateGraph.__call__", "UpdateGraph.repeat"},
     "other stepper": {"Stepper.step", "Stepper.flush", "CompiledStepper.step_through"},
 }
 
@@ -35,8 +30,6 @@ def shares(pipeline, seconds: float) -> dict[str, float]:
 
     def sample(_, frame) -> None:
         nonlocal last
-        if sys.getprofile():  # A reset is being watched, and would seem to read the clock.
-            return
         stack = set()
         while frame is not None:
             stack.add(frame.f_code.co_qualname)
@@ -55,14 +48,14 @@ def shares(pipeline, seconds: float) -> dict[str, float]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    # F traces evaluation's step in mid-run, and would take the sampler for part of the scenario.
-    parser.add_argument("workload", choices=[name for name in WORKLOADS if name[0] != "F"])
-    parser.add_argument("--compile", action="store_true")
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("--no-compile", action="store_true")
     options = parser.parse_args()
     workload = WORKLOADS[options.workload]
     recipe = importlib.import_module(f"truestep.recipes.{workload['algorithm']}")
     with tempfile.TemporaryDirectory() as folder:
-        config = recipe.Config(**timed_settings(workload), compile=options.compile, run_dir=folder)
+        compile = False if options.no_compile else "auto"
+        config = recipe.Config(**timed_settings(workload), compile=compile, run_dir=folder)
         with closing(recipe.build(config)) as pipeline:
             while next(pipeline)["frames"] < workload["warm"]:
                 pass

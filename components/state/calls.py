@@ -49,6 +49,7 @@ class Calls:
     def __init__(self) -> None:
         self._modules: dict[CodeType, str] = {}
         self._callers: set[FrameType] = set()
+        self._signal_handler: FrameType | None = None
         self._library_looked_inside = False
         self._called: Untraceable | None = None
         self._named: Untraceable | None = None
@@ -68,14 +69,20 @@ class Calls:
                 other.enable()
             else:
                 sys.setprofile(other)
-            self._callers = set()
+            self._callers, self._signal_handler = set(), None
             if collecting:
                 gc.enable()
 
     def _note(self, frame: FrameType, event: str, function: Any) -> None:
-        if event == "call":
+        if self._signal_handler is not None:
+            if event == "return" and frame is self._signal_handler:
+                self._signal_handler = None
+        elif event == "call":
             code = frame.f_code
             if code not in self._modules:
+                if _handles_a_signal(frame):  # Or a run would depend on when it was asked to stop.
+                    self._signal_handler = frame
+                    return
                 self._modules[code] = frame.f_globals.get("__name__") or ""
                 self._named = self._named or _forbidden_module(frame)
             if not (_is_allowed(self._modules[code]) or self._called or _is_for_a_library(frame)):
@@ -133,6 +140,12 @@ class Calls:
             if step.positions and isinstance(step.argval, str) and step.argval in names
         ]
         return min(uses, key=lambda use: use[0], default=(False, ""))[1]
+
+
+def _handles_a_signal(frame: FrameType) -> bool:
+    """Python gives a handler the frame that it interrupts."""
+    given = (x if type(x) is tuple else (x,) for x in frame.f_locals.values())
+    return any(argument is frame.f_back for argument in itertools.chain.from_iterable(given))
 
 
 @functools.cache

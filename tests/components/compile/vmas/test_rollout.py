@@ -62,6 +62,8 @@ CASES = {
     "memory": (mappo, {"memory": "gru", "memory_size": 8, "sequence_length": 4}, Hasty),
     "groups": (mappo, {"env": "simple_tag"}, None),
     "joints": (mappo, {"env": "balance"}, None),
+    "discovery": (mappo, {"env": "discovery", "env_kwargs": {"targets_respawn": False}}, None),
+    "football": (mappo, {"env": "football", "env_kwargs": {"ai_red_agents": False}}, None),
     "curriculum": (
         mappo,
         {"curriculum": {"final_reward": {"kind": "linear", "start": 0, "end": 1}}},

@@ -1,3 +1,6 @@
+import signal
+import time
+
 import pytest
 import torch
 
@@ -133,3 +136,23 @@ def test_a_seed_decides_all_later_starts():
         envs.restart()
         starts.append(envs.restart(only(1)))
     torch.testing.assert_close(*starts, rtol=0, atol=0)
+
+
+def test_a_signal_that_arrives_during_a_reset_changes_nothing(caplog):
+    def starts():
+        envs = VmasWorlds("navigation", 4, spare_starts=True)
+        envs.set_seed(0)
+        envs.restart()
+        return [envs.restart(only(world % 4))["agents"]["observation"] for world in range(12)]
+
+    expected, handled = starts(), []
+    usual = signal.signal(signal.SIGALRM, lambda *_: handled.append(time.time()))
+    signal.setitimer(signal.ITIMER_REAL, 0.0005, 0.0005)
+    try:
+        found = starts()
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, usual)
+    assert handled
+    assert all(map(torch.equal, found, expected))
+    assert not caplog.messages
