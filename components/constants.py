@@ -1,8 +1,9 @@
 """Modules whose tensors follow `.to()` without being buffers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Self
 
+import torch
 from torch import Tensor, nn
 
 
@@ -18,3 +19,9 @@ class Constants(nn.Module):
         vars(self).update({name: fn(value) for name, value in own.items()})
         nn.Module._apply(self, fn, recurse)
         return self
+
+
+def whole_numbers(values: Sequence[int]) -> Tensor:
+    """As int16 if they fit, from which compiled code knows that they are small."""
+    are_small = all(abs(value) < 2**15 for value in values)
+    return torch.tensor(values, dtype=torch.int16 if are_small else torch.int64)

@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make
 from torch.overrides import TorchFunctionMode
 
 _LEAVE_THE_GRAPH = (Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__float__)
+FROM_PYTHON_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 
 
 class NotCapturable(Exception):
@@ -27,12 +28,14 @@ class Capture:
             that changing one in place changes the result.
         branches: Which way the function went each time that it branched on a tensor.
         changed: Those of `state` that it writes into.
+        changes_arguments: Whether it writes into one.
     """
 
     graph: fx.GraphModule
     state: list[Tensor]
     branches: list[bool]
     changed: list[Tensor]
+    changes_arguments: bool
 
     @property
     def draws(self) -> bool:
@@ -49,6 +52,8 @@ class _BranchRecorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _LEAVE_THE_GRAPH:
             raise NotCapturable(f"it turns a tensor into Python data with {func.__name__}")
+        if any(type(x) in (list, tuple) and holds_tensor(x) for x in _data(func, args, kwargs)):
+            raise NotCapturable("it makes a tensor from a list of tensors without torch.stack")
         if func is not Tensor.__bool__:
             return func(*args, **(kwargs or {}))
         with disable_proxy_modes_tracing():
@@ -56,6 +61,19 @@ class _BranchRecorder(TorchFunctionMode):
         self.conditions.append((args[0] != 0 if taken else args[0] == 0).reshape(()))
         self.taken.append(taken)
         return taken
+
+
+def _data(func: Any, args: Any, kwargs: Any) -> list[Any]:
+    """The arguments out of which torch reads plain numbers, unseen."""
+    if func in (Tensor.__getitem__, Tensor.__setitem__) and isinstance(args[1], tuple):
+        return list(args[1])
+    return [*args, *(kwargs or {}).values()] if func in FROM_PYTHON_DATA else []
+
+
+def holds_tensor(data: Any) -> bool:
+    if isinstance(data, list | tuple):
+        return any(holds_tensor(item) for item in data)
+    return isinstance(data, Tensor)
 
 
 def capture(function: Callable[..., list[Tensor]], arguments: Sequence[Tensor]) -> Capture:
@@ -70,7 +88,8 @@ def capture(function: Callable[..., list[Tensor]], arguments: Sequence[Tensor]) 
 
     graph = make_fx(with_branches)(*arguments)
     state, added = [], []
-    last_input = [node for node in graph.graph.nodes if node.op == "placeholder"][-1]
+    inputs = [node for node in graph.graph.nodes if node.op == "placeholder"]
+    last_input = inputs[-1]
     for node in [node for node in graph.graph.nodes if node.op == "get_attr"]:
         value = getattr(graph, node.target)
         if not isinstance(value, Tensor):
@@ -82,7 +101,7 @@ def capture(function: Callable[..., list[Tensor]], arguments: Sequence[Tensor]) 
         node.replace_all_uses_with(last_input)
         graph.graph.erase_node(node)
     changed = [tensor for tensor, node in zip(state, added, strict=True) if _is_changed(node)]
-    return Capture(bare(graph), state, recorder.taken, changed)
+    return Capture(bare(graph), state, recorder.taken, changed, any(map(_is_changed, inputs)))
 
 
 def bare(graph: fx.GraphModule) -> fx.GraphModule:
@@ -97,6 +116,8 @@ def bare(graph: fx.GraphModule) -> fx.GraphModule:
 def _is_changed(node: fx.Node) -> bool:
     """Whether the graph writes into it, or into a view of it."""
     for user in node.users:
+        if user.kwargs.get("out") is node:
+            return True
         if user.args[:1] != (node,):
             continue
         if getattr(getattr(user.target, "_schema", None), "is_mutable", False):

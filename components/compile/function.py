@@ -104,8 +104,8 @@ class CompiledFunction:
                 self._watch = staleness.ModuleWatch(self._owner, (), ())
                 with without_effects(self._owner):
                     captured = capture(flat, given := examples())
-                if captured.changed:
-                    raise NotCapturable("it changes a tensor of its own")
+                if captured.changed or captured.changes_arguments:
+                    raise NotCapturable("it changes a tensor in place")
                 self.state, self._branches = captured.state, captured.branches
                 self.layouts = [(tensor.shape, tensor.dtype) for tensor in given]
                 self._may_redraw = bool(captured.branches) and captured.draws
@@ -122,6 +122,9 @@ class CompiledFunction:
     def _decline(self, reason: Exception | str) -> None:
         self.declined, self.run = True, None
         backend.say_declined(self._subject, reason)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"run": None, "_watch": None}  # A copy traces its own owner.
 
     def state_dict(self) -> dict[str, Any]:
         """What decides whether calls are compiled, since those round differently."""

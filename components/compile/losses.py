@@ -36,8 +36,7 @@ class CompiledLoss:
     """Stands in for a loss's eager pass where that gives the same result, and declines elsewhere.
 
     Parameters, buffers and scheduled values are inputs of the graph. If a module's Python
-    attribute changes, the loss is compiled again, and after a few graphs it stays eager. Other
-    Python state cannot be watched, so now and then the graph is compared with the loss itself.
+    attribute changes, the loss is compiled again, and after a few graphs it stays eager.
 
     Attributes:
         seconds: Spent compiling.
@@ -153,6 +152,9 @@ class CompiledLoss:
                 traced.graph, examples, f"the loss {self._name!r}", range(len(keys)), self._patient
             ),
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_graphs": {}, "_watch": None}  # A copy traces its own loss.
 
     def state_dict(self) -> dict[str, Any]:
         """What decides which passes are compiled, since those round differently from eager ones."""

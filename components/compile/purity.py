@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from truestep.components.compile.backup import Backup, changed_labels
 from truestep.components.compile.capture import NotCapturable
-from truestep.components.compile.staleness import slots_of
+from truestep.components.compile.staleness import has_global_hooks, slots_of
 from truestep.components.envs.vmas.state import storage_of
 from truestep.components.optim.term import all_modules
 from truestep.components.state.calls import Calls, unwatchable
@@ -23,6 +23,8 @@ def require_pure(module: nn.Module, call: Callable[[], object]) -> None:
     """Make the call once, put back all that it has changed, and raise `NotCapturable` if a graph
     could not stand in for it. It may change the numbers in buffers, and draw from torch.
     """
+    if has_global_hooks():
+        raise NotCapturable("a hook is registered for all modules")
     before, calls = slots_of(module), Calls()
     if refusal := unwatchable(before, calls):  # Nor could it be put back.
         raise NotCapturable(f"it {refusal.reason}")
@@ -34,7 +36,7 @@ def require_pure(module: nn.Module, call: Callable[[], object]) -> None:
         streams[1] = np.random.get_state()
         refusal = backup.foreign_draws(calls) or calls.draw or calls.outside
         changed = _changed(before, slots_of(module))
-        loose = backup.changed_memory() - memory_of_members(module)
+        loose = backup.changed_memory() - memory_of_buffers(module)
     finally:
         backup.undo()
         np.random.set_state(streams[1])
@@ -47,12 +49,9 @@ def require_pure(module: nn.Module, call: Callable[[], object]) -> None:
         raise NotCapturable(CHANGES_A_LOOSE_TENSOR)
 
 
-def memory_of_members(module: nn.Module) -> set[int]:
-    """That of its buffers and parameters, which tracing and checking know how to put back."""
-    members = (
-        x for one in all_modules(module) for x in (*one.buffers(False), *one.parameters(False))
-    )
-    return set(map(storage_of, members))
+def memory_of_buffers(module: nn.Module) -> set[int]:
+    """Tracing and checking know how to put these back."""
+    return {storage_of(x) for one in all_modules(module) for x in one.buffers(False)}
 
 
 def _changed(before: Slots, after: Slots) -> str | None:

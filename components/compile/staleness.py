@@ -62,6 +62,7 @@ class ModuleWatch:
             # A graph keeps reading the memory that a tensor had when it was traced.
             [self._watch.values[slot].data_ptr() for slot in self._tensor_slots],
             [(p.data_ptr(), p.requires_grad, has_gradient_hooks(p)) for p in self._parameters],
+            has_global_hooks(),
         ]
 
     def has_changed(self) -> bool:
@@ -83,6 +84,11 @@ def slots_of(module: nn.Module) -> Slots:
     return Slots(module, follows=_decides_a_result)
 
 
+def has_global_hooks() -> bool:
+    kinds = "forward", "forward_pre", "backward", "backward_pre"
+    return any(getattr(nn.modules.module, f"_global_{kind}_hooks") for kind in kinds)
+
+
 def has_gradient_hooks(parameter: nn.Parameter) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
@@ -102,7 +108,7 @@ def _decides_a_result(name: str, value: Any) -> bool:
 
 _CHECK_EVERY = 1024
 
-STALE = "it depends on Python state that has changed, and its latest calls may have missed that"
+STALE = "a check found other results than eagerly, which its latest calls may have had too"
 
 Gradients = Mapping[nn.Parameter, Tensor]
 
@@ -120,8 +126,10 @@ def outputs_agree(expected: Mapping[str, Tensor], found: Mapping[str, Tensor]) -
     """Of a loss. Rounding may tip a row over a bound, so a metric that counts rows gets room."""
     for key in expected.keys() & found.keys():
         eager, compiled = (x[key].double().mean().cpu() for x in (expected, found))
-        is_loss = key.rpartition("/")[2].startswith("loss")
-        if not (is_close(eager, compiled) or (not is_loss and (eager - compiled).abs() < 0.05)):
+        name = key.rpartition("/")[2]
+        counts_rows = "fraction" in name or "accuracy" in name
+        room = 0 if name.startswith("loss") else 0.05 if counts_rows else 1e-4
+        if not (is_close(eager, compiled) or (eager - compiled).abs() < room):
             return False
     return True
 

@@ -61,6 +61,7 @@ class CompiledStepper(Stepper):
         self._branches = traced_loss.BranchRecord()
         self._changes = 0
         self._declined = False
+        self._parts: list[Any] = []
         # By the losses that take part, so that a rare one is checked as often as the others.
         self._checks: dict[str, staleness.GradientCheck] = {}
 
@@ -92,6 +93,7 @@ class CompiledStepper(Stepper):
         totals: Mapping[str, float],
         weights: dict[str, float],
     ) -> bool:
+        self._notice_replacements()
         is_unsplit = all(len(passes[name]) == len(self.window) for name in totals)
         minibatch = self._whole_window() if is_unsplit else None
         if minibatch is None or not self._suits(minibatch, list(totals)):
@@ -164,6 +166,7 @@ class CompiledStepper(Stepper):
         for hook in self.before_update:
             hook()
         require_norm(self.max_grad_norm)
+        self._notice_replacements()
         entries = traced_loss.entries_of(first, list(self.terms.values()))
         graph = self._graph(names, entries, first, make=False)
         if graph is None or not self._still_agrees(graph, first, entries, calls=count):
@@ -296,6 +299,21 @@ class CompiledStepper(Stepper):
             return True
         self._decline(staleness.STALE, logging.WARNING)
         return False
+
+    def _notice_replacements(self) -> None:
+        """Of losses, optimizers and their parameters, which graphs hold on to."""
+        parts = [x for term in self.terms.values() for x in (term, term.loss, term.shared)]
+        for optimizer in self.optimizers.values():
+            for group in optimizer.param_groups:
+                parts += [optimizer, *group["params"]]
+        if self._parts and list(map(id, parts)) != list(map(id, self._parts)):
+            self._forget_graphs()
+            self.backward.losses.clear()
+            self._changes += 1
+        self._parts = parts
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"graphs": {}, "_watches": {}}  # A copy traces its own losses.
 
     def _forget_graphs(self) -> None:
         self.graphs.clear()

@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from truestep.components.compile.capture import NotCapturable, capture
 from truestep.components.compile.purity import (
     CHANGES_A_LOOSE_TENSOR,
-    memory_of_members,
+    memory_of_buffers,
     require_pure,
 )
 from truestep.components.compile.staleness import ModuleWatch, has_gradient_hooks
@@ -112,9 +112,9 @@ def trace_loss(
     with without_effects(losses_of(terms)) as changed:
         captured = capture(one_pass, examples())
     written = set(map(storage_of, captured.changed))
-    if not written <= memory_of_members(losses_of(terms)):
+    if captured.changes_arguments or not written <= memory_of_buffers(losses_of(terms)):
         raise NotCapturable(CHANGES_A_LOOSE_TENSOR)
-    changes_buffers = bool(changed or written - set(map(storage_of, parameters)))
+    changes_buffers = bool(changed or written)
     if changes_buffers and captured.branches:
         raise NotCapturable("it both updates buffers and branches on a tensor")
     if watch.has_changed():

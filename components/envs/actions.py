@@ -8,7 +8,7 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from truestep.components.constants import Constants
+from truestep.components.constants import Constants, whole_numbers
 from truestep.components.envs.spaces import Leaf, Tree, leaves, lookup, nest
 from truestep.components.envs.specs import action_dtype
 from truestep.components.envs.trees import flatten_last
@@ -54,13 +54,9 @@ class ActionLayout(Constants):
         self.center, self.radius = (x.to(torch.get_default_dtype()) for x in (center, radius))
 
         starts = [start for leaf in self._discrete for start in leaf.choices()[1]]
-        self._starts = torch.tensor(starts, dtype=torch.int64)
+        self._starts = whole_numbers(starts)
         self._has_offsets = any(starts)
         self._equal_choices = len(set(self.choices)) == 1
-        sizes = torch.tensor(self.choices, dtype=torch.int64)
-        slots = torch.arange(max(self.choices, default=0))
-        self._padding = slots >= sizes[:, None]
-        self._columns = ((sizes.cumsum(0) - sizes)[:, None] + slots).masked_fill(self._padding, 0)
 
     def to_action(self, values: Tensor | None, indices: Tensor | None) -> Tree:
         """The action in the environment's units and dtypes, clipped to its bounds."""
@@ -93,7 +89,9 @@ class ActionLayout(Constants):
         if self.continuous:
             noise["gaussian"] = self.center.new_empty(*batch, self.continuous).normal_()
         if self.choices:
-            noise["waits"] = self.center.new_empty(*batch, *self._padding.shape).exponential_()
+            noise["waits"] = self.center.new_empty(
+                *batch, len(self.choices), max(self.choices)
+            ).exponential_()
         return noise
 
     def logits_by_choice(self, logits: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -102,7 +100,9 @@ class ActionLayout(Constants):
             logits = logits.masked_fill(~mask, _FORBIDDEN)
         if self._equal_choices:
             return torch.unflatten(logits, -1, (len(self.choices), self.choices[0]))
-        return logits[..., self._columns].masked_fill(self._padding, 2 * _FORBIDDEN)
+        padding = logits.new_full((*logits.shape[:-1], max(self.choices)), 2 * _FORBIDDEN)
+        parts = logits.split_with_sizes(self.choices, -1)
+        return torch.stack([torch.cat([x, padding[..., x.shape[-1] :]], -1) for x in parts], -2)
 
 
 def gumbel(noise: Mapping[str, Tensor]) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from truestep.components.constants import Constants
+from truestep.components.constants import Constants, whole_numbers
 from truestep.components.envs.pixels import image_layout, is_image
 from truestep.components.envs.spaces import Leaf, Tree, leaves, lookup, nest, select_entries, unnest
 from truestep.components.envs.specs import observation_dtype
@@ -138,7 +138,8 @@ class _OneHot(Constants):
             )
         ]
         self.size = len(columns)
-        self.element, self.value = (torch.tensor(side) for side in zip(*columns, strict=True))
+        elements, values = zip(*columns, strict=True)
+        self.element, self.value = torch.tensor(elements), whole_numbers(values)
 
     def forward(self, observation: Tree) -> Tensor:
         values = flatten_last(lookup(observation, self._key), self._dims)

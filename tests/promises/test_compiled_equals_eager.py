@@ -22,7 +22,7 @@ SEEDS = quick_only(list(range(len(awkward.TERMS) + 6)), 12, 21, 28, 32, 34, 41)
 @pytest.mark.parametrize("play", [awkward.play_scenario, awkward.play_loss])
 def test_awkward_code_gives_the_eager_results_and_leaves_the_same_state(play, seed, tmp_path):
     was_compiled = awkward.compare(play, seed, tmp_path)
-    assert was_compiled or seed not in (0, 1, 2, 3, 23, 32)
+    assert was_compiled or seed not in (0, 2, 3, 23, 32)
 
 
 def is_compiled(recipe, **settings):

@@ -12,7 +12,7 @@ enum Operation {
   FLOOR, CEIL, TRUNC, ROUND, FMOD, POW, EXP, EXPM1, LOG, LOG1P,
   SIN, COS, TAN, ASIN, ACOS, ATAN, ATAN2, TANH, TANH_BACKWARD, ERF,
 };
-enum Type { FLOAT32, FLOAT64, BOOL, UINT8, INT32, INT64 };
+enum Type { FLOAT32, FLOAT64, BOOL, UINT8, INT8, INT16, INT32, INT64 };
 
 // Arithmetic writes to `target` and reads the registers a, b and c. The others move `target` from or
 // to buffer a, starting at element b, with c elements from one row to the next. GATHER finds each
@@ -279,6 +279,7 @@ INLINE void store(const T* from, Stored* to, int64_t stride, int rows) {
   switch (program.types[now.a]) {                                          \
     TYPED(FLOAT32, float, __VA_ARGS__) TYPED(FLOAT64, double, __VA_ARGS__) \
     case BOOL: TYPED(UINT8, uint8_t, __VA_ARGS__)                          \
+    TYPED(INT8, int8_t, __VA_ARGS__) TYPED(INT16, int16_t, __VA_ARGS__)    \
     TYPED(INT32, int32_t, __VA_ARGS__) TYPED(INT64, int64_t, __VA_ARGS__)  \
   }                                                                        \
   break

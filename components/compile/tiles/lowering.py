@@ -24,8 +24,9 @@ from truestep.components.compile.tiles.forms import (
 from truestep.components.compile.tiles.instructions import Unsupported
 from truestep.components.compile.tiles.operations import Operations
 from truestep.components.compile.tiles.rules import COMPOSITES, elementwise_rule, rule_for
+from truestep.components.compile.tiles.whole_numbers import MEETINGS, NARROW, WholeNumbers
 
-TYPES = (torch.float32, torch.float64, torch.bool, torch.uint8, torch.int32, torch.int64)
+TYPES = (torch.float32, torch.float64, torch.bool, *NARROW, torch.int32, torch.int64)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _DRAWS = ("rand", "randn", "rand_like", "randn_like")
 _FROM_A_SHAPE = ("zeros_like", "ones_like", "full_like", "empty_like")
@@ -46,6 +47,7 @@ class Lowering(TorchDispatchMode):
         self.changed: dict[int, Tensor] = {}
         # A constant has no entry. A view of something that has changed since has None.
         self._forms: Any = WeakIdKeyDictionary()
+        self._whole_numbers = WholeNumbers(self._forms)
         self._arguments: dict[int, tuple[int, Tensor]] = {}
 
     @classmethod
@@ -77,7 +79,12 @@ class Lowering(TorchDispatchMode):
         return form
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        result = self._lowered(func, args, kwargs or {})
+        name = func.__name__.partition(".")[0].removesuffix("_")
+        self._whole_numbers.note(name, pytree.tree_leaves(args), pytree.tree_leaves(result))
+        return result
+
+    def _lowered(self, func: Any, args: Any, kwargs: Any) -> Any:
         full_name = func.__name__.partition(".")[0]
         name = full_name.removesuffix("_")
         if func.namespace != "aten" or "out" in kwargs:
@@ -146,7 +153,10 @@ class Lowering(TorchDispatchMode):
             except TypeError as error:
                 raise _unknown(func) from error
 
-        return self.operations.each(apply, list(map(self.form, tensors)), tuple(result.shape))
+        form = self.operations.each(apply, list(map(self.form, tensors)), tuple(result.shape))
+        if name in MEETINGS and all(map(self._whole_numbers.may_be_large, args[:2])):
+            _require_double_precision(form)
+        return form
 
     def _change(self, func: Any, name: str, args: Any, kwargs: Any) -> Tensor:
         target: Tensor = args[0]
@@ -163,6 +173,8 @@ class Lowering(TorchDispatchMode):
         if found := self._arguments.get(_memory(target)):
             if not _is_same(target, found[1]):
                 raise Unsupported("it changes a part of an argument in place")
+            if self._whole_numbers.may_be_large(value):
+                _require_double_precision(form)
             self.changed[found[0]] = found[1]
         elif target not in self._forms and target._base is not None:
             raise Unsupported("it writes into a part of a constant")
@@ -183,6 +195,11 @@ class Lowering(TorchDispatchMode):
         result = draw()
         self.draws.append((self.add_argument(result, has_rows=True), draw))
         return result
+
+
+def _require_double_precision(form: Form) -> None:
+    if isinstance(form, ByRow | Flat):
+        raise Unsupported("it computes with whole numbers that may be large")
 
 
 def _contiguous_draw(func: Any, args: Any, kwargs: Any) -> Tensor:

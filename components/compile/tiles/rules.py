@@ -17,6 +17,7 @@ from truestep.components.compile.symbols import Symbols
 from truestep.components.compile.tiles.forms import FEW, Form, Shape
 from truestep.components.compile.tiles.instructions import Instructions, Unsupported
 from truestep.components.compile.tiles.operations import Operations
+from truestep.components.compile.tiles.whole_numbers import NARROW
 
 # A rule gets the operations, the results that torch has given, and then the arguments as forms.
 Results = list[Tensor]
@@ -215,11 +216,13 @@ def elementwise_rule(
     name: str, args: Any, source: torch.dtype, target: torch.dtype = torch.float32
 ) -> Rule | None:
     if name == "_to_copy":
+        if target in NARROW and source not in (target, torch.bool):
+            return None  # It may wrap around.
         return partial(_converted, source, target)
     if name in BOOLEAN_RULES and source == torch.bool and (name != "add" or target == torch.bool):
         return BOOLEAN_RULES[name]
     is_whole = not target.is_floating_point and target != torch.bool
-    if is_whole and (name in _NOT_FOR_WHOLE_NUMBERS or target == torch.uint8):
+    if is_whole and (name in _NOT_FOR_WHOLE_NUMBERS or target in NARROW):
         return None
     return _ELEMENTWISE.get(name)
 
@@ -227,6 +230,13 @@ def elementwise_rule(
 def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
     total = x.sum(dim, keepdim, dtype=dtype)
     return total / (x.numel() // max(total.numel(), 1))
+
+
+def _variance(
+    x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False
+) -> Tensor:
+    total = (x - x.mean(dim, keepdim=True)).square().sum(dim, keepdim)
+    return total / (x.numel() // max(total.numel(), 1) - (1 if correction is None else correction))
 
 
 def _truth(extreme: Callable[..., Tensor], x: Tensor, dim: Any = (), keepdim: bool = False) -> Any:
@@ -309,6 +319,8 @@ def _layer_norm(x: Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> tu
 # These are written in torch, and followed like the graph itself.
 COMPOSITES: dict[str, Callable[..., Any]] = {
     "mean": _mean,
+    "var": _variance,
+    "std": lambda *args, **options: _variance(*args, **options).sqrt(),
     "all": partial(_truth, torch.amin),
     "any": partial(_truth, torch.amax),
     "stack": lambda parts, dim=0: torch.cat([part.unsqueeze(dim) for part in parts], dim),

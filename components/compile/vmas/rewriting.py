@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from truestep.components.compile.capture import FROM_PYTHON_DATA, holds_tensor
 from truestep.components.compile.vmas.masks import find_mask, read_masked, write_masked
 from truestep.components.compile.vmas.memory import Memory
 from truestep.components.compile.vmas.nearness import Nearness
@@ -17,7 +18,6 @@ from truestep.components.state.places import Untraceable, current_place
 
 # These read a tensor's memory without going through an operator.
 _READING_MEMORY = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__repr__)
-_FROM_PYTHON_DATA = (torch.tensor, torch.as_tensor, Tensor.new_tensor)
 
 
 class Rewriter(TorchFunctionMode):
@@ -68,10 +68,10 @@ class Rewriter(TorchFunctionMode):
             )
         elif func.__name__ in ("__set__", "set_", "resize_"):
             raise Untraceable("gives a tensor other memory, as with .data =", "Assign a new tensor")
-        elif func in _FROM_PYTHON_DATA:
+        elif func in FROM_PYTHON_DATA:
             position = 1 if func is Tensor.new_tensor else 0
             data = args[position] if len(args) > position else kwargs.get("data")
-            if isinstance(data, list | tuple) and _holds_tensor(data):
+            if isinstance(data, list | tuple) and holds_tensor(data):
                 # torch would read the numbers out of the tensors, unseen.
                 dtype = kwargs.get("dtype") or (args[0].dtype if position else None)
                 return _stacked(data).to(dtype=dtype)
@@ -90,12 +90,6 @@ class Rewriter(TorchFunctionMode):
 
 def _scalar_tensor(formula: Formula, settings: Sequence[float]) -> Tensor:
     return torch.tensor(formula(settings), dtype=torch.float32)
-
-
-def _holds_tensor(data: Any) -> bool:
-    if isinstance(data, list | tuple):
-        return any(_holds_tensor(item) for item in data)
-    return isinstance(data, Tensor)
 
 
 def _stacked(data: Any) -> Tensor:

@@ -30,6 +30,9 @@ class NativeRollout:
         self._plans: list[tuple[tuple[Any, ...], Plan | None]] = []
         self._starts: dict[int, tuple[Any, ...]] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_plans": [], "_starts": {}}  # They hold addresses.
+
     @staticmethod
     def serves(env: Any) -> bool:
         """A subclass may step in a way of its own."""

@@ -37,6 +37,7 @@ HEADS = {
     "attention": lambda x: (x @ x.mT).softmax(-1) @ x,
     "slices": lambda x: functional.elu(x[:, 1:, 3:9]).sum(1) * x[:, 0, :6].relu(),
     "masked": lambda x: (x * (x > 0)).sum() / (x > 0).sum() * functional.softplus(x),
+    "spread": lambda x: x / x.std(-1, keepdim=True) + x.var(1, correction=0, keepdim=True),
     "huber": lambda x: functional.smooth_l1_loss(x[:, 0], 3 * x[:, 1], reduction="none"),
 }
 

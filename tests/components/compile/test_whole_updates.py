@@ -244,7 +244,7 @@ def test_a_global_that_changes_only_the_gradient_is_found(hidden, caplog):
     assert_alike(steppers, [data()])
     torch.factor = -1.0
     assert_alike(steppers, [data(), data()])
-    assert "depends on Python state" in caplog.text
+    assert "found other results" in caplog.text
 
 
 def test_a_gradient_that_is_a_little_off_must_be_so_twice_in_a_row(hidden, caplog):
@@ -252,7 +252,7 @@ def test_a_gradient_that_is_a_little_off_must_be_so_twice_in_a_row(hidden, caplo
     for update in range(1, 17):  # Those that are powers of two are checked.
         torch.factor = 1.05 if update == 2 or update >= 8 else 1.0
         stepper.step(data())
-        assert ("depends on Python state" in caplog.text) == (update == 16)
+        assert ("found other results" in caplog.text) == (update == 16)
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
@@ -273,9 +273,9 @@ def test_a_resume_remembers_that_the_last_gradient_was_a_little_off(accumulate, 
     step(first, accumulate, 1.05)
     second.load_state_dict(first.state_dict())
     step(second, 2, 1.0)
-    assert "depends on Python state" not in caplog.text
+    assert "found other results" not in caplog.text
     step(second, 2, 1.05)
-    assert "depends on Python state" in caplog.text
+    assert "found other results" in caplog.text
 
 
 def beside_another(loss, **options):
@@ -290,11 +290,11 @@ def test_a_stale_loss_is_found_although_it_is_small_or_rare(every, factor, hidde
     stepper = beside_another(loss, every=every)
     for rows in [8] * 4 + [7] + [8] * 2:  # The odd one shifts the calls against the updates.
         stepper.step(data(rows))
-    assert "depends on Python state" not in caplog.text
+    assert "found other results" not in caplog.text
     torch.factor = factor
     for _ in range(20):
         stepper.step(data(8))
-    assert "depends on Python state" in caplog.text
+    assert "found other results" in caplog.text
 
 
 @pytest.mark.slow
@@ -308,7 +308,7 @@ def test_a_layer_that_a_global_lets_learn_later_does_learn(accumulate, hidden, c
     assert torch.equal(first, loss.layers[0].weight)
     torch.factor = 0
     stepper.step_through(data(48), [8] * 6)
-    assert "depends on Python state" in caplog.text
+    assert "found other results" in caplog.text
     assert not torch.equal(first, loss.layers[0].weight)
 
 

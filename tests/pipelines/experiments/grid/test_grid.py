@@ -7,7 +7,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-from truestep.components.compile.vmas.kernel import load_kernel
 from truestep.pipelines.experiments.grid.plan import expand
 from truestep.pipelines.runs.run_folder import RunFolder
 from truestep.pipelines.settings.files import parse, to_yaml
@@ -285,12 +284,11 @@ def test_a_grid_that_is_killed_again_and_again_ends_like_an_unbroken_one(no_expo
 
 
 @pytest.mark.slow
-def test_compiled_code_is_shared_between_runs(monkeypatch, tmp_path, no_export, without_inductor):
+def test_compiled_code_is_shared_between_runs(monkeypatch, tmp_path, no_export):
     monkeypatch.setenv("TRUESTEP_CACHE", str(tmp_path / "cache"))
-    load_kernel.cache_clear()  # Or the workers would inherit one from an earlier test.
     write_grid({"seed": [0, 1]}, recipe="mappo", compile=True, max_episode_steps=10)
     grid("--parallel=2")
-    assert len(list(Path("cache").glob("*/*.so"))) == 1
+    assert len(list(Path("cache").glob("*/*.so"))) == 2  # One for networks, and one for VMAS.
 
 
 @pytest.mark.slow
