@@ -11,7 +11,7 @@ from truestep.pipelines.settings.envs import TeamEnvSettings
 # What compiling saves, in seconds on one core of a fast processor. These are at the low end.
 _PER_MINIBATCH, _PER_ROW, _PER_STEP, _PER_TEAM_STEP = 1.5e-3, 1e-6, 5e-5, 1e-3
 # What it must save: as much as it costs with an empty cache, and for Inductor ten times that.
-_QUICK, _QUICK_FOR_TEAMS, _PATIENT = 4.0, 8.0, 600.0
+_QUICK, _QUICK_FOR_TEAMS, _PATIENT = 4.0, 5.0, 600.0
 # A run that may stop early, or that counts episodes, is taken to be this short.
 _SHARE_BEFORE_STOPPING, _FRAMES_PER_EPISODE = 0.1, 20
 
