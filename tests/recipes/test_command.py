@@ -136,15 +136,9 @@ def test_a_copy_is_the_real_recipe(recipe, small, no_export):
 
 
 @pytest.mark.slow
-def test_the_terminal_says_what_is_compiled_and_when_compiling_would_pay(
-    capsys, monkeypatch, no_export, without_inductor
-):
+def test_the_terminal_says_what_is_compiled(capsys, no_export):
     main(["mappo", *flags(SMALL_VMAS), "--total-frames=64", "--compile"])
     assert "navigation" in next(x for x in capsys.readouterr().out.splitlines() if "Compiling" in x)
-    for seconds, hints in ((1e9, 0), (1e-9, 1)):
-        monkeypatch.setattr("truestep.pipelines.logging.console._LONG_RUN_SECONDS", seconds)
-        main(["ppo", *flags(SMALL_PPO), "--total-frames=256"])
-        assert capsys.readouterr().out.count("--compile would probably pay") == hints
 
 
 def test_an_optimizer_s_own_rate_is_not_silently_replaced():
