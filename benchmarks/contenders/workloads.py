@@ -1,5 +1,8 @@
 """The sizes at which all libraries are compared."""
 
+from pathlib import Path
+
+_EXAMPLE = Path(__file__).parents[2] / "recipes" / "examples" / "scenario.py"
 _PPO = {"algorithm": "ppo", "envs": 16, "batch": 2048, "minibatch": 256, "epochs": 4, "warm": 4096}
 _CARTPOLE = _PPO | {"env": "CartPole-v1", "hidden": [64, 64]}
 _MAPPO = {
@@ -67,6 +70,10 @@ WORKLOADS = {
     | _NAVIGATION
     | {"envs": 60, "batch": 6000, "minibatch": 1000, "warm": 12_000}
     | {"memory": "gru", "memory_size": 128, "sequence_length": 20},
+    # Scenarios that the code was not tuned on. The last is written as a user would.
+    "transport": _MAPPO | {"env": "transport", "hidden": [64, 64], "kwargs": {"n_agents": 4}},
+    "flocking": _MAPPO | {"env": "flocking", "hidden": [64, 64], "kwargs": {"n_agents": 4}},
+    "own": _MAPPO | {"env": f"{_EXAMPLE}:Meet", "hidden": [64, 64]},
     # The RL Zoo's sizes for CartPole.
     "dqn": {
         "algorithm": "dqn",
