@@ -29,6 +29,9 @@ RECIPES: dict[str, type[RunSettings]] = {
     "iql": configs.IQL,
 }
 
+REFERENCE = Path(__file__).with_name("reference")
+"""The folder of the presets' results, and of the grid file that makes them."""
+
 # These only give another recipe other defaults.
 _VARIANTS = {
     "ippo": "mappo",

@@ -42,6 +42,7 @@ def main(argv: Sequence[str]) -> None:
         ranges={task: (_number(worst), _number(best)) for task, worst, best in options.range},
         labels=dict(options.label),
         math_labels=dict(options.math_label),
+        reference=options.reference,
         processes=os.cpu_count() or 1,
     )
     figures = draw(comparison, options.width)
@@ -60,7 +61,8 @@ def _parser() -> Parser:
     parser = Parser("truestep compare", main.__doc__, _EPILOG)
     add = parser.add_argument
     add("runs", nargs="+", metavar="RUN", help="runs, folders of runs, or marl-eval's .json files")
-    add("--metric", help="what to compare [train/return, or with JSON eval/return]")
+    add("--metric", help="what to compare [train/return; with JSON or --reference eval/return]")
+    add("--reference", action="store_true", help="add the presets' results on the same VMAS tasks")
     add("--minimize", action="store_true", help="a lower metric is better")
     add("--against", choices=("frames", "seconds"), default="frames", help="[frames]")
     add("--at", type=float, metavar="X", help="where to compare [the end of the shortest run]")

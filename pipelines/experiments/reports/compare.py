@@ -20,6 +20,12 @@ from truestep.pipelines.experiments.reports.naming import (
     task_names,
     unsaid_differences,
 )
+from truestep.pipelines.experiments.reports.reference import (
+    explain_lack,
+    read_references,
+    references_for,
+    require_comparable,
+)
 from truestep.pipelines.experiments.reports.series import Series, is_metric, read_series
 from truestep.pipelines.experiments.reports.sorting import (
     SortedRun,
@@ -52,6 +58,7 @@ def compare_runs(
     ranges: Mapping[str, tuple[float, float]] | None = None,
     labels: Mapping[str, str] | None = None,
     math_labels: Mapping[str, str] | None = None,
+    reference: bool = False,
     processes: int = 1,
 ) -> Comparison:
     """Sort runs into tasks and methods, and compare the methods. It does not import torch.
@@ -59,7 +66,8 @@ def compare_runs(
     Args:
         paths: Runs, folders that hold runs, or files of marl-eval's JSON.
         metric: A key of the runs' rows, which may leave out the group. Where several groups have
-            it, each counts as a task. By default "train/return", or with JSON "eval/return".
+            it, each counts as a task. By default "train/return", or with JSON or the reference
+            "eval/return".
         against: What the runs' progress is measured in.
         at: Where to compare. By default it is, on each task, where the shortest run ends.
         minimize: Whether lower values are better.
@@ -67,6 +75,7 @@ def compare_runs(
             they are the extremes that any run has logged up to the point of comparison.
         labels: New names for methods and tasks, by the names that they would have.
         math_labels: The same, but what stands between dollar signs is set as a formula.
+        reference: Whether to add the results that the package ships for the same tasks.
         processes: The most that may read the runs, which is what takes the time.
     """
     if against not in ("frames", "seconds"):
@@ -77,14 +86,19 @@ def compare_runs(
     if not given:
         raise SetupError("there is no run to compare")
     files = list(dict.fromkeys(filter(is_json, given)))
-    metric = metric or ("eval/return" if files else "train/return")
+    metric = metric or ("eval/return" if files or reference else "train/return")
+    if reference:
+        require_comparable(metric, against)
     folders = _find_runs([path for path in given if not is_json(path)])
     stored, logs = _read_runs(folders, metric, against, processes)
     runs = without_repeats(sort_runs(_having(metric, stored, logs))) if stored else []
     methods, tasks = method_names(runs), task_names(runs)
     panels = _by_task_and_method(runs, tasks, methods, logs, metric)
     imported = [run for file in files for run in read_marl_eval(file, metric, against)]
-    all_methods = list(dict.fromkeys([*methods, *_add_imported(imported, panels, methods, metric)]))
+    added = _add_imported(imported, panels, methods, metric)
+    if reference:
+        added += _add_references(runs, tasks, panels)
+    all_methods = list(dict.fromkeys([*methods, *added]))
     formulas = {name: Formula.checked(label) for name, label in (math_labels or {}).items()}
     names = _renamed(all_methods, list(panels), {**(labels or {}), **formulas})
     limits = _checked_ranges(ranges or {}, {panel: names[panel] for panel in panels})
@@ -202,6 +216,31 @@ def _add_imported(
         task = next((name for name in panels if name.casefold() == task.casefold()), task)
         methods.append(f"{method} (JSON)" if method in taken else method)
         panels.setdefault(task, (metric, defaultdict(list)))[1][methods[-1]].append(series)
+    return methods
+
+
+def _add_references(
+    runs: Sequence[SortedRun], tasks: Sequence[str], panels: dict[str, tuple[str, _ByMethod]]
+) -> list[str]:
+    """Put the shipped results in the panels of their tasks, and give the names of their methods."""
+    known, methods, lacks = read_references(), [], []
+    for same in grouped(zip(tasks, runs, strict=True), lambda entry: entry[0]):
+        task, own = same[0][0], [run for _, run in same]
+        found = references_for(own, known)
+        if not found:
+            lacks.append(explain_lack(own[0], known))
+        elif task not in panels:
+            lacks.append(f"the reference for {task} has one group of agents, but the run several")
+        else:
+            by_method = panels[task][1]
+            for reference in found:
+                is_taken = reference.name in by_method  # By a user's label.
+                methods.append(f"{reference.name} (shipped)" if is_taken else reference.name)
+                by_method[methods[-1]] = list(reference.series())
+    if not methods:
+        raise SetupError(lacks[0] if lacks else "the reference needs a run, to know the task")
+    for lack in lacks:
+        _logger.warning(f"{lack[0].upper()}{lack[1:]}.")
     return methods
 
 

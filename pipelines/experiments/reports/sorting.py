@@ -19,7 +19,7 @@ _logger = logging.getLogger("truestep")
 T = TypeVar("T")
 Settings = dict[str, Any]
 
-_OF_THE_TASK = ("env", "env_kwargs", "max_episode_steps")
+OF_THE_TASK = ("env", "env_kwargs", "max_episode_steps")
 # Runs that differ only in these are seeds of one method, unless they have the same seed.
 MINOR = INCIDENTAL | {"total_frames", "total_episodes", "stop_at_return", "release"}
 MINOR |= {"eval_every", "eval_episodes", "micro_batch_size", "allow_unused"}
@@ -119,7 +119,7 @@ def _split(run: StoredRun, defaults: Settings) -> SortedRun:
     settings = {**defaults, **own, "release": "earlier" if is_older else None}
     seed = settings.pop("seed")
     parts = {name: run.origin.fingerprints.get(name, "own") for name in run.origin.swapped}
-    task = {name: settings.pop(name, None) for name in _OF_THE_TASK}
+    task = {name: settings.pop(name, None) for name in OF_THE_TASK}
     task["swapped.env"] = parts.pop("env", None)
     flat = _flat({"recipe": run.origin.recipe or "custom", "swapped": parts} | settings)
     for name, value in flat.items():
