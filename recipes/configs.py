@@ -67,8 +67,11 @@ class MAPPO(
         "max_episode_steps": "auto",
         "num_envs": 60,
         "total_frames": 300_000,
-        "frames_per_batch": 6000,
+        "frames_per_batch": 3000,
         "minibatch_size": 500,
+        "epochs": 5,
+        "activation": "relu",
+        "gamma": 0.95,
         "gae_lambda": 0.9,
         "max_grad_norm": 1.0,
         # VMAS observations are of order 1 already, and standardising blows up rare lidar hits.
@@ -83,7 +86,15 @@ class MAPPO(
     presets_file = PRESETS / "mappo.yaml"
 
 
-class IPPO(MAPPO, defaults={"centralized_critic": False}):
+class IPPO(
+    MAPPO,
+    defaults={
+        "centralized_critic": False,
+        # A critic that sees one agent misjudges a team's reward. At 1 it is only a baseline, and
+        # its errors do not steer the policy.
+        "gae_lambda": 1.0,
+    },
+):
     """Independent PPO on VMAS: each agent's critic sees only what the agent sees."""
 
 

@@ -69,6 +69,8 @@ class OffPolicyTeamSettings(
         "warmup_frames": 3000,
         "updates_per_frame": 0.1,
         "minibatch_size": 128,
+        "gamma": 0.95,
+        "tau": 0.02,
         "activation": "relu",
         # VMAS observations are of order 1 already, and standardising blows up rare lidar hits.
         "normalize_observations": False,
