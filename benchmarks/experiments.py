@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from contenders.workloads import WORKLOADS, truestep_settings
+from contenders.workloads import UNTUNED, WORKLOADS, truestep_settings
 
 
 @dataclass
@@ -33,6 +33,8 @@ _TUTORIAL = {
     "entropy_coeff": 1e-4,
     "max_grad_norm": 1.0,
     "hidden_sizes": (256, 256),
+    "activation": "tanh",
+    "preset": False,
     "eval_episodes": 0,
 }
 _PENDULUM = {"env": "Pendulum-v1"}
@@ -40,8 +42,6 @@ _NOISY = {
     "env": f"{Path(__file__).resolve().with_name('noisy_cartpole.py')}:NoisyCartPole",
     "total_frames": 50_000,
 }
-_BALANCE = {"env": "balance", "total_frames": 180_000}
-_SPREAD = {"env": "simple_spread", "total_frames": 180_000}
 _MILLION = {"total_frames": 1_020_000, "lr": 1e-3}
 _DQN = {"eval_episodes": 20, "compile": True}
 _MEMORY_TASKS = Path(__file__).resolve().with_name("memory_tasks.py")
@@ -61,6 +61,7 @@ _GLIMPSE = _QUICK | {
     "num_envs": 64,
     "frames_per_batch": 2048,
     "gamma": 0.9,
+    "activation": "tanh",
     "eval_every": 0,
     "eval_episodes": 256,
 }
@@ -86,7 +87,7 @@ def _particles(env: str, group: str) -> Experiment:
 
 
 def _compared(recipe: str, env: str, **own) -> Experiment:
-    """For the table of teams. Each recipe runs for as long as its defaults or its preset say."""
+    """Each recipe runs for as long as its defaults or its preset say."""
     every = 12_000 if recipe.endswith("ppo") else 6000
     settings = {"env": env, "eval_every": every, "checkpoint_every": 0, "compile": True}
     return Experiment(recipe, settings | own, metric="agents/eval/return")
@@ -101,6 +102,17 @@ def _beside_benchmarl(recipe: str, **own) -> dict[str, Experiment]:
         f"benchmarl-{recipe}": Experiment(
             "benchmarl", budget | {"workload": recipe}, metric=metric
         ),
+    }
+
+
+def _by_default(env: str) -> dict[str, Experiment]:
+    budget, metric = {"total_frames": 60_000}, "agents/eval/return"
+    ours = {"env": env, "env_kwargs": UNTUNED[env], "eval_episodes": 200, "eval_every": 0}
+    theirs = budget | {"workload": env, "lr": None}
+    return {
+        f"mappo-{env}": Experiment("mappo", ours | budget, metric=metric),
+        f"mappo-{env}-300k": Experiment("mappo", ours | {"eval_every": 60_000}, metric=metric),
+        f"benchmarl-{env}": Experiment("benchmarl", theirs, metric=metric),
     }
 
 
@@ -121,7 +133,7 @@ _DISPERSION = {
     "eval_episodes": 100,
     "eval_every": 240_000,
 }
-_TEAM_RECIPES = ("mappo", "ippo", "maddpg", "iddpg", "masac", "qmix", "vdn", "iql")
+_NO_PRESET = {"preset": False, "gamma": 0.99, "eval_every": 60_000, "eval_episodes": 120}
 
 EXPERIMENTS = {
     "ppo-acrobot": _reference("ppo", "Acrobot-v1", 100),
@@ -164,14 +176,11 @@ EXPERIMENTS = {
     "mappo-tutorial": _team("mappo", 3, 2.6, **_TUTORIAL),
     "mappo-tutorial-compiled": _team("mappo", 3, 2.6, **_TUTORIAL, compile=True),
     "ppo-cartpole-compiled": Experiment("ppo", {"compile": True}, 5, 475, True),
-    "mappo-balance": _team("mappo", 5, **_BALANCE),
-    "ippo-balance": _team("ippo", **_BALANCE),
-    **{f"{r}-simple_spread": _team(r, **_SPREAD) for r in ("mappo", "ippo")},
     "mpe2-spread": _particles("simple_spread", "agents"),
     "mpe2-speaker-listener": _particles("simple_speaker_listener", "listener"),
-    **{f"{r}-navigation": _compared(r, "navigation") for r in _TEAM_RECIPES},
-    # The best off-policy recipe gets a third of MAPPO's frames.
-    "isac-navigation": _compared("isac", "navigation", total_frames=100_000),
+    "ippo-navigation": _compared("ippo", "navigation", **_NO_PRESET),
+    "ippo-navigation-lambda": _compared("ippo", "navigation", **_NO_PRESET, gae_lambda=0.9),
+    **{name: own for env in UNTUNED for name, own in _by_default(env).items()},
     "vdn-foraging": _compared(
         "vdn", "lbforaging:Foraging-8x8-2p-2f-coop-v3", eval_episodes=100, eval_every=120_000
     ),

@@ -6,6 +6,7 @@
 
 import argparse
 import dataclasses
+import itertools
 import json
 import math
 from collections.abc import Sequence
@@ -80,6 +81,18 @@ def row(reference: Reference, fixed: Reference) -> str:
     return f"| {' | '.join(cells)} |"
 
 
+def reward_per_step(run: StoredRun) -> float:
+    """In the training episodes of the run's last tenth."""
+    rows = list(metrics_log.each_row(run.path / metrics_log.NAME))
+    reward = steps = 0.0
+    for before, own in itertools.pairwise(rows):
+        episodes = own["episodes"] - before["episodes"]
+        if episodes and own["frames"] > 0.9 * rows[-1]["frames"]:
+            reward += episodes * own["agents/train/return"]
+            steps += episodes * own["train/length"]
+    return reward / steps
+
+
 def draw(tasks: Sequence[Sequence[Reference]]) -> None:
     rows = math.ceil(len(tasks) / 4)
     figure, lines = Figure(figsize=(7.5, 1.45 * rows), layout="constrained"), {}
@@ -117,3 +130,8 @@ if __name__ == "__main__":
         draw(tasks)
     for *learners, fixed in tasks:
         print("\n".join(row(own, fixed) for own in learners))
+    print("\nReward per step on the tasks of TorchRL's paper, by seed:")
+    for own in methods:
+        if own[0].origin.recipe == "mappo" and own[0].settings["total_frames"] == 1_500_000:
+            rewards = [reward_per_step(run) for run in own]
+            print(own[0].settings["env"], np.round(rewards, 4), f"mean {np.mean(rewards):.4f}")

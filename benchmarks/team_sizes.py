@@ -15,7 +15,12 @@ from truestep.recipes import mappo
 SETTINGS = {
     "env_kwargs": {"n_agents": 3, "shared_rew": False},
     "total_frames": 120_000,
+    "preset": False,
     "num_envs": 200,
+    "frames_per_batch": 6000,
+    "epochs": 10,
+    "activation": "tanh",
+    "gamma": 0.99,
     "eval_episodes": 0,
 }
 _ATTENTION = {"actor_network": "attention", "critic_network": "attention"}

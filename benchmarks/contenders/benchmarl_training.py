@@ -25,7 +25,23 @@ def train(workload: dict, frames: int, lr: float, seed: int, after_iteration: Ca
     config.lr, config.max_n_frames = lr, frames
     task = VmasTask[workload["env"].upper()].get_from_yaml()
     assert workload["kwargs"].items() <= task.config.items(), task.config
-    model, callback = _model(workload), BetweenIterations()
+    _run(task, algorithm, _model(workload), config, seed, after_iteration)
+
+
+def train_by_default(
+    env: str, kwargs: dict, frames: int, seed: int, after_iteration: Callable
+) -> None:
+    """MAPPO, with nothing chosen but the task and the length."""
+    config = _quiet_config()
+    config.max_n_frames, config.evaluation_episodes = frames, 200
+    task = VmasTask[env.upper()].get_from_yaml()
+    assert kwargs.items() <= task.config.items(), task.config
+    algorithm = algorithm_config_registry["mappo"].get_from_yaml()
+    _run(task, algorithm, MlpConfig.get_from_yaml(), config, seed, after_iteration)
+
+
+def _run(task, algorithm, model, config, seed: int, after_iteration: Callable) -> None:
+    callback = BetweenIterations()
     experiment = Experiment(task, algorithm, model, seed, config, model, [callback])
     began = time.perf_counter()
     # Only now, because the experiment pickles its callbacks when it is made.
@@ -33,8 +49,15 @@ def train(workload: dict, frames: int, lr: float, seed: int, after_iteration: Ca
     experiment.run()
 
 
-def _config(workload: dict, on_policy: bool) -> ExperimentConfig:
+def _quiet_config() -> ExperimentConfig:
     config = ExperimentConfig.get_from_yaml()
+    config.evaluation = config.render = config.create_json = False
+    config.loggers, config.save_folder = [], os.curdir
+    return config
+
+
+def _config(workload: dict, on_policy: bool) -> ExperimentConfig:
+    config = _quiet_config()
     if on_policy:
         config.on_policy_n_envs_per_worker = workload["envs"]
         config.on_policy_collected_frames_per_batch = workload["batch"]
@@ -47,8 +70,6 @@ def _config(workload: dict, on_policy: bool) -> ExperimentConfig:
         config.off_policy_n_optimizer_steps = workload["updates"]
         config.gamma, config.polyak_tau = workload["gamma"], workload["tau"]
         config.evaluation_episodes = 200
-    config.evaluation = config.render = config.create_json = False
-    config.loggers, config.save_folder = [], os.curdir
     return config
 
 
@@ -73,5 +94,6 @@ def evaluate(experiment: Experiment) -> float:
         )
     done = played["next", "done"][..., 0].long()
     in_first_episode = done.cumsum(1) - done == 0
-    rewards = played["next", "agents", "reward"].mean((-2, -1))
+    (group,) = experiment.group_map
+    rewards = played["next", group, "reward"].mean((-2, -1))
     return (rewards * in_first_episode).sum(1).mean().item()

@@ -54,8 +54,8 @@ WORKLOADS = {
     },
     "E": _MAPPO | _NAVIGATION,
     # All of mappo at its default settings, evaluation and checkpoints included.
-    "F1": {"algorithm": "mappo", "env": "navigation", "envs": 60, "warm": 6000, "defaults": True},
-    "F2": {"algorithm": "mappo", "env": "balance", "envs": 60, "warm": 6000, "defaults": True},
+    "F1": {"algorithm": "mappo", "env": "navigation", "envs": 120, "warm": 6000, "defaults": True},
+    "F2": {"algorithm": "mappo", "env": "balance", "envs": 120, "warm": 6000, "defaults": True},
     "spread-16": _simple_spread(16),
     "spread-512": _simple_spread(512),
     # Workload A, where only Truestep gets Gymnasium's native vector env.
@@ -83,10 +83,20 @@ WORKLOADS = {
     "qmix": _REPLAY | {"algorithm": "qmix"},
 }
 
+# Scenarios without a preset, with BenchMARL's arguments. Each library has its own defaults.
+UNTUNED = {
+    "dropout": {},
+    "discovery": {"shared_reward": True},
+    "simple_reference": {},
+}
+
+_PEERS_PPO = {"activation": "tanh", "gamma": 0.99, "gae_lambda": 0.9}
 _AS_IN_BENCHMARL = {"activation": "tanh", "max_grad_norm": 5.0}
 # What makes a recipe do the same work as its peer. Neither peer has double Q.
 _AS_THE_PEER = {
     "dqn": {"double_q": False, "tau": 1.0, "target_update_every": 128, "epsilon": 0.04},
+    "mappo": _PEERS_PPO,
+    "ippo": _PEERS_PPO,
     "maddpg": _AS_IN_BENCHMARL,
     "masac": _AS_IN_BENCHMARL,
     "qmix": _AS_IN_BENCHMARL | {"double_q": False, "td_loss": "squared", "mixer_size": 32},
@@ -108,6 +118,7 @@ def truestep_settings(workload: dict) -> dict:
     settings["num_envs"] = workload["envs"]
     if "updates" in workload:
         return settings | _replay_settings(workload)
+    settings |= _AS_THE_PEER.get(workload["algorithm"], {})
     if "memory" in workload:
         settings |= {name: workload[name] for name in ("memory", "memory_size", "sequence_length")}
     return settings | {"frames_per_batch": workload["batch"], "epochs": workload["epochs"]}

@@ -16,7 +16,12 @@ grid:
     - <<: *lake
       env: minigrid:MiniGrid-DoorKey-8x8-v0
       env_kwargs: {max_steps: 160}  # With the usual 640, plain PPO solved it on seed 0.
-    - {recipe: mappo, env: benchmarks/sparse_tasks.py:Detour, total_frames: 180_000}
+    - recipe: mappo
+      env: benchmarks/sparse_tasks.py:Detour
+      total_frames: 180_000
+      frames_per_batch: 6000
+      activation: tanh
+      gamma: 0.99
   method:
     - {label: No curiosity}
     - {label: E3B, curiosity: e3b}
