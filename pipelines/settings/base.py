@@ -162,7 +162,7 @@ class RunSettings(BaseModel):
         preset = {k: v for k, v in cls._preset_for(given).items() if k not in given}
         if given.get("total_episodes") is not None and "total_frames" not in given:
             given["total_frames"] = None
-            preset.pop("total_frames", None)
+            preset = {k: _over_episodes(v) for k, v in preset.items() if k != "total_frames"}
         values = {k: v for k, v in (preset | given).items() if "." not in k}
         for dotted in (name for name in given if "." in name):
             name, *path = dotted.split(".")
@@ -354,3 +354,11 @@ class RunSettings(BaseModel):
         """Every setting but `run_dir`, as plain data."""
         data = self.model_dump(mode="json", exclude={"run_dir"})
         return data | {"env_kwargs": copy.deepcopy(self.env_kwargs)}
+
+
+def _over_episodes(value: Any) -> Any:
+    """A preset's schedule that is to last the whole run, where that is measured in episodes."""
+    is_schedule = isinstance(value, dict) and "kind" in value
+    if is_schedule and not value.keys() & {"clock", "duration", "warmup"}:
+        return value | {"clock": "episodes"}
+    return value

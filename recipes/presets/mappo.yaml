@@ -19,14 +19,16 @@ simple_spread: &steady
   frames_per_batch: 6000
   clip_epsilon: 0.2
   initial_std: 0.4
-flocking: &gentle  # With more noise, agents rely on it to part after a collision.
+wind_flocking: &gentle
   <<: *steady
-  initial_std: 0.15
-  normalize_observations: true
-wind_flocking:
-  <<: *gentle
   initial_std: 0.2
   gamma: 0.99
+  normalize_observations: true
+flocking:  # Agents cannot see each other, so each needs a place of its own.
+  <<: *gentle
+  agent_ids: true
+  initial_std: 0.06  # With more noise, they rely on it to part after a collision.
+  gae_lambda: 1.0
 navigation:
   <<: *steady
   initial_std: 1.0

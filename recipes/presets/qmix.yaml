@@ -1,17 +1,26 @@
-# By scenario. Rewards come at every step there, so short horizons and fast targets suit them.
-navigation: &navigation
+# By scenario name, for qmix, vdn and iql. After a change, make ../reference/results.jsonl again.
+navigation:
   total_frames: 60_000
   gamma: 0.9
-  tau: 0.02
   n_step: 3
   collection_steps: 10
   epsilon: {kind: linear, start: 1.0, end: 0.05, duration: 15_000}
-# These two have navigation's settings for a longer run. They have not been tuned by themselves.
 balance: &longer
-  <<: *navigation
-  total_frames: 300_000
-  epsilon: {kind: linear, start: 1.0, end: 0.05, duration: 75_000}
-sampling: *longer
+  total_frames: 240_000
+  num_envs: 120
+  collection_steps: 10
+  frames_per_iteration: 6000
+  updates_per_frame: 0.025
+  n_step: 5
+  tau: 0.05
+  normalize_observations: true
+  epsilon: {kind: linear, start: 1.0, end: 0.05, duration: 60_000}
+sampling:
+  <<: *longer
+  num_envs: 240  # A reset is slow, and takes as long for many worlds as for few.
+  collection_steps: 5
+  gamma: 0.9
+  n_step: 3
 
 # Random play is rewarded once in thousands of steps. Without priorities, nothing was learnt.
 Foraging-8x8-2p-2f-coop-v3:
