@@ -42,6 +42,12 @@ _NOISY = {
     "env": f"{Path(__file__).resolve().with_name('noisy_cartpole.py')}:NoisyCartPole",
     "total_frames": 50_000,
 }
+_NOISY_TEAM = {
+    "env": f"{Path(__file__).resolve().with_name('noisy_navigation.py')}:NoisyNavigation",
+    "total_frames": 150_000,
+    "eval_every": 30_000,
+    "eval_episodes": 120,
+}
 _MILLION = {"total_frames": 1_020_000, "lr": 1e-3}
 _DQN = {"eval_episodes": 20, "compile": True}
 _MEMORY_TASKS = Path(__file__).resolve().with_name("memory_tasks.py")
@@ -108,6 +114,7 @@ def _beside_benchmarl(recipe: str, **own) -> dict[str, Experiment]:
 def _by_default(env: str) -> dict[str, Experiment]:
     budget, metric = {"total_frames": 60_000}, "agents/eval/return"
     ours = {"env": env, "env_kwargs": UNTUNED[env], "eval_episodes": 200, "eval_every": 0}
+    ours |= {"compile": True}
     theirs = budget | {"workload": env, "lr": None}
     return {
         f"mappo-{env}": Experiment("mappo", ours | budget, metric=metric),
@@ -178,6 +185,10 @@ EXPERIMENTS = {
     "ppo-cartpole-compiled": Experiment("ppo", {"compile": True}, 5, 475, True),
     "mpe2-spread": _particles("simple_spread", "agents"),
     "mpe2-speaker-listener": _particles("simple_speaker_listener", "listener"),
+    **{
+        f"mappo-noise-{weight}": _compared("mappo", **_NOISY_TEAM, inverse_dynamics_weight=weight)
+        for weight in (0, 0.1, 1)
+    },
     "ippo-navigation": _compared("ippo", "navigation", **_NO_PRESET),
     "ippo-navigation-lambda": _compared("ippo", "navigation", **_NO_PRESET, gae_lambda=0.9),
     **{name: own for env in UNTUNED for name, own in _by_default(env).items()},

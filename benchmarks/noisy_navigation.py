@@ -7,6 +7,8 @@ from vmas.scenarios.navigation import Scenario
 class NoisyNavigation(Scenario):
     """navigation's observation, followed by Gaussian noise that is drawn anew at every step."""
 
+    batched_reset = True
+
     def make_world(self, batch_dim: int, device: torch.device, noise: int = 32, **kwargs):
         self.noise = noise
         return super().make_world(batch_dim, device, **kwargs)

@@ -1,12 +1,5 @@
 # By scenario name, for maddpg and iddpg. After a change, make ../reference/results.jsonl again.
-navigation:
-  total_frames: 60_000
-  gamma: 0.9
-  n_step: 3
-  tau: 0.05
-  collection_steps: 5
-  lr: {kind: linear, start: 2.0e-3, end: 0}
-balance:
+balance: &balance
   total_frames: 240_000
   num_envs: 120
   collection_steps: 10
@@ -16,6 +9,10 @@ balance:
   tau: 0.05
   exploration_noise: 0.5
   lr: {kind: linear, start: 2.0e-3, end: 0}
+navigation:
+  <<: *balance
+  gamma: 0.9
+  n_step: 3
 sampling:
   total_frames: 240_000
   num_envs: 240  # A reset is slow, and takes as long for many worlds as for few.

@@ -21,12 +21,12 @@ simple_spread: &steady
   initial_std: 0.4
 wind_flocking: &gentle
   <<: *steady
+  agent_ids: true  # Each agent needs a place of its own. Otherwise only their noise parts them.
   initial_std: 0.2
   gamma: 0.99
   normalize_observations: true
-flocking:  # Agents cannot see each other, so each needs a place of its own.
+flocking:
   <<: *gentle
-  agent_ids: true
   initial_std: 0.06  # With more noise, they rely on it to part after a collision.
   gae_lambda: 1.0
 navigation:
@@ -41,9 +41,11 @@ sampling:
   total_frames: 1_500_000
   num_envs: 480  # A reset is slow, and takes as long for many worlds as for few.
   frames_per_batch: 12_000
-  minibatch_size: 750
+  minibatch_size: 600
   epochs: 4
-  gae_lambda: 0.85
-  lr: {kind: linear, start: 3.0e-3, end: 0}
+  hidden_sizes: [128, 128]
+  gamma: 0.93
+  gae_lambda: 0.75
+  lr: {kind: linear, start: 2.0e-3, end: 0}
   squash_actions: false
   normalize_observations: true

@@ -13,8 +13,8 @@ grid:
     - {recipe: ippo, env: navigation}
     - {recipe: mappo, env: balance}
     - {recipe: ippo, env: balance}
-    - {recipe: mappo, env: sampling}
-    - {recipe: ippo, env: sampling}
+    - {recipe: mappo, env: sampling, eval_every: 300_000}
+    - {recipe: ippo, env: sampling, eval_every: 300_000}
     - {recipe: mappo, env: give_way}
     - {recipe: ippo, env: give_way}
     - {recipe: mappo, env: multi_give_way}
@@ -40,9 +40,9 @@ grid:
     - {recipe: maddpg, env: balance}
     - {recipe: masac, env: balance}
     - {recipe: qmix, env: balance}
-    - {recipe: maddpg, env: sampling}
-    - {recipe: masac, env: sampling}
-    - {recipe: qmix, env: sampling}
+    - {recipe: maddpg, env: sampling, eval_every: 48_000}
+    - {recipe: masac, env: sampling, eval_every: 48_000}
+    - {recipe: qmix, env: sampling, eval_every: 48_000}
 
     # The heuristic of navigation needs cvxpy, and the other scenarios have none.
     - &fixed
