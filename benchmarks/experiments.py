@@ -140,7 +140,7 @@ _DISPERSION = {
     "eval_episodes": 100,
     "eval_every": 240_000,
 }
-_NO_PRESET = {"preset": False, "gamma": 0.99, "eval_every": 60_000, "eval_episodes": 120}
+_NO_PRESET = {"preset": False, "eval_every": 60_000, "eval_episodes": 120}
 
 EXPERIMENTS = {
     "ppo-acrobot": _reference("ppo", "Acrobot-v1", 100),
@@ -189,6 +189,7 @@ EXPERIMENTS = {
         f"mappo-noise-{weight}": _compared("mappo", **_NOISY_TEAM, inverse_dynamics_weight=weight)
         for weight in (0, 0.1, 1)
     },
+    "mappo-navigation": _compared("mappo", "navigation", **_NO_PRESET),
     "ippo-navigation": _compared("ippo", "navigation", **_NO_PRESET),
     "ippo-navigation-lambda": _compared("ippo", "navigation", **_NO_PRESET, gae_lambda=0.9),
     **{name: own for env in UNTUNED for name, own in _by_default(env).items()},

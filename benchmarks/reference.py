@@ -1,7 +1,7 @@
 """From the runs of the reference grid to the shipped results, and the manual's table and figure.
 
-    truestep grid recipes/reference/grid.yaml --run-dir runs/reference
-    python benchmarks/reference.py runs/reference
+truestep grid recipes/reference/grid.yaml --run-dir runs/reference
+python benchmarks/reference.py runs/reference
 """
 
 import argparse

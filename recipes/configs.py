@@ -90,8 +90,8 @@ class IPPO(
     MAPPO,
     defaults={
         "centralized_critic": False,
-        # A critic that sees one agent misjudges a team's reward. At 1 it is only a baseline, and
-        # its errors do not steer the policy.
+        # A critic that sees one agent misjudges a team's reward. At 1 it is only a baseline, except
+        # where a batch cuts an episode short.
         "gae_lambda": 1.0,
     },
 ):

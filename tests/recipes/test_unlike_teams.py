@@ -149,6 +149,7 @@ def test_a_state_of_the_wrong_shape_is_named():
 @pytest.mark.parametrize("seed", quick_only([0, 1, 2], 0))
 def test_agents_that_see_the_same_take_roles_only_with_their_ids(seed, no_export):
     settings = SMALL_VMAS | {"total_frames": 1280, "lr": 0.01, "eval_episodes": 2, "seed": seed}
+    settings |= {"activation": "tanh", "epochs": 10}  # For so small a network and run.
     for agent_ids in (False, True):
         row = ippo.build(ippo.Config(**settings, agent_ids=agent_ids), env=Roles).run()
         assert row["agents/eval/return"] == agent_ids
