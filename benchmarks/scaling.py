@@ -26,7 +26,7 @@ from truestep.pipelines import evaluate, resume
 from truestep.pipelines.runs.checkpoints import Checkpoints, find_checkpoint
 from truestep.recipes import a2c, maddpg, mappo, masac, ppo, qmix, sac
 
-QUIET = {"total_frames": 10**9, "eval_episodes": 0, "preset": False}
+QUIET = {"total_frames": 10**9, "eval_episodes": 0, "preset": False, "compile": False}
 
 
 def take(pipeline, iterations: int) -> float:
@@ -129,7 +129,7 @@ def auxiliary_costs() -> None:
     }
     for compile in (False, True):
         for recipe, env, turns in ((ppo, "CartPole-v1", 15), (mappo, "balance", 5)):
-            config = recipe.Config(**QUIET, env=env, compile=compile)
+            config = recipe.Config(**QUIET | {"compile": compile}, env=env)
             pipelines = [recipe.build(config.replace(**added)) for added in variants.values()]
             _, *rounds = ([take(one, 1) for one in pipelines] for _ in range(1 + turns))
             for index, label in list(enumerate(variants))[1:]:

@@ -45,7 +45,7 @@ class CompiledAdvantages(Advantages):
         def in_chunks(tensor: Tensor) -> Tensor:
             if missing := -len(tensor) % _ROWS:
                 tensor = torch.cat([tensor, tensor[:1].expand(missing, *tensor.shape[1:])])
-            return tensor.unflatten(0, (-1, _ROWS))
+            return torch.unflatten(tensor, 0, (-1, _ROWS))
 
         chunks = trees.mapped(in_chunks, inputs)
         if not self._compiled.ready_for(trees.mapped(lambda x: x[0], chunks)):

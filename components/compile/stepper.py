@@ -302,7 +302,9 @@ class CompiledStepper(Stepper):
 
     def _notice_replacements(self) -> None:
         """Of losses, optimizers and their parameters, which graphs hold on to."""
-        parts = [x for term in self.terms.values() for x in (term, term.loss, term.shared)]
+        parts: list[Any] = [
+            x for term in self.terms.values() for x in (term, term.loss, term.shared)
+        ]
         for optimizer in self.optimizers.values():
             for group in optimizer.param_groups:
                 parts += [optimizer, *group["params"]]

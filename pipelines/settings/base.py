@@ -159,7 +159,7 @@ class RunSettings(BaseModel):
         for name, value in given.items():
             require_shallow(name, value)
         preset = {k: v for k, v in cls._preset_for(given).items() if k not in given}
-        if given.get("total_episodes") is not None and "total_frames" not in given:
+        if given.get("total_episodes") is not None and given.get("total_frames") is None:
             given["total_frames"] = None
             preset = {k: _over_episodes(v) for k, v in preset.items() if k != "total_frames"}
         values = {k: v for k, v in (preset | given).items() if "." not in k}

@@ -86,3 +86,4 @@ def test_a_run_at_the_defaults_finds_the_shipped_results():
 def test_a_preset_s_schedule_counts_episodes_in_a_run_that_does():
     rate = mappo.Config(env="balance", total_episodes=500).resolved().lr
     assert (rate.clock, rate(0), rate(250), rate(500)) == ("episodes", 2e-3, 1e-3, 0)
+    assert mappo.Config(env="balance", total_episodes=500, total_frames=None).resolved().lr == rate

@@ -179,7 +179,7 @@ class Operations(Forms):
             places = form.array
             start = int(places[0, 0])
             down, across = (int(x[:2][-1]) - start for x in (places[:, 0], places[0]))
-            rows, columns = np.indices(places.shape, sparse=True)
+            rows, columns = np.arange(len(places))[:, None], np.arange(places.shape[1])
             if (places == start + down * rows + across * columns).all():
                 return form.buffer, start, down, across
         return self._matrix(self.store(form, self.new(form.shape)))

@@ -164,6 +164,8 @@ def _having(metric: str, runs: Sequence[StoredRun], logs: _Logs) -> list[StoredR
             raise SetupError(f"{shortest(runs[0].path)} has not finished an iteration yet")
         keys = {key for row in rows for key in row}
         hint = suggest(metric, keys | {key.partition("/")[2] for key in keys})
+        if "eval/" in metric and not any("eval/" in key for key in keys):
+            hint = ". Runs have it only if they are evaluated, with eval_episodes above 0"
         raise SetupError(f"no run has the metric {metric!r}{hint}")
     _leave_out(lacking, f"no value of {metric}")
     return [run for run in runs if run not in lacking]
@@ -231,6 +233,11 @@ def _add_references(
             lacks.append(explain_lack(own[0], known))
         elif task not in panels:
             lacks.append(f"the reference for {task} has one group of agents, but the run several")
+        elif (first := min(x.frames[0] for x in found if not x.is_fixed)) > _reach(panels[task][1]):
+            lacks.append(
+                f"the reference for {task} is first evaluated at {first:,} frames, which a run has "
+                "not reached. Extend it with truestep resume RUN --total-frames"
+            )
         else:
             by_method = panels[task][1]
             for reference in found:
@@ -242,6 +249,12 @@ def _add_references(
     for lack in lacks:
         _logger.warning(f"{lack[0].upper()}{lack[1:]}.")
     return methods
+
+
+def _reach(series: _ByMethod) -> float:
+    """Where the shortest run that learns ends."""
+    ends = (run.end for own in series.values() for run in own if not run.is_fixed)
+    return float(min(ends, default=math.inf))
 
 
 def _with_fixed_players_level(series: _ByMethod, at: float | None) -> _ByMethod:

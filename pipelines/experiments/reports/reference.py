@@ -91,7 +91,10 @@ def explain_lack(run: SortedRun, known: Sequence[Reference]) -> str:
         envs = ", ".join(sorted({own.settings["env"] for own in known}))
         return f"there is no reference for {settings['env']}, only for the bundled {envs}"
     tasks = " or ".join(dict.fromkeys(map(_arguments, near)))
-    return f"the reference for {settings['env']} has {tasks}, but the run {_arguments(settings)}"
+    return (
+        f"the reference for {settings['env']} has {tasks}, but the run {_arguments(settings)}. "
+        "An argument counts even if it is the scenario's default"
+    )
 
 
 def _arguments(settings: Mapping[str, Any]) -> str:

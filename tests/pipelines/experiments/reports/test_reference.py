@@ -100,3 +100,15 @@ def test_the_command_prints_and_draws_the_reference(capsys):
     assert "mappo (reference)" in capsys.readouterr().out
     assert "mappo (reference)" in Path("beside.svg").read_text()
     assert "mappo (reference)" in Path("beside.json").read_text()
+
+
+def test_a_run_that_ends_before_the_reference_begins_is_told_so():
+    stored("mappo", [1], every=50, keys=EVALUATED, env="balance")
+    with pytest.raises(SetupError, match="first evaluated at 100 frames"):
+        scores()
+
+
+def test_a_run_without_evaluations_is_told_the_setting():
+    stored("mappo", [1, 2], env="balance")
+    with pytest.raises(SetupError, match="eval_episodes"):
+        scores()
