@@ -157,8 +157,10 @@ def test_a_loaded_run_gives_its_critic_and_episodes_with_their_info(no_export):
 
 @pytest.mark.slow
 def test_crossplay_pairs_each_run_s_group_with_each_run_s_others(no_export, capsys):
-    first = trained(mappo, "a", env="simple_tag", total_frames=64)
-    second = trained(mappo, "=b$", env="simple_tag", total_frames=64, seed=1, hidden_sizes=(5,))
+    # Without shaping, untrained agents' returns are mostly 0, whoever plays.
+    task = {"env": "simple_tag", "env_kwargs": {"shape_agent_rew": True}, "total_frames": 64}
+    first = trained(mappo, "a", **task)
+    second = trained(mappo, "=b$", **task, seed=1, hidden_sizes=(5,))
     pairings = crossplay(["a", "=b$"], 4)
     assert (len(set(pairings.names)), pairings.group) == (2, "adversary")
     main(["eval", "a", "--episodes=4", "--group", "agent==b$"])
