@@ -50,8 +50,7 @@ class CompiledAdvantages(Advantages):
         chunks = trees.mapped(in_chunks, inputs)
         if not self._compiled.ready_for(trees.mapped(lambda x: x[0], chunks)):
             return super()._values(rows)
-        values: Tensor = self._compiled.on_each(chunks)[0]
-        return values.flatten(0, 1)[: len(rows)]
+        return self._compiled.on_each(chunks)[0].flatten(0, 1)[: len(rows)]
 
     def _estimate(
         self, batch: TensorDictBase, value: Tensor, outcome: dict[str, Tensor]

@@ -75,12 +75,7 @@ class Backup:
         return {
             block.data_ptr()
             for block, saved in self._memory
-            if not torch.equal(
-                *(
-                    torch.empty(0, dtype=torch.uint8, device=x.device).set_(x)
-                    for x in (block, saved)
-                )
-            )
+            if not torch.equal(_bytes_of(block), _bytes_of(saved))
         }
 
     def foreign_draws(self, calls: Calls) -> Untraceable | None:
@@ -94,6 +89,10 @@ class Backup:
             place = calls.place_of(np.random.__all__) or calls.place_of(["random"])
             return Untraceable("draws NumPy's random numbers", DRAW_WITH_TORCH, place)
         return None
+
+
+def _bytes_of(block: torch.UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=block.device).set_(block)
 
 
 def changed_labels(before: Slots, after: Slots) -> list[str]:

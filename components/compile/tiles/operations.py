@@ -193,7 +193,7 @@ class Operations(Forms):
         height, width = left.shape[0], right.shape[1]
         # The kernel's vectors run along the second side, so a short one would waste most of each.
         swap = _padded(height) * width < height * _padded(width) * 0.75
-        first, second = sides[swap], sides[not swap]
+        first, second = reversed(sides) if swap else sides
         result = self.new((first.shape[1], _padded(second.shape[1])))
         for part, pair in enumerate(zip(first, second, strict=True)):
             details = result.buffer, first.shape[1], result.shape[1], part
